@@ -1,0 +1,25 @@
+"""The daemon's settings: what they are, how a file and flags set them, and how they are shown."""
+
+from rolloutd.config.describing import describe
+from rolloutd.config.loading import load
+from rolloutd.config.places import split_host_port
+from rolloutd.config.redaction import redact_url
+from rolloutd.config.settings import Config, Limits, Listen, Metrics, Output, SpoolSettings
+from rolloutd.config.units import format_duration, format_size, parse_duration, parse_size
+
+__all__ = [
+    "Config",
+    "Limits",
+    "Listen",
+    "Metrics",
+    "Output",
+    "SpoolSettings",
+    "describe",
+    "format_duration",
+    "format_size",
+    "load",
+    "parse_duration",
+    "parse_size",
+    "redact_url",
+    "split_host_port",
+]

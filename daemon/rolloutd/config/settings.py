@@ -1,0 +1,87 @@
+"""The settings and their defaults. Sizes are bytes and durations are seconds.
+
+Constructing one checks nothing: the rules belong to `load`.
+"""
+
+import os
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+from msgspec import Struct, field, structs
+
+from rolloutd import addresses
+from rolloutd.config.units import GIB, MIB
+
+
+def automatic_workers() -> int:
+    """One worker for each CPU that this process may use; two at least, so one long job cannot stop the rest."""
+    return min(max(len(os.sched_getaffinity(0)), 2), 16)
+
+
+class Listen(Struct, frozen=True, kw_only=True):
+    """Where writers reach the daemon."""
+
+    socket: str = field(default_factory=addresses.user_socket)
+    socket_mode: int = 0o660
+
+
+class SpoolSettings(Struct, frozen=True, kw_only=True):
+    """Where acknowledged samples wait until they are published."""
+
+    path: str = "./.rolloutd"
+    max_size: int = 10 * GIB
+
+
+class Output(Struct, frozen=True, kw_only=True):
+    """Where a stream's files go, when they are cut and how they are encoded."""
+
+    path: str = "./rollouts"
+    storage_options: dict[str, Any] = field(default_factory=dict)
+    format: Literal["parquet"] = "parquet"
+    max_num_samples_per_file: int = 100_000
+    max_file_size: int = 512 * MIB
+    max_file_age: float = 300.0
+    compression: Literal["auto", "lz4", "zstd", "none"] = "auto"
+    compress_columns: tuple[str, ...] | None = None
+    new_obs: Literal["full", "sparse"] = "full"
+    timeout: float = 60.0
+
+
+class Metrics(Struct, frozen=True, kw_only=True):
+    """Where Prometheus scrapes. `None` is nowhere."""
+
+    listen: str | None = "127.0.0.1:9733"
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """The most that writers may ask of the daemon."""
+
+    max_frame_size: int = 128 * MIB
+    max_nesting: int = 16
+    max_columns: int = 1024
+    max_streams: int = 1024
+    max_modules: int = 1024
+    max_connections: int = 4096
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    """All of a daemon's settings."""
+
+    listen: Listen = field(default_factory=Listen)
+    spool: SpoolSettings = field(default_factory=SpoolSettings)
+    output: Output = field(default_factory=Output)
+    streams: dict[str, dict[str, Any]] = field(default_factory=dict)
+    workers: int = field(default_factory=automatic_workers)
+    max_memory: int = 256 * MIB
+    metrics: Metrics = field(default_factory=Metrics)
+    limits: Limits = field(default_factory=Limits)
+    shutdown_timeout: float = 20.0
+
+    def output_for(self, stream: str) -> Output:
+        """`output` with the overrides of each matching glob, in order, and then those of the exact name."""
+        changes: dict[str, Any] = {}
+        for pattern, overrides in self.streams.items():
+            if fnmatchcase(stream, pattern):
+                changes |= overrides
+        changes |= self.streams.get(stream, {})
+        return structs.replace(self.output, **changes)
