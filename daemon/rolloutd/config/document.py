@@ -33,6 +33,8 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?::-(?P<fallback>[^{}]*))?\})?")
+# A line's indentation, key and colon. Pasted from a web page, they hold no-break spaces that nobody can see.
+_LAYOUT = re.compile(r"^[ \xa0]*(?:[\w./*-]+:[ \xa0]*)?", re.MULTILINE)
 _CURLY_QUOTES = ("\u201c", "\u201d", "\u201e", "\u2018", "\u2019")
 
 COMMAND_LINE = "the command line"
@@ -110,7 +112,8 @@ def _read(path: str) -> str:
     if len(data) > _MAX_FILE_SIZE:
         raise ConfigError(f"{path} is larger than 1 MiB, which is too much for a configuration file")
     # A stray byte in a comment does no harm. One in a value is refused where that value is read.
-    return data.decode(_encoding(data), errors="replace")
+    text = data.decode(_encoding(data), errors="replace")
+    return _LAYOUT.sub(lambda match: match[0].replace("\N{NO-BREAK SPACE}", " "), text)
 
 
 def _encoding(data: bytes) -> str:
@@ -133,7 +136,9 @@ def _syntax_error(path: str, text: str, error: yaml.MarkedYAMLError) -> ConfigEr
     problem = re.sub(r"(alias|anchor|handle) ['\"].*", r"\1", problem)
     if "\t" in line:
         problem += "; use spaces, not tabs"
-    elif re.search(r"[*\[@%`]|\$\{", line):
+    elif line.startswith("```"):
+        problem += "; remove the Markdown fence"
+    elif re.search(r"[*\[@%]|\$\{", line):
         problem += "; put quotes around text that starts with *, [, @ or %, and around a ${VARIABLE}"
     else:
         problem += "; check the indentation, the quotes and the space after each colon"
@@ -141,7 +146,10 @@ def _syntax_error(path: str, text: str, error: yaml.MarkedYAMLError) -> ConfigEr
 
 
 class _Composer(yaml.BaseLoader):
-    DEFAULT_SCALAR_TAG = _UNTAGGED
+    """Marks values that have no tag, so that `123` can be told from `!!str 123`."""
+
+    def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> str:
+        return _UNTAGGED
 
 
 class _Tree:

@@ -1,4 +1,4 @@
-"""From a file and flags to a `Config`: which keys exist, which source wins, and the rules between settings."""
+"""From a file and flags to a `Config`: which keys exist, which source wins and what must agree."""
 
 import os
 import re

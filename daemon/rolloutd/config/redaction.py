@@ -12,7 +12,10 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 # Up to the last `@`, because people paste passwords that hold `/` and `@` without escaping them.
-_PASSWORD = re.compile(r"(://[^/:?\[]*:).*@", re.DOTALL)
+# A port and then a path is no password, whatever `@` follows: `hdfs://host:8020/cartpole@labels`.
+_PASSWORD = re.compile(r"(://?[^/:?\[]*:)(?![0-9]{1,5}/).*@", re.DOTALL)
+# Over HTTP a user with no password is a token. Elsewhere it is a login, or Azure's container.
+_TOKEN = re.compile(r"(https?://)[^/:?@]+@", re.IGNORECASE)
 
 
 def looks_secret(name: str) -> bool:
@@ -22,14 +25,17 @@ def looks_secret(name: str) -> bool:
 
 def redact_url(url: str) -> str:
     """`url` with its password and its query string masked. A local path comes back as it is."""
-    if "://" not in url:
+    # One slash is enough, since a mistyped URL is the kind that ends up in a message.
+    if ":/" not in url:
         return url
     head, _, query = url.partition("?")
     password = _PASSWORD.search(url)
     if password and "@" in query:
         # Either the password holds a `?` or the query holds an `@`, so nothing after the colon is safe.
         return head[: password.end(1)] + MASK
-    return _PASSWORD.sub(rf"\g<1>{MASK}@", head) + (f"?{MASK}" if query else "")
+    for credential in (_PASSWORD, _TOKEN):
+        head = credential.sub(rf"\g<1>{MASK}@", head)
+    return f"{head}?{MASK}" if query else head
 
 
 def redact_options(value: Any, secret: bool = False) -> Any:

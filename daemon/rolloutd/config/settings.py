@@ -14,7 +14,7 @@ from rolloutd.config.units import GIB, MIB
 
 
 def automatic_workers() -> int:
-    """One worker for each CPU that this process may use; two at least, so one long job cannot stop the rest."""
+    """One for each CPU that this process may use; two at least, so one long job cannot stop the rest."""
     return min(max(len(os.sched_getaffinity(0)), 2), 16)
 
 

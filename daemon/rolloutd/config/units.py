@@ -39,7 +39,7 @@ _DURATION_UNITS = {
 
 
 class RuleError(ConfigError):
-    """A value breaks `rule`, which is kept apart so that the loader can name the setting and hide a secret."""
+    """A value breaks `rule`, kept apart so that the loader can name the setting and hide a secret."""
 
     def __init__(self, rule: str, shown: str = "") -> None:
         super().__init__(f"{shown!r} {rule}" if shown else f"the value {rule}")
