@@ -224,7 +224,7 @@ def _tag_str(value: str) -> Any:
 
 
 def _tag_float(value: Any, tag: str) -> Any:
-    return {tag: float(value) if math.isfinite(value) else _name_float(np.asarray(value)[()])}
+    return {tag: float(value) if math.isfinite(value) else list_numbers(np.asarray(value))[0]}
 
 
 _LEAVES: dict[type, Callable[[Any], Any]] = {
@@ -287,6 +287,8 @@ def _untag_all(items: Iterable[object], depth: int) -> list[Any]:
 
 def _untag_leaf(tag: str, body: object) -> Any:
     match tag, body:
+        case "$float64", float(number):
+            return np.float64(number)
         case "$int", str(digits):
             return int(digits, 16)
         case "$float", _:
