@@ -1,0 +1,70 @@
+"""rolloutd records reinforcement-learning rollouts into Parquet, exactly once and bit for bit.
+
+Names load when they are first used, so a rollout process pays for the writer alone.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rolloutd.errors import (
+    ColumnError,
+    ConfigError,
+    DatasetError,
+    Error,
+    InDoubtError,
+    LimitError,
+    ProtocolError,
+    RecordingWarning,
+    RefusedError,
+    UnavailableError,
+    UsageError,
+    VersionError,
+)
+
+if TYPE_CHECKING:
+    from rolloutd.client.episode import Episode
+    from rolloutd.client.writer import Writer
+    from rolloutd.columns.declared import Column
+    from rolloutd.dataset.dataset import Dataset
+    from rolloutd.integrations.record import record
+
+_HOMES = {
+    "Column": "columns.declared",
+    "Dataset": "dataset.dataset",
+    "Episode": "client.episode",
+    "Writer": "client.writer",
+    "record": "integrations.record",
+}
+
+__all__ = [
+    "Column",
+    "ColumnError",
+    "ConfigError",
+    "Dataset",
+    "DatasetError",
+    "Episode",
+    "Error",
+    "InDoubtError",
+    "LimitError",
+    "ProtocolError",
+    "RecordingWarning",
+    "RefusedError",
+    "UnavailableError",
+    "UsageError",
+    "VersionError",
+    "Writer",
+    "record",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("rolloutd")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rolloutd' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"rolloutd.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

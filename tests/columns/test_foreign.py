@@ -45,9 +45,7 @@ def test_an_array_that_withholds_its_values_raises_with_its_reason():
         def __array__(self, dtype=None, copy=None):
             raise TypeError("on another device")
 
-    with pytest.raises(
-        ColumnError, match=r"this Remote does not give its values to NumPy \(on another device"
-    ):
+    with pytest.raises(ColumnError, match=r"this Remote does not give its values to NumPy \(on another device"):
         to_numpy(Remote())
 
 

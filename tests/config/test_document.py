@@ -17,9 +17,7 @@ def test_a_stray_byte_is_harmless_in_a_comment_and_refused_in_a_value(loads, ref
     assert "line 2: this line is not valid UTF-8" in refusal("output:\n  path: /données".encode("latin-1"))
 
 
-@pytest.mark.parametrize(
-    "text", ["", "# nothing\n", "---\n", "{}", "output:\nstreams:\nmetrics:\nlimits: {}"]
-)
+@pytest.mark.parametrize("text", ["", "# nothing\n", "---\n", "{}", "output:\nstreams:\nmetrics:\nlimits: {}"])
 def test_an_empty_file_or_section_means_the_defaults(loads, text):
     assert loads(text) == load(None)
 

@@ -25,9 +25,7 @@ _KEYS = st.sampled_from(["z", "obs", "a", "B", "a.b", "ключ", "$tuple", "0",
 
 def spaces(max_leaves=6):
     """Spaces of every kind but custom ones, nested. Each can be seeded and sampled."""
-    leaves = st.one_of(
-        boxes(), _discretes(), _multi_discretes(), _multi_binaries(), _texts(), _simplexes(), _graphs()
-    )
+    leaves = st.one_of(boxes(), _discretes(), _multi_discretes(), _multi_binaries(), _texts(), _simplexes(), _graphs())
     nested = st.recursive(leaves, _containers, max_leaves=max_leaves)
     # `recursive` alone seldom gives a bare leaf, which is what most environments have.
     return st.sampled_from([nested, nested, leaves]).flatmap(lambda strategy: strategy)

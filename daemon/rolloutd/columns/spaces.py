@@ -208,9 +208,7 @@ class _Builder:
 
         match kind := _field(fields, "type", str):
             case "dict" | "flex_dict":
-                pairs = [
-                    (tagged.from_plain(key), child(item)) for key, item in _field(fields, "spaces", list)
-                ]
+                pairs = [(tagged.from_plain(key), child(item)) for key, item in _field(fields, "spaces", list)]
                 return _build_dict(spaces.Dict if kind == "dict" else FlexDict, pairs, fields)
             case "tuple":
                 return spaces.Tuple([child(item) for item in _field(fields, "spaces", list)])

@@ -104,9 +104,7 @@ def _stream(pattern: str, node: Node) -> dict[str, Any]:
 
 def _keep_apart(spool: str, output: str, setting: str, node: Node) -> None:
     if reason := places.overlap(spool, output):
-        raise node.error(
-            f"spool.path ({spool}) and {setting} ({output}) must be apart, but {reason}; move one of them"
-        )
+        raise node.error(f"spool.path ({spool}) and {setting} ({output}) must be apart, but {reason}; move one of them")
 
 
 def _keys(section: str) -> list[str]:

@@ -186,8 +186,7 @@ def _option(node: Node, setting: str, secret: bool) -> Any:
     """A storage driver's option. Its type is the driver's business, so the spelling has to decide."""
     if isinstance(node.value, dict):
         return {
-            key: _option(child, f"{setting}.{key}", secret or looks_secret(key))
-            for key, child in node.value.items()
+            key: _option(child, f"{setting}.{key}", secret or looks_secret(key)) for key, child in node.value.items()
         }
     if isinstance(node.value, list):
         return [_option(child, setting, secret) for child in node.value]

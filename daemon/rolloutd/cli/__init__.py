@@ -1,0 +1,36 @@
+"""The `rolloutd` command. Each verb has a file, which loads only when the verb is used."""
+
+import os
+import sys
+from importlib import import_module
+
+import click
+
+from rolloutd.errors import ConfigError, Error
+
+_VERBS = ("serve", "run", "demo", "status", "publish", "drain", "forget", "check-config", "bench")
+
+
+class _Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_VERBS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _VERBS:
+            return None
+        command: click.Command = import_module(f"rolloutd.cli.{cmd_name.replace('-', '_')}").command
+        return command
+
+
+@click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="rolloutd")
+def cli() -> None:
+    """Record reinforcement-learning rollouts into Parquet, exactly once and bit for bit."""
+
+
+def main() -> None:
+    try:
+        cli(prog_name="rolloutd")
+    except Error as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(os.EX_CONFIG if isinstance(error, ConfigError) else 1)

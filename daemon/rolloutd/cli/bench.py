@@ -1,0 +1,132 @@
+"""`rolloutd bench`."""
+
+import functools
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from rolloutd.errors import Error
+
+if TYPE_CHECKING:
+    from rolloutd.cli.workloads import Workload
+
+_KINDS = ("vector", "image")
+
+
+@click.command("bench")
+@click.option("--data", type=click.Choice(_KINDS), multiple=True, help="Only this load.  [default: both]")
+@click.option("--producers", default=2, show_default=True, type=click.IntRange(1), help="Rollout processes.")
+@click.option("--rounds", default=3, show_default=True, type=click.IntRange(1), help="Rounds to take medians of.")
+@click.option("--scale", default=1.0, show_default=True, type=click.FloatRange(0, min_open=True), help="More data.")
+@click.option("--new-obs", default="full", show_default=True, type=click.Choice(["full", "sparse"]))
+@click.option("--folder", default=".", type=click.Path(exists=True, file_okay=False), help="On the disk to test.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+def command(
+    data: tuple[str, ...], producers: int, rounds: int, scale: float, new_obs: str, folder: str, as_json: bool
+) -> None:
+    """Measure a daemon of its own under synthetic load, beside plain pyarrow.
+
+    The daemon is timed until its last file is published. pyarrow writes the same arrays from as many
+    processes, as tensor columns with default settings, and syncs nothing. All files are deleted afterwards.
+    """
+    from rolloutd.cli.workloads import WORKLOADS
+
+    results = []
+    for workload in (WORKLOADS[kind] for kind in data or _KINDS):
+        measured = [_round(workload, producers, scale, new_obs, folder) for _ in range(rounds)]
+        result = {name: statistics.median(figures[name] for figures in measured) for name in measured[0]}
+        results.append({"data": workload.name, "producers": producers, **result})
+        if not as_json:
+            ours, theirs = result["samples_per_second"], result["pyarrow_samples_per_second"]
+            click.echo(
+                f"{workload.name} ({workload.description}), {producers} producers, {result['samples']:,.0f} samples\n"
+                f"  rolloutd  {ours:>12,.0f} samples/s  {ours / theirs:.2f} x pyarrow, "
+                f"{result['bytes_per_sample']:,.1f} bytes a sample, daemon peak {result['daemon_peak_mb']:,.0f} MB\n"
+                f"  pyarrow   {theirs:>12,.0f} samples/s"
+            )
+    if as_json:
+        click.echo(json.dumps(results, indent=2))
+
+
+def _round(workload: "Workload", producers: int, scale: float, new_obs: str, folder: str) -> dict[str, float]:
+    import rolloutd
+    from rolloutd.cli import workloads
+    from rolloutd.cli.child import child_daemon
+
+    ours, theirs = (max(1, round(count * scale)) for count in (workload.batches, workload.baseline_batches))
+    samples = producers * ours * workload.batch_rows
+    with tempfile.TemporaryDirectory(prefix=".rolloutd-bench-", dir=folder) as root:
+        output = os.path.join(root, "output")
+        with child_daemon(root, "--output", output, "--new-obs", new_obs, "--metrics", "off") as daemon:
+            write = functools.partial(workloads.through_daemon, address=daemon.address, stream="bench")
+            seconds = _time(workload, producers, ours, write, "rolloutd.client.writer", daemon.publish)
+            size, peak = daemon.status().streams[0].published_bytes, _peak_memory(daemon.pid)
+        if (found := len(rolloutd.Dataset(os.path.join(output, "bench")))) != samples:
+            raise Error(f"{samples} samples were written, and the files hold {found}")
+        write = functools.partial(workloads.through_pyarrow, folder=root)
+        baseline = _time(workload, producers, theirs, write, "pyarrow.parquet", lambda: None)
+    return {
+        "samples": samples,
+        "samples_per_second": samples / seconds,
+        "bytes_per_sample": size / samples,
+        "daemon_peak_mb": peak / 1e6,
+        "pyarrow_samples_per_second": producers * theirs * workload.batch_rows / baseline,
+    }
+
+
+def _time(
+    workload: "Workload",
+    producers: int,
+    batches: int,
+    write: Callable[..., None],
+    module: str,
+    end: Callable[[], None],
+) -> float:
+    """Seconds from when all producers have their data and their imports until all have written and `end` is done."""
+    context = multiprocessing.get_context("spawn")
+    barrier = context.Barrier(producers + 1)
+    processes = [
+        context.Process(target=_produce, args=(workload, seed, batches, write, module, barrier), daemon=True)
+        for seed in range(producers)
+    ]
+    for process in processes:
+        process.start()
+    try:
+        barrier.wait()
+        began = time.perf_counter()
+        barrier.wait()
+    except threading.BrokenBarrierError:
+        raise Error("a producer failed; its error is above") from None
+    end()
+    seconds = time.perf_counter() - began
+    for process in processes:
+        process.join()
+    return seconds
+
+
+def _produce(
+    workload: "Workload", seed: int, count: int, write: Callable[..., None], module: str, barrier: Any
+) -> None:
+    try:
+        import_module(module)
+        batches = workload.make(seed, count)
+        barrier.wait()
+        write(batches)
+    except BaseException:
+        barrier.abort()
+        raise
+    barrier.wait()
+
+
+def _peak_memory(pid: int) -> int:
+    with open(f"/proc/{pid}/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM:"))

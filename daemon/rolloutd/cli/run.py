@@ -1,0 +1,138 @@
+"""`rolloutd run`."""
+
+import logging
+import os
+import queue
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import anyio
+import anyio.to_thread
+import click
+from msgspec.structs import replace
+
+from rolloutd import addresses
+from rolloutd.cli import options
+from rolloutd.cli.logs import log_to_stderr
+from rolloutd.config import Config
+
+if TYPE_CHECKING:
+    from rolloutd.protocol.messages import Report
+
+logger = logging.getLogger(__name__)
+
+_STOPPING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+# Schedulers send the last two to ask for a checkpoint.
+_FORWARDED = {*_STOPPING, signal.SIGUSR1, signal.SIGUSR2}
+# The `si_code` of a signal from the terminal, which the command gets by itself, being in our process group.
+_SI_KERNEL = 0x80
+_CANNOT_EXECUTE, _NOT_FOUND = 126, 127
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@options.settings("socket", metrics="off")
+@click.argument("argv", metavar="-- COMMAND...", nargs=-1, required=True)
+def command(config: Config, argv: tuple[str, ...]) -> None:
+    """Run a command with a private daemon.
+
+    The command finds the daemon through $ROLLOUTD_ADDRESS and gets our signals. When it ends, everything is
+    published, and its status is ours; or 75, if it succeeded and samples had to stay in the spool.
+    Metrics are off unless --metrics is given.
+    """
+    if shutil.which(argv[0]) is None:
+        exists = os.sep in argv[0] and os.path.exists(argv[0])
+        click.echo(f"Error: cannot run {argv[0]!r}: {'it is not executable' if exists else 'not found'}", err=True)
+        sys.exit(_CANNOT_EXECUTE if exists else _NOT_FOUND)
+    log_to_stderr(logging.WARNING, "rolloutd:")
+    # Before NumPy starts its threads, which inherit the mask, so that every signal waits for `_Command`.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
+    sys.exit(anyio.run(_run, config, _Command(argv)))
+
+
+class _Command:
+    """The command, watched by a thread that takes all our signals."""
+
+    def __init__(self, argv: tuple[str, ...]) -> None:
+        self.status = _CANNOT_EXECUTE
+        self._argv = argv
+        # Gets an item when the command ends, and one for each request to stop after that.
+        self.events: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def start(self, address: str) -> None:
+        environment = os.environ | {addresses.ENVIRONMENT_VARIABLE: address}
+        try:
+            pid = os.posix_spawnp(
+                self._argv[0],
+                self._argv,
+                environment,
+                setsigmask=(),
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+            )
+        except OSError as error:
+            logger.error("cannot run %r: %s", self._argv[0], error.strerror)
+            self.events.put(None)
+        else:
+            threading.Thread(target=self._watch, args=[pid], daemon=True).start()
+
+    def _watch(self, pid: int) -> None:
+        while (ended := os.waitpid(pid, os.WNOHANG))[0] != pid:
+            received = signal.sigwaitinfo({*_FORWARDED, signal.SIGCHLD})
+            is_keyboard = received.si_code == _SI_KERNEL and received.si_signo != signal.SIGHUP
+            if received.si_signo != signal.SIGCHLD and not is_keyboard:
+                os.kill(pid, received.si_signo)
+        code = os.waitstatus_to_exitcode(ended[1])
+        self.status = code if code >= 0 else 128 - code
+        # A signal that ended the command must not also cut the publishing short.
+        while signal.sigtimedwait(_STOPPING, 0):
+            continue
+        while True:
+            self.events.put(None)
+            signal.sigwaitinfo({signal.SIGINT, signal.SIGQUIT})
+
+
+async def _run(config: Config, child: _Command) -> int:
+    from rolloutd.server import daemon, private
+
+    ended, impatient = anyio.Event(), anyio.CancelScope()
+    reports: list[Callable[[], Report]] = []
+
+    def ready(report: "Callable[[], Report]") -> None:
+        reports.append(report)
+        child.start(report().socket)
+        daemon.allow_more_files()  # only now, since the command would inherit it
+
+    async def watch(shutdown: daemon.Shutdown) -> None:
+        await anyio.to_thread.run_sync(child.events.get, abandon_on_cancel=True)
+        ended.set()
+        await anyio.to_thread.run_sync(child.events.get, abandon_on_cancel=True)
+        shutdown.drain.cancel()
+        impatient.cancel()
+
+    async def own(shutdown: daemon.Shutdown) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch, shutdown)
+            with impatient:
+                if recovered := (await private.drain_abandoned(config))[0]:
+                    click.echo(f"rolloutd: published {recovered:,} samples that a killed run had left", err=True)
+            await ended.wait()
+            shutdown.advance()
+
+    with private.new_spool(config) as own_config, _socket_folder() as folder:
+        listen = replace(config.listen, socket=os.path.join(folder, "rolloutd.sock"), socket_mode=0o600)
+        left = await daemon.serve(replace(own_config, listen=listen), ready, own, destroy=True)
+    for stream in reports[0]().streams:
+        if stream.published_samples:
+            files = f"{stream.published_files:,} file{'s' * (stream.published_files != 1)}"
+            click.echo(f"rolloutd: {stream.published_samples:,} samples in {files} at {stream.output}", err=True)
+    return child.status or (os.EX_TEMPFAIL if left else 0)
+
+
+def _socket_folder() -> tempfile.TemporaryDirectory[str]:
+    """Private to this user, and with a short path, which a scheduler's $TMPDIR often is not."""
+    is_short = len(os.fsencode(tempfile.gettempdir())) < addresses.MAX_SOCKET_PATH - 40
+    return tempfile.TemporaryDirectory(prefix="rolloutd-", dir=None if is_short else "/tmp")

@@ -1,0 +1,72 @@
+"""A blocking connection to the daemon: frames out, replies in."""
+
+import select
+import socket
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rolloutd.protocol import frames
+from rolloutd.protocol.messages import Reply, Request
+
+# A send blocks, so that a whole frame leaves on one turn of the GIL, but comes up for air this often.
+_SEND_SLICE = struct.pack("ll", 0, 100_000)
+# As much as the kernel allows of this. Fewer, larger reads leave the daemon more time for its work.
+_SEND_BUFFER = 4 << 20
+_MAX_PARTS = 1024
+_PADDING = bytes(frames.ALIGNMENT)
+
+
+class Channel:
+    def __init__(self, sock: socket.socket) -> None:
+        sock.settimeout(None)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_SLICE)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+        self._socket = sock
+        self._parser = frames.ReplyParser()
+        self._opening = frames.PREAMBLE
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def send(self, message: Request, buffers: Sequence[Any] = (), meanwhile: Callable[[], None] | None = None) -> None:
+        """Send a frame, uncopied. While the daemon takes none of it, `meanwhile` is called, and may raise.
+
+        Where the daemon has hung up this returns, since `receive` has its last words and then the error.
+        """
+        sizes = [len(buffer) for buffer in buffers]
+        parts = [self._opening + frames.head(message, frames.body_size(sizes))]
+        self._opening = b""
+        for buffer, size in zip(buffers, sizes, strict=True):
+            parts += (buffer, _PADDING[: frames.padding(size)])
+        views = [memoryview(part) for part in parts if len(part)]
+        while True:
+            try:
+                sent = self._socket.sendmsg(views[:_MAX_PARTS], (), socket.MSG_NOSIGNAL)
+            except BlockingIOError:
+                sent = 0
+            except ConnectionError:
+                return
+            done = 0
+            while done < len(views) and sent >= len(views[done]):
+                sent -= len(views[done])
+                done += 1
+            if done == len(views):
+                return
+            views = [views[done][sent:], *views[done + 1 :]]
+            if meanwhile:
+                meanwhile()
+
+    def receive(self, timeout: float | None, also: int | None = None) -> list[Reply]:
+        """The replies that come within `timeout`, or before the descriptor `also` can be read."""
+        poll = select.poll()
+        for fd in (self._socket.fileno(), also):
+            if fd is not None:
+                poll.register(fd, select.POLLIN)
+        ready = dict(poll.poll(None if timeout is None else max(0.0, timeout) * 1000))
+        if self._socket.fileno() not in ready:
+            return []
+        data = self._socket.recv(1 << 16)
+        if not data:
+            raise ConnectionResetError("the daemon closed the connection")
+        return self._parser.feed(data)

@@ -1,0 +1,41 @@
+"""One request and its answer, on a connection of their own, so that no backlog of batches is in their way."""
+
+from contextlib import closing
+from time import monotonic
+from typing import TypeVar
+
+from rolloutd import addresses
+from rolloutd.client.channel import Channel
+from rolloutd.errors import ProtocolError, UnavailableError
+from rolloutd.protocol.messages import Refused, Reply, Request
+
+_R = TypeVar("_R", bound=Reply)
+
+
+class NoDaemonError(UnavailableError):
+    """Nothing listens at the address, or the daemon went away before it answered."""
+
+
+def ask(candidates: list[str], request: Request, expected: type[_R], timeout: float) -> _R:
+    deadline = monotonic() + timeout
+    try:
+        sock, address = addresses.connect(candidates, timeout=min(timeout, 1.0))
+    except ConnectionError as error:
+        raise NoDaemonError(f"{error}. {addresses.HOW_TO_START}") from None
+    with closing(Channel(sock)) as channel:
+        try:
+            channel.send(request)
+            while not (replies := channel.receive(min(deadline - monotonic(), 3600))):
+                if monotonic() >= deadline:
+                    raise UnavailableError(
+                        f"the daemon at {address} did not finish within {timeout:.3g} s. What it has acknowledged "
+                        "is safe in its spool, and `rolloutd status` says what holds it up"
+                    )
+        except ConnectionError as error:
+            raise NoDaemonError(f"the daemon at {address} went away: {error}. {addresses.HOW_TO_START}") from None
+    reply = replies[0]
+    if isinstance(reply, Refused):
+        raise reply.error()
+    if not isinstance(reply, expected):
+        raise ProtocolError(f"the daemon at {address} answered with {type(reply).__name__}")
+    return reply

@@ -1,0 +1,239 @@
+"""One writer's life in one process: its identity, its outbox, its thread, and every wait with its timeout."""
+
+import contextlib
+import itertools
+import os
+import socket
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from rolloutd import addresses, names
+from rolloutd.client import control
+from rolloutd.client.outbox import Declaration, Outbox
+from rolloutd.client.packing import Piece
+from rolloutd.client.sender import Sender
+from rolloutd.columns.encode import TableEncoder
+from rolloutd.columns.layout import Layout
+from rolloutd.errors import Error, InDoubtError, RecordingWarning, UnavailableError, UsageError
+from rolloutd.protocol import messages
+
+_ID_MASK = (1 << 63) - 1
+_DROP_WARNING_SECONDS = 60.0
+# Infos whose keys never repeat must not fill the memory with the keys that were warned of.
+_MAX_WARNED_KEYS = 1000
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a producer takes over from its writer, also after a fork."""
+
+    stream: str
+    candidates: list[str]
+    metadata: dict[str, Any]
+    timeout: float
+    drops: bool
+    buffer_size: int
+    linger: float
+
+
+class Producer:
+    """It starts its thread, and connects, when it is first used."""
+
+    def __init__(self, terms: Terms, on_start: Callable[["Producer"], None]) -> None:
+        self.terms = terms
+        # Not from `random`, which rollouts seed.
+        self.id = int.from_bytes(os.urandom(8), "little") & _ID_MASK
+        self.outbox = Outbox(terms.buffer_size, terms.linger, self._wake)
+        self._started_at = time.time_ns()
+        self._episodes = itertools.count(1)
+        self._on_start = on_start
+        self._sender: Sender | None = None
+        self._wake_fd: int | None = None
+        self._warned_keys: set[str] = set()
+        self._warned_at = -_DROP_WARNING_SECONDS
+
+    def new_episode_id(self) -> int:
+        return (self.id + next(self._episodes)) & _ID_MASK
+
+    def make_encoder(self, layout: Layout) -> TableEncoder:
+        return TableEncoder(layout, self._warn_unstorable)
+
+    def _warn_unstorable(self, key: str, value: object) -> None:
+        if key not in self._warned_keys and len(self._warned_keys) < _MAX_WARNED_KEYS:
+            self._warned_keys.add(key)
+            text = f"{key!r} holds a {type(value).__name__}, which cannot be stored, so its repr is"
+            warnings.warn(f"stream {self.terms.stream!r}: {text}", RecordingWarning, stacklevel=2)
+
+    def _start(self) -> None:
+        """With the lock held."""
+        if self.outbox.is_closing:
+            raise UsageError(f"the writer of stream {self.terms.stream!r} is closed; open another")
+        if self._sender is None:
+            terms = self.terms
+            hello = messages.Hello(terms.stream, self.id, 0, 0, self._started_at, socket.gethostname(), os.getpid())
+            hello.metadata = terms.metadata
+            self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            sender = Sender(self.outbox, terms.candidates, hello, self._wake_fd, self.make_encoder)
+            self.outbox.offline_since = monotonic()
+            self._on_start(self)
+            self._sender = sender
+            threading.Thread(target=self._send, args=[sender], name=f"rolloutd {terms.stream}", daemon=True).start()
+
+    def _send(self, sender: Sender) -> None:
+        outbox = self.outbox
+        try:
+            sender.run()
+        except Exception as error:
+            outbox.refusal = Error(f"the writer's thread has failed: {error!r}")
+            raise
+        finally:
+            with outbox.lock:
+                outbox.is_finished = True
+                self.release()
+                outbox.changed.notify_all()
+
+    def release(self) -> None:
+        """Close our descriptors and tell no one, which is all that a forked child may do with its parent's."""
+        if self._wake_fd is not None:
+            fd, self._wake_fd = self._wake_fd, None
+            os.close(fd)
+        if self._sender and self._sender.channel:
+            self._sender.channel.close()
+
+    def _wake(self) -> None:
+        if self._wake_fd is not None:
+            os.eventfd_write(self._wake_fd, 1)
+
+    def agree(self, table: str, proposal: Layout | None, spaces: dict[str, Any]) -> TableEncoder | None:
+        """The encoder for a table's layout. None if it has none, and none was proposed."""
+        declaration = Declaration(table, proposal, spaces)
+        outbox = self.outbox
+        with outbox.lock:
+            self._start()
+            if self.terms.drops:
+                if proposal is not None:
+                    outbox.declarations.append(declaration)
+                    outbox.encoders[table] = self.make_encoder(proposal)
+                    self._wake()
+                return outbox.encoders.get(table)
+            outbox.declarations.append(declaration)
+            self._wake()
+            try:
+                self._wait(lambda: declaration.is_answered, self.terms.timeout)
+            except BaseException:
+                declaration.proposal = None  # a call that raised fixes no layout
+                raise
+            if declaration.error:
+                raise declaration.error
+            return outbox.encoders.get(table)
+
+    def put(self, table: str, pieces: list[Piece], size: int) -> None:
+        """Queue all of `pieces`, or raise or drop, and queue none."""
+        outbox = self.outbox
+        with outbox.lock:
+            is_clear = outbox.offline_since is None and not (outbox.late_errors or outbox.is_closing)
+            if (is_clear and outbox.has_room()) or self.make_room(table):
+                outbox.put(table, pieces, size)
+                return
+            outbox.dropped += sum(piece.rows for piece in pieces)
+            self._wake()
+        if monotonic() - self._warned_at >= _DROP_WARNING_SECONDS:
+            self._warned_at = monotonic()
+            self._warn_dropped()
+
+    def make_room(self, table: str) -> bool:
+        """Wait until a call can be queued. False where it is to be dropped instead."""
+        outbox, timeout = self.outbox, self.terms.timeout
+        with outbox.lock:
+            self._start()
+            self._raise_late_error()
+            if self.terms.drops:
+                # A label is small, and a lost `discard` would let a bad take through.
+                return outbox.has_room() or table == names.LABELS
+            if outbox.offline_since is not None and monotonic() - outbox.offline_since > timeout:
+                self._wait(lambda: outbox.offline_since is None, 0.5, reported=timeout)
+            if not outbox.has_room():
+                outbox.hurry()
+                self._wait(outbox.has_room, timeout)
+            self._start()
+            return True
+
+    def _warn_dropped(self) -> None:
+        text = f"stream {self.terms.stream!r}: {self.outbox.dropped} samples dropped so far, because {self._problem()}"
+        warnings.warn(text, RecordingWarning, stacklevel=4)
+
+    def _raise_late_error(self) -> None:
+        if self.outbox.late_errors:
+            error = self.outbox.late_errors.popleft()
+            if not (self.terms.drops and isinstance(error, InDoubtError)):
+                raise error
+            warnings.warn(str(error), RecordingWarning, stacklevel=5)
+
+    def flush(self, timeout: float) -> None:
+        with self.outbox.lock:
+            self._wait(self.outbox.hurry(), timeout)
+            self._raise_late_error()
+
+    def publish(self, timeout: float) -> None:
+        deadline = monotonic() + timeout
+        outbox, request = self.outbox, messages.Publish(self.terms.stream)
+        self.flush(timeout)
+        while True:
+            with outbox.lock:
+                self._start()
+                self._wait(lambda: outbox.offline_since is None, deadline - monotonic(), reported=timeout)
+            try:
+                left = max(deadline - monotonic(), 0.1)
+                control.ask([outbox.address or ""], request, messages.Done, left)
+                return
+            except control.NoDaemonError:
+                if monotonic() >= deadline:
+                    raise
+                time.sleep(0.02)  # the sending thread has yet to notice
+
+    def finish(self) -> None:
+        """Take no more calls. The thread sends what is left, says goodbye and ends."""
+        with self.outbox.lock:
+            self.outbox.is_closing = True
+            self.outbox.is_finished |= self._sender is None
+            self._wake()
+
+    def close(self, timeout: float) -> None:
+        """If this raises, the thread goes on trying for as long as the process lives."""
+        self.finish()
+        outbox = self.outbox
+        with outbox.lock:
+            try:
+                self.flush(timeout)
+            except UnavailableError as error:
+                if not self.terms.drops:
+                    raise
+                warnings.warn(str(error), RecordingWarning, stacklevel=3)
+                return
+            with contextlib.suppress(Error):  # every sample is safe, and a goodbye only tidies up
+                self._wait(lambda: outbox.is_finished, min(timeout, 2.0))
+
+    def _wait(self, is_done: Callable[[], bool], timeout: float, reported: float | None = None) -> None:
+        """With the lock held."""
+        outbox = self.outbox
+        outbox.changed.wait_for(lambda: is_done() or outbox.refusal is not None, min(timeout, threading.TIMEOUT_MAX))
+        if is_done():
+            return
+        count = outbox.unacknowledged()
+        held = f"{count} samples of stream {self.terms.stream!r} are unacknowledged"
+        if outbox.refusal is not None:
+            raise type(outbox.refusal)(f"{outbox.refusal}" + (f"; {held}" if count else ""))
+        advice = "`rolloutd status` says why" if outbox.offline_since is None else addresses.HOW_TO_START
+        raise UnavailableError(f"gave up after {reported or timeout:g} s: {self._problem()}; {held}. {advice}", count)
+
+    def _problem(self) -> str:
+        outbox = self.outbox
+        if outbox.offline_since is None:
+            return f"the daemon at {outbox.address} is not keeping up"
+        where = outbox.address or " or ".join(self.terms.candidates)
+        return outbox.problem if where.partition(" or ")[0] in outbox.problem else f"{outbox.problem} ({where})"

@@ -1,0 +1,259 @@
+"""A writer's thread: it connects, agrees layouts, sends batches, and resends them after any break."""
+
+import contextlib
+import os
+import select
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+
+import msgspec
+
+from rolloutd import addresses
+from rolloutd.client.channel import Channel
+from rolloutd.client.outbox import Declaration, Outbox
+from rolloutd.client.packing import Parcel, pack
+from rolloutd.columns import sparse
+from rolloutd.columns.decode import decode
+from rolloutd.columns.encode import TableEncoder
+from rolloutd.columns.layout import Layout
+from rolloutd.errors import ColumnError, Error, InDoubtError, ProtocolError
+from rolloutd.protocol import messages
+from rolloutd.protocol.messages import Refused, Reply, Request
+
+_FIRST_PAUSE = 0.01
+_LONGEST_PAUSE = 0.25
+
+
+class _Finished(Exception):
+    """The writer is closed, and nothing is left to send."""
+
+
+class _Reconnect(Exception):
+    """A batch was given up. The next hello tells the daemon to expect the one after it."""
+
+
+class Sender:
+    def __init__(
+        self,
+        outbox: Outbox,
+        candidates: list[str],
+        hello: messages.Hello,
+        wake_fd: int,
+        make_encoder: Callable[[Layout], TableEncoder],
+    ) -> None:
+        self._outbox = outbox
+        self._candidates = candidates
+        self._hello = hello
+        self._wake_fd = wake_fd
+        self._make_encoder = make_encoder
+        # The last batch numbered, the last of which any byte was sent, and the last that needs no more sending.
+        self._numbered = self._sent = self._settled = 0
+        self._declared: dict[str, Declaration] = {}
+        self._reported_drops = 0
+        self.channel: Channel | None = None
+        # These belong to one connection.
+        self._unsent: deque[Parcel] = deque()
+        self._agreed: dict[str, Layout | Error] = {}
+        self._replies: deque[Reply] = deque()
+
+    def run(self) -> None:
+        pause = _FIRST_PAUSE
+        with contextlib.suppress(_Finished):
+            while True:
+                try:
+                    self._converse()
+                except _Reconnect:
+                    continue
+                except (OSError, Error) as error:
+                    pause = _FIRST_PAUSE if self._went_offline(error) else min(2 * pause, _LONGEST_PAUSE)
+                self._idle(pause)
+
+    def _went_offline(self, error: OSError | Error) -> bool:
+        outbox = self._outbox
+        with outbox.lock:
+            was_online = outbox.offline_since is None
+            if was_online:
+                outbox.offline_since = monotonic()
+            outbox.problem = str(error)
+            # A daemon that turns a hello away will not be talked round, so callers need not wait for it.
+            outbox.refusal = error if isinstance(error, Error) and not was_online else None
+            outbox.changed.notify_all()
+        return was_online
+
+    def _idle(self, pause: float) -> None:
+        deadline = monotonic() + pause
+        poll = select.poll()
+        poll.register(self._wake_fd, select.POLLIN)
+        while (left := deadline - monotonic()) > 0:
+            self._tend()
+            if self._outbox.is_closing and self._outbox.is_empty():
+                raise _Finished
+            poll.poll(left * 1000)
+
+    def _tend(self) -> None:
+        """Turn what callers have queued into batches, if it is time."""
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._wake_fd)
+        outbox = self._outbox
+        if outbox.due_in() == 0:
+            parcels = [p for table, pieces in outbox.take().items() for p in pack(table, pieces, outbox.batch_size)]
+            for parcel in parcels:
+                parcel.sequence = self._numbered = self._numbered + 1
+            outbox.add(parcels)
+            self._unsent += parcels
+
+    def _converse(self) -> None:
+        self._unsent.clear()
+        outbox = self._outbox
+        sock, address = addresses.connect([outbox.address] if outbox.address else self._candidates, timeout=1.0)
+        self._agreed.clear()
+        self._replies.clear()
+        with contextlib.closing(Channel(sock)) as self.channel:
+            outbox.problem = f"the daemon at {address} does not answer"
+            self._greet(address)
+            while True:
+                self._tend()
+                if not self._send_next():
+                    self._receive(outbox.due_in())
+
+    def _greet(self, address: str) -> None:
+        hello = msgspec.structs.replace(self._hello, acknowledged=self._settled, sent=max(self._sent, self._settled))
+        welcome = self._ask(hello)
+        if not isinstance(welcome, messages.Welcome) or welcome.stored > self._numbered:
+            raise ProtocolError(f"the daemon at {address} answered hello with {welcome}")
+        self._settle(welcome.stored)
+        outbox = self._outbox
+        with outbox.lock:
+            self._unsent = deque(outbox.parcels)
+            outbox.address, outbox.offline_since, outbox.refusal = address, None, None
+            outbox.batch_size, outbox.max_frame_size = welcome.batch_size, welcome.max_frame_size
+            outbox.changed.notify_all()
+
+    def _send_next(self) -> bool:
+        """False where there is nothing to do but wait."""
+        outbox = self._outbox
+        if outbox.declarations:
+            self._declare(outbox.declarations[0])
+            outbox.declarations.popleft()
+        elif (dropped := outbox.dropped) > self._reported_drops:
+            self._send(messages.Dropped(dropped - self._reported_drops))
+            self._reported_drops = dropped
+        elif self._unsent:
+            return self._send_parcel(self._unsent[0])
+        elif outbox.is_closing and outbox.is_empty():
+            self._ask(messages.Goodbye())
+            raise _Finished
+        else:
+            return False
+        return True
+
+    def _declare(self, declaration: Declaration) -> None:
+        table = declaration.table
+        reply = self._ask(messages.Declare(table, declaration.proposal, declaration.spaces))
+        if not isinstance(reply, messages.Agreed | Refused):
+            raise ProtocolError(f"the daemon answered a declaration with {reply}")
+        outbox = self._outbox
+        with outbox.lock:
+            if isinstance(reply, Refused):
+                declaration.error = self._agreed[table] = reply.error()
+                outbox.encoders.pop(table, None)
+            elif reply.layout is not None:
+                declaration.layout = self._agreed[table] = reply.layout
+                self._declared[table] = Declaration(table, reply.layout, declaration.spaces)
+                if table not in outbox.encoders or outbox.encoders[table].layout != reply.layout:
+                    outbox.encoders[table] = self._make_encoder(reply.layout)
+            declaration.is_answered = True
+            outbox.changed.notify_all()
+
+    def _send_parcel(self, parcel: Parcel) -> bool:
+        if parcel.table not in self._agreed:
+            self._declare(self._declared.get(parcel.table) or Declaration(parcel.table, parcel.layout, {}))
+        if refusal := self._conform(parcel, self._agreed[parcel.table]):
+            if parcel is not self._outbox.parcels[0]:
+                return False  # batches are given up in order too
+            self._give_up(parcel.sequence, refusal)
+        batch = parcel.batch
+        sizes = [len(buffer) for buffer in batch.buffers]
+        is_sparse = batch.layout != parcel.layout
+        self._sent = max(self._sent, parcel.sequence)
+        self._unsent.popleft()
+        self._send(
+            messages.Data(parcel.table, parcel.sequence, batch.rows, parcel.written_at, sizes, is_sparse),
+            parcel,
+        )
+        return True
+
+    def _conform(self, parcel: Parcel, agreed: Layout | Error) -> Error | None:
+        """Rows that were queued before the table's layout was known are checked against it now."""
+        if isinstance(agreed, Error):
+            return agreed
+        if agreed is not parcel.layout and agreed != parcel.layout:
+            batch = parcel.batch
+            try:
+                full = batch if batch.layout == parcel.layout else sparse.restore(batch, parcel.layout)
+                parcel.batch, parcel.layout = self._make_encoder(agreed).batch(decode(full)), agreed
+            except ColumnError as error:
+                return error
+        return None
+
+    def _give_up(self, sequence: int, cause: Error) -> None:
+        def error(samples: int) -> Error:
+            return type(cause)(f"{samples} samples from earlier calls were refused, and are not stored: {cause}")
+
+        self._settle(sequence, error)
+        raise _Reconnect
+
+    def _settle(self, sequence: int, error: Callable[[int], Error] | None = None) -> None:
+        self._settled = max(self._settled, sequence)
+        self._outbox.settle(sequence, error)
+
+    def _send(self, message: Request, parcel: Parcel | None = None) -> None:
+        assert self.channel is not None
+
+        def meanwhile() -> None:
+            self._tend()
+            self._receive(0)
+
+        self.channel.send(message, parcel.batch.buffers if parcel else (), meanwhile)
+        self._receive(0)
+
+    def _ask(self, request: Request) -> Reply:
+        self._send(request)
+        while not self._replies:
+            self._tend()
+            is_needless = self._outbox.is_closing and self._outbox.is_empty()
+            # A closed writer with nothing to lose does not wait long for a daemon that is stuck.
+            if not self._receive(2.0 if is_needless else None) and is_needless:
+                raise _Finished
+        return self._replies.popleft()
+
+    def _receive(self, timeout: float | None) -> bool:
+        """Whether anything came, or woke us, before the timeout."""
+        assert self.channel is not None
+        began = monotonic()
+        for reply in self.channel.receive(timeout, self._wake_fd):
+            if isinstance(reply, messages.Ack):
+                self._settle(min(reply.sequence, self._sent))
+            elif isinstance(reply, Refused) and reply.closing:
+                self._turned_away(reply)
+            else:
+                self._replies.append(reply)
+        return timeout is None or monotonic() - began < timeout
+
+    def _turned_away(self, refusal: Refused) -> None:
+        error = refusal.error()
+        if isinstance(error, InDoubtError):
+            self._settle(self._sent, lambda samples: InDoubtError(_in_doubt(samples, error), samples))
+            raise _Reconnect
+        if refusal.sequence is not None:
+            self._settle(refusal.sequence - 1)
+            self._give_up(refusal.sequence, error)
+        raise error
+
+
+def _in_doubt(samples: int, cause: Error) -> str:
+    return (
+        f"{samples} samples were sent and never acknowledged, and {cause}. They may or may not be stored, so "
+        "they are not sent again. The writer goes on with the samples after them"
+    )

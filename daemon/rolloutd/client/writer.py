@@ -1,0 +1,296 @@
+"""`Writer`: how a rollout process hands its samples to the daemon."""
+
+import contextlib
+import dataclasses
+import os
+import weakref
+from collections.abc import Mapping
+from time import time_ns
+from typing import Any, Literal, Self
+
+import msgspec
+import numpy as np
+
+from rolloutd import addresses, names
+from rolloutd.client import lifecycle, rollouts
+from rolloutd.client.episode import Episode
+from rolloutd.client.outbox import BUFFER_OVERHEAD
+from rolloutd.client.packing import Piece, pieces_of
+from rolloutd.client.producer import Producer, Terms
+from rolloutd.columns import declared, tagged
+from rolloutd.columns import layout as layouts
+from rolloutd.columns.batch import split
+from rolloutd.columns.encode import TableEncoder
+from rolloutd.columns.infer import infer
+from rolloutd.columns.labels import DISCARD, LABELS_LAYOUT
+from rolloutd.errors import ColumnError, LimitError, UnavailableError, UsageError
+from rolloutd.protocol.frames import ALIGNMENT
+from rolloutd.protocol.messages import MAX_METADATA_BYTES
+
+_ROLES = {"observation": ("obs", "new_obs"), "action": ("actions",)}
+
+
+class Writer:
+    """Writes samples to a stream. Safe to share between threads; a forked or unpickled copy is a new producer.
+
+    A call that raises has queued nothing, and one that returns is done with the caller's arrays. Samples
+    are safe once `flush` has returned, and a writer flushes when it is closed or its process ends.
+
+    Args:
+        stream: The stream's name, such as "cartpole" or "ALE/Pong-v5".
+        address: The daemon's socket. Left out, `$ROLLOUTD_ADDRESS`, else the user's daemon, else the system's.
+        observation_space, action_space: Stored with the data, and the types of `obs`, `new_obs` and `actions`.
+        columns: Types for columns whose first values do not tell enough: a dtype, a `Column` or a space each.
+        metadata: Anything that tells this run from others, such as its seed.
+        timeout: Seconds that a call waits for the daemon before it raises `UnavailableError`.
+        on_full: With "drop", samples that do not fit the buffer are dropped and counted, and no write waits.
+        buffer_size: Bytes of unacknowledged samples to keep before a write waits, or drops.
+        linger: Seconds that samples may wait for others to be sent with.
+    """
+
+    def __init__(
+        self,
+        stream: str,
+        address: str | os.PathLike[str] | None = None,
+        observation_space: Any = None,
+        action_space: Any = None,
+        columns: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        timeout: float = 30.0,
+        *,
+        on_full: Literal["block", "drop"] = "block",
+        buffer_size: int = 128 << 20,
+        linger: float = 0.05,
+    ) -> None:
+        if on_full not in ("block", "drop"):
+            raise UsageError(f'on_full is "block" or "drop"; got {names.shorten(on_full)}')
+        _check_number("timeout", timeout, least=0.001)
+        _check_number("buffer_size", buffer_size, least=1)
+        _check_number("linger", linger, least=0, most=3600)
+        self.stream = names.check_stream(stream)
+        self._columns = declared.parse(columns or {})
+        # By table; the entry for `MAIN` also serves modules that have none.
+        self._spaces: dict[str, dict[str, Any]] = {}
+        self._descriptions: dict[str, dict[str, Any]] = {}
+        self.set_spaces(None, observation_space, action_space)
+        candidates, drops = addresses.candidates(address), on_full == "drop"
+        self._begin(Terms(stream, candidates, _plain(metadata), timeout, drops, int(buffer_size), linger))
+
+    def _begin(self, terms: Terms) -> None:
+        self._producer = Producer(terms, lifecycle.started)
+        self._rollouts: dict[str, rollouts.Numbering | None] = {}
+        # A writer that is dropped unclosed still has its samples sent.
+        self._finalizer = weakref.finalize(self, self._producer.finish)
+        self._finalizer.atexit = False
+        lifecycle.writers.add(self)
+
+    def _successor_terms(self) -> Terms:
+        terms, address = self._producer.terms, self._producer.outbox.address
+        return dataclasses.replace(terms, candidates=[address]) if address else terms
+
+    def _after_fork(self) -> None:
+        was_closed = self._producer.outbox.is_closing
+        self._finalizer.detach()
+        self._begin(self._successor_terms())
+        if was_closed:
+            self._producer.finish()
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._successor_terms(), self._columns, self._spaces, self._descriptions
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        terms, self._columns, self._spaces, self._descriptions = state
+        self.stream = terms.stream
+        # Where no daemon was named or reached, the one to use is that of the host and user at hand.
+        is_open = len(terms.candidates) > 1
+        self._begin(dataclasses.replace(terms, candidates=addresses.candidates(None)) if is_open else terms)
+
+    def __repr__(self) -> str:
+        return f"<rolloutd.Writer {self.stream!r}, run {self.run_id}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def run_id(self) -> int:
+        """The `run_id` of this writer's rows."""
+        return self._producer.id
+
+    @property
+    def unacknowledged(self) -> int:
+        """Samples that are queued and not yet safe."""
+        return self._producer.outbox.unacknowledged()
+
+    @property
+    def dropped(self) -> int:
+        """Samples that `on_full="drop"` has dropped."""
+        return self._producer.outbox.dropped
+
+    def set_spaces(self, module_id: str | None, observation_space: Any = None, action_space: Any = None) -> None:
+        """Give a module spaces of its own, before its first sample."""
+        table = _table(module_id)
+        given = {"observation": observation_space, "action": action_space}
+        spaces = {role: space for role, space in given.items() if space is not None}
+        descriptions = {}
+        if spaces:
+            from rolloutd.columns.spaces import describe
+
+            descriptions = {role: describe(space) for role, space in spaces.items()}
+        is_fixed = table in self._spaces and table in self._producer.outbox.encoders
+        if is_fixed and descriptions != self._descriptions[table]:
+            raise UsageError(f"{names.title(self.stream, table)} has samples already, so its spaces are fixed")
+        self._spaces[table], self._descriptions[table] = spaces, descriptions
+
+    def write(self, columns: Mapping[str, Any], module_id: str | None = None, *, lanes: Any = None) -> None:
+        """Queue a batch: a dict of columns, each with one value a sample.
+
+        `lanes` gives each row an integer, such as its environment's index. Rows that are sent together
+        are then stored lane by lane, each lane in order, which lets neighbouring frames compress.
+        """
+        table = _table(module_id)
+        encoder = self._producer.outbox.encoders.get(table) or self._agree(table, columns)
+        if encoder is None:
+            return
+        batch = encoder.batch(columns)
+        if lanes is not None:
+            lanes = np.array(lanes)
+            if lanes.shape != (batch.rows,) or (batch.rows and lanes.dtype.kind not in "iu"):
+                raise UsageError(f"lanes has one integer a row; got the shape {lanes.shape} for {batch.rows} rows")
+        if batch.rows:
+            outbox, overhead = self._producer.outbox, BUFFER_OVERHEAD * len(batch.buffers)
+            if batch.nbytes + overhead > outbox.max_frame_size:
+                self._check_size(max(part.nbytes for part in split(batch, outbox.batch_size)), len(batch.buffers))
+            pieces = pieces_of(batch, outbox.batch_size, time_ns(), lanes)
+            self._producer.put(table, pieces, sum(piece.size + overhead for piece in pieces))
+
+    def append(self, sample: Mapping[str, Any], module_id: str | None = None, *, lane: int | None = None) -> None:
+        """Queue one sample: a dict with one value a column. For `lane`, see `write`."""
+        table = names.MAIN if module_id is None else names.check_module(module_id)
+        producer = self._producer
+        encoder = producer.outbox.encoders.get(table) or self._agree(table, _as_batch(sample))
+        assert encoder is not None
+        if lane is not None and not (isinstance(lane, int | np.integer) and 0 <= lane < 1 << 63):
+            raise UsageError(f"a lane is an integer that is not negative; got {names.shorten(lane)}")
+        buffers: list[bytes] = []
+        encoder.row(sample, buffers)
+        size = sum(map(len, buffers))
+        cost = size + BUFFER_OVERHEAD * len(buffers)
+        if cost > producer.outbox.max_frame_size:
+            self._check_size(size, len(buffers))
+        producer.put(table, [Piece(encoder.layout, encoder.layout, 1, buffers, size, time_ns(), lane)], cost)
+
+    def write_rollout(self, columns: Mapping[str, Any], module_id: str | None = None, *, keep: Any = None) -> None:
+        """Queue a buffer whose columns have the shape [time, env, ...], one environment after the other.
+
+        With `terminateds` or `truncateds` among the columns, `eps_id` and `t` are added, and go on from
+        one call to the next. `keep`, of shape [time, env], is false for entries that are no transitions,
+        such as the step after an episode's end under next-step autoreset.
+        """
+        table = _table(module_id)
+        rows, numbering = rollouts.flatten(_as_dict(columns), keep, self._rollouts.get(table), self.new_episode_id)
+        self.write(rows, module_id)
+        self._rollouts[table] = numbering
+
+    def episode(self) -> Episode:
+        """Start an episode, which numbers its samples."""
+        return Episode(self)
+
+    def new_episode_id(self) -> int:
+        """An `eps_id` that no other writer on any host will draw."""
+        return self._producer.new_episode_id()
+
+    def label(self, episode_id: int, /, **labels: Any) -> None:
+        """Attach values to an episode, at any time. `discard=True` hides it from readers."""
+        if not labels:
+            raise UsageError("give at least one label, as in label(episode.id, success=True)")
+        if not isinstance(labels.get(DISCARD, False), bool | np.bool_):
+            raise UsageError(f"discard is True or False; got {names.shorten(labels[DISCARD])}")
+        # Labels are for queries, where `true` serves better than a tagged NumPy scalar.
+        values = [value.item() if isinstance(value, np.generic) else value for value in labels.values()]
+        columns = {"eps_id": [episode_id] * len(labels), "name": list(labels), "value": values}
+        # Every daemon has the same layout for labels, so there is nothing to agree on.
+        batch = self._producer.make_encoder(LABELS_LAYOUT).batch(columns)
+        self._check_size(batch.nbytes, len(batch.buffers))
+        pieces = pieces_of(batch, self._producer.outbox.max_frame_size, time_ns(), None)
+        self._producer.put(names.LABELS, pieces, batch.nbytes + BUFFER_OVERHEAD * len(batch.buffers))
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Return once all that is queued is acknowledged, which means synced to the daemon's disk."""
+        self._producer.flush(self._timeout(timeout))
+
+    def publish(self, timeout: float | None = None) -> None:
+        """Flush, have the stream's open files cut, and return once they are visible at the output path."""
+        self._producer.publish(self._timeout(timeout))
+
+    def close(self, timeout: float | None = None) -> None:
+        """Flush and disconnect. If that times out, the samples are kept, and `close` may be called again."""
+        self._producer.close(self._timeout(timeout))
+
+    def _timeout(self, timeout: float | None) -> float:
+        if timeout is None:
+            return self._producer.terms.timeout
+        _check_number("timeout", timeout, least=0)
+        return timeout
+
+    def _check_size(self, size: int, buffers: int) -> None:
+        if size + ALIGNMENT * buffers > (limit := self._producer.outbox.max_frame_size):
+            raise LimitError(
+                f"one sample takes {size} bytes, and the daemon's limits.max_frame_size is {limit}; "
+                "record less a sample, or raise the limit"
+            )
+
+    def _agree(self, table: str, columns: Mapping[str, Any]) -> TableEncoder | None:
+        """Settle the table's layout at its first batch. None where the batch is empty, and so settles nothing."""
+        producer = self._producer
+        columns = _as_dict(columns)
+        source = table if table in self._spaces else names.MAIN
+        spaces = self._spaces[source]
+        hints = {name: spaces[role] for role in spaces for name in _ROLES[role] if name in columns}
+        if columns and all(isinstance(values, list) and not values for values in columns.values()):
+            return None
+        try:
+            proposal = infer(columns, hints | self._columns)
+            layouts.check(proposal, layouts.MAX_NESTING, max_columns=1 << 30)
+            # A batch that is wrong in itself must fix no layout.
+            if not producer.make_encoder(proposal).batch(columns).rows:
+                return None
+        except ColumnError:
+            # It may still fit a layout that the table has, which knows what this batch does not show.
+            with contextlib.suppress(UnavailableError):
+                if encoder := producer.agree(table, None, self._descriptions[source]):
+                    return encoder
+            raise
+        return producer.agree(table, proposal, self._descriptions[source])
+
+
+def _table(module_id: str | None) -> str:
+    return names.MAIN if module_id is None else names.check_module(module_id)
+
+
+def _as_dict(columns: Any) -> Mapping[str, Any]:
+    if not isinstance(columns, Mapping):
+        raise ColumnError(f"expected a dict that maps each column's name to its values, got {type(columns).__name__}")
+    return columns
+
+
+def _as_batch(sample: Any) -> dict[str, Any]:
+    return {name: [value] for name, value in _as_dict(sample).items()}
+
+
+def _check_number(name: str, value: object, least: float, most: float = float("inf")) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most:
+        bounds = f"at least {least:g}" if most == float("inf") else f"from {least:g} to {most:g}"
+        raise UsageError(f"{name} is a number, {bounds}; got {names.shorten(value)}")
+
+
+def _plain(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A run's metadata as JSON. A config often holds classes and functions, and those become their repr."""
+    if metadata is not None and not (isinstance(metadata, Mapping) and all(isinstance(k, str) for k in metadata)):
+        raise UsageError(f"metadata is a dict with text keys; got {names.shorten(metadata)}")
+    plain: dict[str, Any] = tagged.to_plain(dict(metadata or {}), lambda key, value: None)
+    if (size := len(msgspec.json.encode(plain))) > MAX_METADATA_BYTES:
+        raise LimitError(f"metadata takes {size} bytes as JSON, and the most is {MAX_METADATA_BYTES}; leave some out")
+    return plain

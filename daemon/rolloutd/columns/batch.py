@@ -1,0 +1,193 @@
+"""A batch as flat buffers: the one form that the writer, the wire, the spool and the encoder share.
+
+The buffers follow the layout, depth first, and all numbers are little-endian:
+
+    array               the values, in C order; a bool is one byte
+    text, bytes, json   a uint32 length a value; then the values' bytes
+    ragged              a uint32 count a value; then the item's buffers, for all items
+    optional            a byte a value, 0 for None; then the item's buffers, for the values that are there
+    struct              its fields' buffers
+
+Nothing holds an offset, so joining batches is joining each buffer.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutd.columns.layout import Array, Bytes, Json, Layout, Node, Optional, Ragged, Struct, buffer_count
+from rolloutd.errors import ColumnError
+
+Flat: TypeAlias = NDArray[np.uint8]
+Index: TypeAlias = slice | NDArray[np.int64]
+
+LENGTH = np.dtype("<u4")
+
+# Empty arrays and absent values take no bytes, so a count needs a bound of its own.
+MAX_ROWS = 1 << 20
+_MAX_ITEMS = 1 << 30
+_MAX_WEIGHTLESS_ITEMS = 1 << 20
+
+
+@dataclass(slots=True)
+class Batch:
+    layout: Layout
+    rows: int
+    buffers: list[Flat]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self.buffers))
+
+    def columns(self) -> dict[str | int, list[Flat]]:
+        """Each column's buffers."""
+        remaining = iter(self.buffers)
+        return {field.key: [next(remaining) for _ in range(buffer_count(field.node))] for field in self.layout.fields}
+
+    def select(self, rows: Index) -> "Batch":
+        """The given rows: a view for a slice (with both ends given), a copy for an array of row numbers."""
+        count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+        return Batch(self.layout, count, list(_select(self.layout, iter(self.buffers), rows)))
+
+
+def flat(buffer: Any) -> Flat:
+    """The bytes of a contiguous array or of any other buffer, uncopied."""
+    if isinstance(buffer, np.ndarray):
+        return buffer.reshape(-1).view(np.uint8)
+    return np.frombuffer(buffer, np.uint8)
+
+
+def offsets(lengths: NDArray[Any]) -> NDArray[np.int64]:
+    """Where each of these runs starts, and where the last one ends."""
+    result = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=result[1:])
+    return result
+
+
+def concat(batches: Sequence[Batch]) -> Batch:
+    """One batch with the rows of all, in buffers of its own."""
+    buffers = [np.concatenate(parts) for parts in zip(*(batch.buffers for batch in batches), strict=True)]
+    return Batch(batches[0].layout, sum(batch.rows for batch in batches), buffers)
+
+
+def split(batch: Batch, max_bytes: int) -> Iterator[Batch]:
+    """Views of consecutive rows, each within `max_bytes` unless it is a single row."""
+    size = batch.nbytes
+    if batch.rows <= 1 or (size <= max_bytes and batch.rows <= MAX_ROWS):
+        yield batch
+        return
+    step = max(1, min(MAX_ROWS, batch.rows * max_bytes // max(size, 1)))
+    for start in range(0, batch.rows, step):
+        # Ragged rows differ in size, so a part may need splitting again.
+        yield from split(batch.select(slice(start, min(start + step, batch.rows))), max_bytes)
+
+
+def _select(node: Node, buffers: Iterator[Flat], rows: Index) -> Iterator[Flat]:
+    if isinstance(node, Struct):
+        for field in node.fields:
+            yield from _select(field.node, buffers, rows)
+        return
+    own = next(buffers)
+    if isinstance(node, Array):
+        width = node.nbytes
+        yield own.reshape(-1, width)[rows].reshape(-1) if width else own
+        return
+    lengths = own if isinstance(node, Optional) else own.view(LENGTH)
+    yield flat(lengths[rows])
+    items = _items_of(lengths, rows)
+    if isinstance(node, Optional | Ragged):
+        yield from _select(node.item, buffers, items)
+    else:
+        yield next(buffers)[items]
+
+
+def _items_of(lengths: NDArray[Any], rows: Index) -> Index:
+    if isinstance(rows, slice):
+        start = int(lengths[: rows.start].sum())
+        return slice(start, start + int(lengths[rows].sum()))
+    chosen = lengths[rows].astype(np.int64)
+    ends = offsets(chosen)
+    return np.repeat(offsets(lengths)[rows] - ends[:-1], chosen) + np.arange(ends[-1])
+
+
+def validate(batch: Batch) -> None:
+    """Check buffers that came from outside. What passes can be encoded, and read back."""
+    if not 0 < batch.rows <= MAX_ROWS:
+        raise ColumnError(f"a batch has 1 to {MAX_ROWS} rows; got {batch.rows}")
+    if len(batch.buffers) != buffer_count(batch.layout):
+        raise ColumnError(f"the layout takes {buffer_count(batch.layout)} buffers; got {len(batch.buffers)}")
+    buffers = iter(batch.buffers)
+    for field in batch.layout.fields:
+        try:
+            _validate(field.node, buffers, batch.rows)
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise ColumnError(f"the buffers of column {field.key!r} are corrupt: {error}") from error
+
+
+def _validate(node: Node, buffers: Iterator[Flat], count: int) -> None:
+    if isinstance(node, Struct):
+        if node.form == "one_of":
+            own = [next(buffers) for _ in range(buffer_count(node))]
+            _validate(Struct(node.fields), iter(own), count)
+            _validate_choices(node, own)
+        else:
+            for field in node.fields:
+                _validate(field.node, buffers, count)
+    elif isinstance(node, Array):
+        _sized(next(buffers), count * node.nbytes)
+    elif isinstance(node, Optional):
+        present = _sized(next(buffers), count)
+        if count and present.max() > 1:
+            raise ValueError("a presence byte is neither 0 nor 1")
+        _validate(node.item, buffers, int(np.count_nonzero(present)))
+    else:
+        lengths = _sized(next(buffers), count * LENGTH.itemsize).view(LENGTH)
+        total = int(lengths.sum(dtype=np.uint64))
+        if isinstance(node, Ragged):
+            if total > (_MAX_WEIGHTLESS_ITEMS if is_weightless(node.item) else _MAX_ITEMS):
+                raise ValueError(f"its lists claim {total} items")
+            _validate(node.item, buffers, total)
+        else:
+            data = _sized(next(buffers), total)
+            if total and not isinstance(node, Bytes):
+                _validate_text(data, offsets(lengths), is_json=isinstance(node, Json))
+
+
+def is_weightless(node: Node) -> bool:
+    """Whether a node's values have no elements, so that the layout alone tells them."""
+    if isinstance(node, Struct):
+        return all(is_weightless(field.node) for field in node.fields)
+    return isinstance(node, Array) and node.size == 0
+
+
+def _sized(buffer: Flat, expected: int) -> Flat:
+    if len(buffer) != expected:
+        raise ValueError(f"expected {expected} bytes, got {len(buffer)}")
+    return buffer
+
+
+_scan_json = msgspec.json.Decoder(msgspec.Raw).decode
+
+
+def _validate_text(data: Flat, bounds: NDArray[np.int64], is_json: bool) -> None:
+    str(data.data, "utf-8")
+    starts = bounds[bounds < len(data)]
+    if ((data[starts] & 0xC0) == 0x80).any():
+        raise ValueError("a value starts in the middle of a UTF-8 character")
+    if is_json:
+        view, edges = data.data, np.unique(bounds).tolist()
+        for start, stop in pairwise(edges):
+            _scan_json(view[start:stop])
+
+
+def _validate_choices(node: Struct, buffers: list[Flat]) -> None:
+    index, *choices = Batch(node, 0, buffers).columns().values()
+    chosen = index[0].view("<i8")
+    in_range = ((chosen >= 0) & (chosen < len(choices))).all()
+    if not in_range or any((choice[0] != (chosen == number)).any() for number, choice in enumerate(choices)):
+        raise ValueError("a one-of's index does not name the one choice that is present")

@@ -1,0 +1,82 @@
+"""What a caller can say about a column in `columns=`, before its first value shows."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from rolloutd.columns.layout import ARROW_DTYPES, CELL_DTYPES, Bytes, Json, Node, Text, join_path
+from rolloutd.errors import UsageError
+from rolloutd.names import shorten
+
+_NOT_NUMBERS: dict[Any, Node] = {
+    str: Text(),
+    "str": Text(),
+    "text": Text(),
+    bytes: Bytes(),
+    "bytes": Bytes(),
+    "json": Json(),
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column's type. What is left out is taken from the first batch.
+
+    `dtype` is a NumPy dtype, `str`, `bytes`, or "json" for any value. `shape` is that of one sample or,
+    where the column is `ragged`, of one of its items. An `optional` column may be None or left out.
+    `cell` stores an array as its bytes, which is the default for images.
+    """
+
+    dtype: Any = None
+    shape: tuple[int, ...] | None = None
+    _: KW_ONLY
+    ragged: bool = False
+    optional: bool = False
+    cell: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.shape is not None:
+            shape = tuple(self.shape) if isinstance(self.shape, tuple | list) else (self.shape,)
+            if not all(isinstance(length, int | np.integer) and length >= 0 for length in shape):
+                raise UsageError(
+                    f"a shape is a tuple of lengths; got {shorten(self.shape)}. "
+                    "Say ragged=True where the first length varies"
+                )
+            object.__setattr__(self, "shape", shape)
+        if self.dtype is not None and self.plain_node() is None:
+            try:
+                dtype = np.dtype(self.dtype).newbyteorder("=")
+            except (TypeError, ValueError):
+                dtype = np.dtype(object)
+            if dtype.name not in ARROW_DTYPES | CELL_DTYPES:
+                raise UsageError(f'{shorten(self.dtype)} is not a numeric dtype, str, bytes or "json"')
+            object.__setattr__(self, "dtype", np.dtype(dtype.name))
+
+    def plain_node(self) -> Node | None:
+        """The node for text, bytes or JSON; None for numbers."""
+        return _NOT_NUMBERS.get(self.dtype) if isinstance(self.dtype, str | type) else None
+
+
+def is_space(value: object) -> bool:
+    """Asked of the value's classes, so that a writer without spaces never imports gymnasium."""
+    return any(base.__name__ == "Space" and "gym" in base.__module__ for base in type(value).__mro__)
+
+
+def parse(columns: Mapping[Any, Any], path: str = "") -> dict[Any, Any]:
+    """`columns=` with each entry as a `Column`, a gymnasium space, or a dict of these."""
+    if not isinstance(columns, Mapping):
+        raise UsageError(f"columns= maps each name to a dtype, a Column or a space; got {shorten(columns)}")
+    result: dict[Any, Any] = {}
+    for key, value in columns.items():
+        if isinstance(value, Column) or is_space(value):
+            result[key] = value
+        elif isinstance(value, Mapping):
+            result[key] = parse(value, join_path(path, key))
+        else:
+            try:
+                result[key] = Column(*value) if isinstance(value, tuple) and len(value) == 2 else Column(value)
+            except UsageError as error:
+                raise UsageError(f"columns[{join_path(path, key)!r}]: {error}") from None
+    return result

@@ -1,0 +1,338 @@
+"""Checking the caller's values against a layout, and laying them out as the buffers of a batch.
+
+Each node has an encoder with two ways in. `row` takes one value and gives `bytes`, a copy; it runs once
+a column a step, so its common cases come first. `column` takes many, and may give views of the caller's arrays.
+"""
+
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutd.columns import tagged
+from rolloutd.columns.batch import Batch, flat
+from rolloutd.columns.layout import (
+    Array,
+    Bytes,
+    Json,
+    Layout,
+    Node,
+    Optional,
+    Ragged,
+    Struct,
+    Text,
+    buffer_count,
+    describe,
+    join_path,
+)
+from rolloutd.columns.numbers import EXACT_IN_FLOAT, Mismatch, as_array, as_numbers, cast, summary
+from rolloutd.errors import ColumnError
+from rolloutd.names import shorten
+
+# Columns in which an object that cannot be stored becomes its repr, and never stops a run.
+INFO_COLUMNS = ("infos", "reset_infos")
+
+Unstorable: TypeAlias = Callable[[str, object], None]
+Column: TypeAlias = NDArray[Any] | Mapping[Any, Any] | tuple[Any, ...] | list[Any]
+
+_pack_length = struct.Struct("<I").pack
+_pack_float = struct.Struct("<d").pack
+_pack_int = struct.Struct("<q").pack
+
+
+def as_column(values: object) -> Column:
+    """One of the four shapes that many values come in: an array, a dict or tuple of columns, or a list."""
+    if isinstance(values, Mapping | tuple | list):
+        return values
+    array = as_array(values)
+    if array is not None and array.ndim:
+        return list(array) if array.dtype.kind in "OUST" else array
+    if array is None and isinstance(values, Sequence) and not isinstance(values, str | bytes | bytearray):
+        return list(values)
+    raise Mismatch(f"{summary(values)}, not one value a row; append() takes a single sample")
+
+
+def length_of(columns: Any) -> int:
+    """The rows of a batch, as its first column tells them."""
+    if isinstance(columns, Mapping):
+        return next((rows for rows in map(length_of, columns.values()) if rows), 0)
+    if isinstance(columns, tuple) and columns and not np.isscalar(columns[0]):
+        return next((rows for rows in map(length_of, columns) if rows), 0)
+    try:
+        return len(columns)
+    except TypeError:
+        return 0  # for the encoder to refuse by name
+
+
+class Encoder:
+    """The base of each node's encoder. Both ways in add one entry a buffer to `out`."""
+
+    def __init__(self, node: Node, path: str) -> None:
+        self.node = node
+        self.path = path
+
+    def row(self, value: Any, out: list[Any]) -> None:
+        raise NotImplementedError
+
+    def column(self, values: Any, out: list[Any]) -> int | None:
+        """Returns the number of values, or None where they do not tell: an empty dict or tuple."""
+        try:
+            return self._column(as_column(values), out)
+        except Mismatch as came:
+            raise self.refuse(came) from None
+
+    def _column(self, values: Column, out: list[Any]) -> int | None:
+        if isinstance(values, Mapping):
+            raise Mismatch("a dict of columns; give a list with one value a row")
+        parts: list[Any] = []
+        for value in values:
+            self.row(value, parts)
+        width = buffer_count(self.node)
+        out.extend(b"".join(parts[buffer::width]) for buffer in range(width))
+        return len(values)
+
+    def refuse(self, came: object) -> ColumnError:
+        hint = "; declare it optional with columns= on a new stream" if str(came) == "None" else ""
+        return ColumnError(f"column {self.path!r}: expected {describe(self.node)}, got {came}{hint}")
+
+
+class _ArrayEncoder(Encoder):
+    def __init__(self, node: Array, path: str) -> None:
+        super().__init__(node, path)
+        self._dtype = np.dtype(node.dtype)
+        self._shape = node.shape
+        self._scalars: dict[type, Callable[[Any], bytes | None]] = {}
+        if not node.shape:
+            self._scalars = _SCALAR_PACKERS.get(node.dtype, {self._dtype.type: np.generic.tobytes})
+
+    def row(self, value: Any, out: list[Any]) -> None:
+        kind = type(value)
+        if kind is np.ndarray:
+            if value.dtype is self._dtype and value.shape == self._shape:
+                out.append(value.tobytes())
+                return
+        elif (pack := self._scalars.get(kind)) and (packed := pack(value)):
+            out.append(packed)
+            return
+        try:
+            array = as_numbers(value)
+            out.append(self._fit(array, array.shape).tobytes())
+        except Mismatch as came:
+            raise self.refuse(came) from None
+
+    def _column(self, values: Column, out: list[Any]) -> int | None:
+        if not isinstance(values, np.ndarray):
+            if isinstance(values, Mapping) or not values or not set(map(type, values)) <= {bool, int, float}:
+                return super()._column(values, out)
+            values = as_numbers(values)
+        elif values.dtype is not self._dtype:
+            values = as_numbers(values)
+        out.append(np.ascontiguousarray(self._fit(values, values.shape[1:])))
+        return len(values)
+
+    def _fit(self, values: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+        if shape != self._shape:
+            ragged = len(shape) == len(self._shape) and shape[1:] == self._shape[1:]
+            hint = "; if its length varies, declare it ragged with columns= on a new stream" if ragged else ""
+            raise Mismatch(f"{values.dtype.name} of shape {shape} where each sample has {self._shape}{hint}")
+        return values if values.dtype is self._dtype else cast(values, self._dtype)
+
+
+_bool_bytes = {True: b"\1", False: b"\0"}.get
+_SCALAR_PACKERS: dict[str, dict[type, Callable[[Any], bytes | None]]] = {
+    "bool": {bool: _bool_bytes, np.bool_: _bool_bytes},
+    "int64": {int: lambda n: _pack_int(n) if -(1 << 63) <= n < 1 << 63 else None, np.int64: _pack_int},
+    "float64": {
+        float: _pack_float,
+        np.float64: _pack_float,
+        int: lambda n: _pack_float(n) if abs(n) <= EXACT_IN_FLOAT else None,
+    },
+}
+
+
+class _StringEncoder(Encoder):
+    def row(self, value: Any, out: list[Any]) -> None:
+        if isinstance(value, np.ndarray) and not value.ndim:
+            value = value.item()
+        if isinstance(self.node, Bytes) and isinstance(value, bytes | bytearray | memoryview):
+            data = bytes(value)
+        elif isinstance(self.node, Text) and isinstance(value, str):
+            try:
+                data = value.encode()
+            except UnicodeEncodeError:
+                raise self.refuse("text with a lone surrogate, which UTF-8 cannot hold; store bytes") from None
+        else:
+            raise self.refuse(summary(value))
+        out += (_pack_length(len(data)), data)
+
+
+class _JsonEncoder(Encoder):
+    def __init__(self, node: Json, path: str, unstorable: Unstorable) -> None:
+        super().__init__(node, path)
+        self._unstorable: Unstorable | None = None
+        if path in INFO_COLUMNS:
+            self._unstorable = lambda key, value: unstorable(join_path(path, key) if key else path, value)
+
+    def row(self, value: Any, out: list[Any]) -> None:
+        try:
+            data = b"" if type(value) is dict and not value else tagged.dumps(value, self._unstorable)
+        except ColumnError as error:
+            raise ColumnError(f"column {self.path!r}: {error}") from None
+        out += (_pack_length(len(data)), data)
+
+
+class _RaggedEncoder(Encoder):
+    def __init__(self, node: Ragged, path: str, item: Encoder) -> None:
+        super().__init__(node, path)
+        self._item = item
+        self._stacked = node.form == "stacked"
+
+    def row(self, value: Any, out: list[Any]) -> None:
+        if isinstance(value, tuple) and not self._stacked:
+            value = list(value)
+        try:
+            items = as_column(value)
+        except Mismatch:
+            raise self.refuse(summary(value)) from None
+        position = len(out)
+        out.append(b"")
+        # An empty array says nothing about its items, whatever its dtype and shape.
+        count = self._item.column([] if isinstance(items, np.ndarray) and not len(items) else items, out)
+        out[position] = _pack_length(count or 0)
+        out[position:] = [part.tobytes() if isinstance(part, np.ndarray) else part for part in out[position:]]
+
+
+class _OptionalEncoder(Encoder):
+    def __init__(self, node: Optional, path: str, item: Encoder) -> None:
+        super().__init__(node, path)
+        self._item = item
+        self._absent = [b"\0"] + [b""] * buffer_count(node.item)
+        self._is_tuple = isinstance(node.item, Struct) and node.item.form == "tuple"
+
+    def row(self, value: Any, out: list[Any]) -> None:
+        if value is None:
+            out += self._absent
+        else:
+            out.append(b"\1")
+            self._item.row(value, out)
+
+    def _column(self, values: Column, out: list[Any]) -> int | None:
+        if isinstance(values, list) or (isinstance(values, tuple) and not self._is_tuple):
+            return super()._column(values, out)
+        parts: list[Any] = []
+        count = self._item.column(values, parts) or 0
+        out += (b"\1" * count, *parts)
+        return count
+
+
+class _StructEncoder(Encoder):
+    def __init__(self, node: Struct, path: str, fields: dict[str | int, Encoder]) -> None:
+        super().__init__(node, path)
+        self._form = node.form
+        self._fields = fields
+        self._rows = [(key, encoder.row) for key, encoder in fields.items()]
+
+    def row(self, value: Any, out: list[Any]) -> None:
+        if self._form != "dict":
+            value = self._positional(value)
+        elif type(value) is not dict or value.keys() != self._fields.keys():
+            value = self._complete(value)
+        for key, row in self._rows:
+            row(value[key], out)
+
+    def _column(self, values: Column, out: list[Any]) -> int | None:
+        if self._form == "dict" and isinstance(values, Mapping):
+            columns = self._complete(values)
+        elif self._form == "tuple" and isinstance(values, tuple):
+            columns = self._positional(values)
+        else:
+            return super()._column(values, out)
+        parts: dict[str | int, list[Any]] = {key: [] for key in self._fields}
+        # An optional column that is left out, or given as None, is None in every row.
+        absent = [key for key in parts if columns[key] is None and _holds_none(self._fields[key].node)]
+        counts = {key: self._fields[key].column(columns[key], parts[key]) for key in parts if key not in absent}
+        count = self._common_length({key: count for key, count in counts.items() if count is not None})
+        for key in absent:
+            self._fields[key].column([None] * (count or 0), parts[key])
+        for buffers in parts.values():
+            out += buffers
+        return count
+
+    def _common_length(self, counts: dict[str | int, int]) -> int | None:
+        first, expected = next(iter(counts.items()), ("", None))
+        for key, count in counts.items():
+            if count != expected:
+                raise ColumnError(
+                    f"column {join_path(self.path, key)!r}: expected {expected} rows, as in column "
+                    f"{join_path(self.path, first)!r}, got {count}; all columns of a batch have one length"
+                )
+        return expected
+
+    def _complete(self, value: Any) -> Mapping[Any, Any]:
+        if not isinstance(value, Mapping):
+            raise self.refuse(summary(value))
+        for key in value:
+            if key not in self._fields:
+                raise ColumnError(
+                    f"column {shorten(join_path(self.path, key))} is new: expected only "
+                    f"{shorten(list(self._fields), 400)}; a stream's first batch fixes its columns, "
+                    "so leave it out or record to another stream"
+                )
+        for key, encoder in self._fields.items():
+            if key not in value and not isinstance(encoder.node, Optional):
+                raise ColumnError(
+                    f"column {encoder.path!r} is missing: expected {describe(encoder.node)}, "
+                    f"got only {shorten(list(value), 400)}; add it, or record to another stream"
+                )
+        return {key: value.get(key) for key in self._fields}
+
+    def _positional(self, value: Any) -> Mapping[Any, Any]:
+        size = 2 if self._form == "one_of" else len(self._fields)
+        is_array = isinstance(value, np.ndarray) and value.ndim
+        if not (is_array or isinstance(value, tuple | list)) or len(value) != size:
+            raise self.refuse(summary(value))
+        if self._form != "one_of":
+            return dict(zip(self._fields, value, strict=True))
+        index, choice = value
+        if not isinstance(index, int | np.integer) or int(index) not in self._fields or choice is None:
+            raise self.refuse(summary(value))
+        return dict.fromkeys(self._fields) | {"index": index, int(index): choice}
+
+
+def _holds_none(node: Node) -> bool:
+    return isinstance(node, Optional | Json)
+
+
+def _encoder(node: Node, path: str, unstorable: Unstorable) -> Encoder:
+    match node:
+        case Array():
+            return _ArrayEncoder(node, path)
+        case Json():
+            return _JsonEncoder(node, path, unstorable)
+        case Ragged(item):
+            return _RaggedEncoder(node, path, _encoder(item, path, unstorable))
+        case Optional(item):
+            return _OptionalEncoder(node, path, _encoder(item, path, unstorable))
+        case Struct(fields):
+            inner = {f.key: _encoder(f.node, join_path(path, f.key), unstorable) for f in fields}
+            return _StructEncoder(node, path, inner)
+    return _StringEncoder(node, path)
+
+
+class TableEncoder:
+    """Turns the caller's samples into buffers, or raises `ColumnError`."""
+
+    def __init__(self, layout: Layout, unstorable: Unstorable) -> None:
+        self.layout = layout
+        self._root = _encoder(layout, "", unstorable)
+        self.row = self._root.row
+
+    def batch(self, columns: Mapping[str, Any]) -> Batch:
+        """The result may share memory with `columns`."""
+        out: list[Any] = []
+        rows = self._root.column(columns, out)
+        if rows is None:
+            raise ColumnError("no column of the batch tells how many rows it has; give a list or an array")
+        return Batch(self.layout, rows, [flat(buffer) for buffer in out])

@@ -1,0 +1,224 @@
+"""A table's layout: the tree of types that every one of its samples has."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Literal, TypeAlias
+
+import msgspec
+import numpy as np
+
+from rolloutd.errors import ColumnError, LimitError
+from rolloutd.names import shorten
+
+ARROW_DTYPES = frozenset(
+    {"bool", "float16", "float32", "float64"} | {f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)}
+)
+# Parquet has no type for these, so they are always byte cells.
+CELL_DTYPES = frozenset({"complex64", "complex128", np.dtype(np.longdouble).name}) - ARROW_DTYPES
+
+# From this many elements on, an N-D array is an image, and Parquet takes it 30 times faster as one value.
+CELL_ELEMENTS = 1024
+MAX_DIMENSIONS = 30
+# No frame can hold a larger sample, and Arrow's offsets are 32 bits wide.
+MAX_ARRAY_BYTES = 1 << 30
+# The most that any daemon may allow: each level takes up to three of the levels that Parquet readers follow.
+MAX_NESTING = 24
+
+# The daemon adds these two to every row.
+RUN_ID = "run_id"
+WRITTEN_AT = "written_at"
+
+
+class _Node(msgspec.Struct, frozen=True, cache_hash=True, tag_field="kind", forbid_unknown_fields=True):
+    pass
+
+
+class Array(_Node, frozen=True, tag="array"):
+    """A number, or an array whose shape never changes. A `cell` is stored as its bytes."""
+
+    dtype: str
+    shape: tuple[int, ...] = ()
+    cell: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+
+class Text(_Node, frozen=True, tag="text"):
+    pass
+
+
+class Bytes(_Node, frozen=True, tag="bytes"):
+    pass
+
+
+class Json(_Node, frozen=True, tag="json"):
+    """Any value, as tagged JSON. No text at all stands for the empty dict."""
+
+
+class Ragged(_Node, frozen=True, tag="ragged"):
+    """Any number of items. `form` is how they came: `stacked` is a column of them, not one by one."""
+
+    item: "Node"
+    form: Literal["list", "tuple", "stacked"] = "list"
+
+
+class Optional(_Node, frozen=True, tag="optional"):
+    item: "Node"
+
+
+class Field(msgspec.Struct, frozen=True, cache_hash=True, forbid_unknown_fields=True):
+    key: str | int
+    node: "Node"
+
+
+class Struct(_Node, frozen=True, tag="struct"):
+    """Fixed fields. A `graph` has `GRAPH_KEYS`; a `one_of` has `index` and then an optional field a choice."""
+
+    fields: tuple[Field, ...]
+    form: Literal["dict", "tuple", "graph", "one_of"] = "dict"
+
+    def nodes(self) -> dict[str | int, "Node"]:
+        return {field.key: field.node for field in self.fields}
+
+
+Node: TypeAlias = Array | Text | Bytes | Json | Ragged | Optional | Struct
+# A layout is the dict at the top, whose fields are the columns.
+Layout: TypeAlias = Struct
+
+GRAPH_KEYS = ("nodes", "edges", "edge_links")
+
+
+def array(dtype: np.dtype[np.generic], shape: tuple[int, ...], cell: bool | None = None) -> Array:
+    """The node for arrays of this type. Images become byte cells unless `cell` says otherwise."""
+    if cell is None:
+        cell = len(shape) > 1 and math.prod(shape) >= CELL_ELEMENTS
+    return Array(dtype.name, tuple(int(length) for length in shape), cell or dtype.name in CELL_DTYPES)
+
+
+def children(node: Node) -> tuple[Node, ...]:
+    if isinstance(node, Struct):
+        return tuple(field.node for field in node.fields)
+    return (node.item,) if isinstance(node, Ragged | Optional) else ()
+
+
+def walk(node: Node) -> Iterator[Node]:
+    yield node
+    for child in children(node):
+        yield from walk(child)
+
+
+@lru_cache(maxsize=4096)
+def buffer_count(node: Node) -> int:
+    """How many flat buffers hold this node's values; `batch` says what is in them."""
+    own = 0 if isinstance(node, Struct) else 2 if isinstance(node, Text | Bytes | Json) else 1
+    return own + sum(map(buffer_count, children(node)))
+
+
+def fingerprint(layout: Layout) -> str:
+    return hashlib.sha256(msgspec.json.encode(layout)).hexdigest()[:16]
+
+
+def join_path(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def describe(node: Node) -> str:
+    """A node as messages show it, such as `float32[4]` or `{image: uint8[84, 84], goal: text}`."""
+    match node:
+        case Array(dtype, shape):
+            return dtype + (str(list(shape)) if shape else "")
+        case Ragged(item):
+            return f"list of {describe(item)}"
+        case Optional(item):
+            return f"optional {describe(item)}"
+        case Struct(fields, "tuple"):
+            return "(" + ", ".join(describe(field.node) for field in fields) + ")"
+        case Struct(fields, form):
+            inner = ", ".join(f"{field.key}: {describe(field.node)}" for field in fields)
+            return ("" if form == "dict" else form) + "{" + inner + "}"
+    return type(node).__name__.lower()
+
+
+def difference(one: Layout, other: Layout) -> str:
+    """The first way in which two layouts that are not equal differ."""
+    ours, theirs = one.nodes(), other.nodes()
+    for key in ours | theirs:
+        if ours.get(key) != theirs.get(key):
+            a, b = (describe(nodes[key]) if key in nodes else "absent" for nodes in (ours, theirs))
+            detail = f"{a} in one and {b} in the other" if a != b else "stored in two ways"
+            return f"column {key!r} is {detail}"
+    return "the columns are in another order"
+
+
+def check(layout: Layout, max_nesting: int, max_columns: int) -> None:
+    """Refuse a layout that came from outside and cannot be stored, or is past a limit."""
+    if layout.form != "dict" or not layout.fields:
+        raise ColumnError("a batch needs at least one column")
+    for field in layout.fields:
+        if not isinstance(field.key, str) or not field.key:
+            raise ColumnError(f"a column's name must be text and not empty; got {shorten(field.key)}")
+        if field.key.lower() in (RUN_ID, WRITTEN_AT):
+            raise ColumnError(f"column {field.key!r} is added to every row by rolloutd; rename or drop yours")
+    _check(layout, "", max_nesting + 1)
+    leaves = sum(not children(node) for node in walk(layout))
+    if leaves > max_columns:
+        raise LimitError(
+            f"the batch has {leaves} columns, nested ones included, and limits.max_columns is {max_columns}; "
+            "gather them into arrays or raise the limit"
+        )
+
+
+def _check(node: Node, path: str, levels: int) -> None:
+    if isinstance(node, Array):
+        _check_array(node, path)
+    elif levels == 0 and children(node):
+        raise LimitError(f"column {shorten(path)} is nested past limits.max_nesting; flatten it")
+    elif isinstance(node, Struct):
+        _check_fields(node, path)
+        for field in node.fields:
+            _check(field.node, join_path(path, field.key), levels - 1)
+    elif isinstance(node, Ragged | Optional):
+        if isinstance(node, Optional) and isinstance(node.item, Optional | Json):
+            raise ColumnError(f"column {shorten(path)} can hold None already, so it cannot be optional")
+        _check(node.item, path, levels - 1)
+
+
+def _check_array(node: Array, path: str) -> None:
+    if node.dtype not in ARROW_DTYPES and not (node.cell and node.dtype in CELL_DTYPES):
+        raise ColumnError(
+            f"column {shorten(path)} has dtype {shorten(node.dtype)}, which cannot be stored; "
+            "use a bool, integer, float or complex dtype (times as int64)"
+        )
+    extent = math.prod(max(length, 1) for length in node.shape[:MAX_DIMENSIONS])
+    too_large = extent * np.dtype(node.dtype).itemsize > MAX_ARRAY_BYTES
+    if len(node.shape) > MAX_DIMENSIONS or min(node.shape, default=0) < 0 or too_large:
+        raise ColumnError(
+            f"column {shorten(path)} has shape {shorten(node.shape)}, which cannot be stored: "
+            f"an array has at most {MAX_DIMENSIONS} dimensions and 1 GiB"
+        )
+
+
+def _check_fields(node: Struct, path: str) -> None:
+    keys = [field.key for field in node.fields]
+    names = [str(key) for key in keys]
+    where = f"column {shorten(path)}" if path else "the batch"
+    if len(set(names)) < len(names):
+        raise ColumnError(f"{where} has two keys that read the same as text, among {shorten(keys)}; rename one")
+    if any("\0" in name for name in names):
+        raise ColumnError(f"{where} has a key with a NUL character, among {shorten(keys)}; rename it")
+    if node.form == "one_of":
+        first, *choices = children(node) or (None,)
+        fits = first == Array("int64") and all(isinstance(choice, Optional) for choice in choices)
+        fits = fits and keys == ["index", *range(len(choices))]
+    else:
+        fits = keys == {"dict": keys, "tuple": list(range(len(keys))), "graph": list(GRAPH_KEYS)}[node.form]
+    if not fits:
+        raise ColumnError(f"{where} is a {node.form}, which cannot have the fields {shorten(keys)}")

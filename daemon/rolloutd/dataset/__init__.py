@@ -1,0 +1,1 @@
+"""Reading what was published. It needs no daemon."""

@@ -1,0 +1,1 @@
+"""The files that rolloutd publishes. docs/file-format.md describes them."""

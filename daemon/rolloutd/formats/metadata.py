@@ -1,0 +1,95 @@
+"""What a file says about itself."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from rolloutd.columns import layout as layouts
+from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Array, Field, Struct
+from rolloutd.columns.sparse import sparse_form
+from rolloutd.errors import ColumnError, DatasetError, LimitError, VersionError
+
+FORMAT_VERSION = 1
+
+_KEY = b"rolloutd"
+_CHECKSUM_KEY = b"rolloutd.crc32"
+
+
+class ForeignFileError(DatasetError):
+    """A sound file that rolloutd did not write."""
+
+
+class Run(msgspec.Struct, frozen=True):
+    """One writer's life. `id` is the `run_id` of its rows, and `started_at` is in nanoseconds since 1970."""
+
+    id: int
+    started_at: int
+    host: str
+    user: str
+    pid: int
+    metadata: dict[str, Any]
+
+
+class RowRange(msgspec.Struct, frozen=True):
+    """Consecutive rows of a table, as the log that acknowledged them numbers them."""
+
+    log: str
+    start: int
+    stop: int
+
+
+class _Version(msgspec.Struct):
+    version: int
+
+
+class FileMetadata(_Version):
+    stream: str
+    table: str
+    layout: Struct
+    layout_hash: str
+    sparse: bool
+    spaces: dict[str, dict[str, Any]]
+    runs: list[Run]
+    ranges: list[RowRange]
+    previous: str | None
+    digest: str
+
+    @property
+    def rows(self) -> int:
+        return sum(span.stop - span.start for span in self.ranges)
+
+    def to_pairs(self) -> dict[bytes, bytes]:
+        text = msgspec.json.encode(self)
+        return {_KEY: text, _CHECKSUM_KEY: _checksum(text)}
+
+
+def stored_layout(layout: Struct, sparse: bool) -> Struct:
+    """A file's columns: the table's, and the two that the daemon adds."""
+    added = (Field(RUN_ID, Array("int64")), Field(WRITTEN_AT, Array("int64")))
+    return Struct((sparse_form(layout) if sparse else layout).fields + added)
+
+
+def from_pairs(pairs: Mapping[bytes, bytes], name: str) -> FileMetadata:
+    if _KEY not in pairs:
+        raise ForeignFileError(f"{name} was not written by rolloutd; move it out of the dataset's folder")
+    text = pairs[_KEY]
+    try:
+        version = msgspec.json.decode(text, type=_Version).version
+        if version > FORMAT_VERSION:
+            raise VersionError(
+                f"{name} has format version {version}, and this rolloutd reads up to {FORMAT_VERSION}; upgrade rolloutd"
+            )
+        if pairs.get(_CHECKSUM_KEY) != _checksum(text):
+            raise DatasetError(f"{name} is damaged: its metadata fails its checksum")
+        metadata = msgspec.json.decode(text, type=FileMetadata)
+        layouts.check(metadata.layout, layouts.MAX_NESTING, max_columns=len(text))
+        stored_layout(metadata.layout, metadata.sparse)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, ColumnError, LimitError) as error:
+        raise DatasetError(f"{name} is damaged: its metadata cannot be read ({error})") from error
+    return metadata
+
+
+def _checksum(text: bytes) -> bytes:
+    return b"%08x" % zlib.crc32(text)

@@ -1,0 +1,24 @@
+"""`record`: the one way in for every kind of environment."""
+
+from collections.abc import Collection
+from typing import Any
+
+import gymnasium
+
+from rolloutd.errors import UsageError
+from rolloutd.integrations.single import RecordedEnv
+
+
+def record(env: Any, stream: str, *, infos: bool | Collection[Any] = True, **options: Any) -> Any:
+    """Wrap an environment so that each of its steps is written to `stream`.
+
+    The result behaves as `env` does, and also has `add(**columns)`, for extra columns of the next step,
+    and `writer`. Closing it closes both the writer and `env`.
+
+    Args:
+        infos: True for all of each info, False for none, or the keys to keep.
+        options: Those of `Writer`. The spaces come from `env`, and its id and spec join `metadata`.
+    """
+    if isinstance(env, gymnasium.Env):
+        return RecordedEnv(env, stream, infos, options)
+    raise UsageError(f"cannot record a {type(env).__name__}: give a gymnasium Env, or write with rolloutd.Writer")

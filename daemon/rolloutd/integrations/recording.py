@@ -1,0 +1,107 @@
+"""What all recorders share: their writer, the policy's extra columns, and the columns of a transition."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from rolloutd.client.writer import Writer
+from rolloutd.columns import tagged
+from rolloutd.columns.declared import Column
+from rolloutd.columns.foreign import to_numpy
+from rolloutd.errors import ColumnError, UsageError
+from rolloutd.names import shorten
+
+# Rows wait this long for the rest of their run. Neighbouring frames compress only side by side.
+_LINGER = 1.0
+_MAX_SPEC_BYTES = 16 << 10
+_MAX_DEPTH = 64
+
+_TYPES = {
+    "rewards": Column(np.float64),
+    "terminateds": Column(bool, ()),
+    "truncateds": Column(bool, ()),
+    "eps_id": Column(np.int64, ()),
+    "t": Column(np.int64, ()),
+    "new_obs_missing": Column(bool, ()),
+}
+_OWN_COLUMNS = frozenset(
+    {*_TYPES, "obs", "actions", "new_obs", "infos", "reset_infos", "agent_id", "module_id", "env_t"}
+)
+_IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), np.int64, np.float32, np.float64, np.bool_})
+
+
+def snapshot(value: Any, depth: int = 0) -> Any:
+    """A copy that stays as it is when an environment or a policy reuses its arrays and dicts."""
+    if type(value) in _IMMUTABLE:
+        return value
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if depth < _MAX_DEPTH:
+        if isinstance(value, Mapping):
+            return {key: snapshot(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            items = [snapshot(item, depth + 1) for item in value]
+            if isinstance(value, list):
+                return items
+            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if isinstance(value, np.generic):
+        return value
+    try:
+        array = to_numpy(value)
+    except ColumnError:
+        return value  # for the writer to refuse by name or, in an info, to store as its repr
+    return value if array is None else array.copy()
+
+
+class Recording:
+    """`options` are those of `Writer`, and win over what the environment says."""
+
+    def __init__(
+        self,
+        stream: str,
+        spec: Any,
+        infos: bool | Collection[Any],
+        options: Mapping[str, Any],
+        observation_space: Any = None,
+        action_space: Any = None,
+    ) -> None:
+        if isinstance(infos, str) or not isinstance(infos, bool | Collection):
+            raise UsageError(f"infos is True, False or a list of keys; got {shorten(infos)}")
+        self.has_infos = infos is not False
+        self._info_keys = None if isinstance(infos, bool) else frozenset(infos)
+        self._extras: dict[str, Any] = {}
+        defaults = {"observation_space": observation_space, "action_space": action_space, "linger": _LINGER}
+        merged = {
+            "columns": {**_TYPES, **(options.get("columns") or {})},
+            "metadata": {**_describe_spec(spec), **(options.get("metadata") or {})},
+        }
+        self.writer = Writer(stream, **{**defaults, **options, **merged})
+
+    def add(self, columns: Mapping[str, Any]) -> None:
+        if taken := _OWN_COLUMNS.intersection(columns):
+            raise UsageError(f"the recorder writes {sorted(taken)} itself; give your column another name")
+        self._extras.update(snapshot(columns))
+
+    def take_extras(self) -> dict[str, Any]:
+        """What `add` has been given since the last step."""
+        extras, self._extras = self._extras, {}
+        return extras
+
+    def narrow(self, info: Any) -> Any:
+        """The part of an info that is to be stored."""
+        if self._info_keys is None or not isinstance(info, Mapping):
+            return info
+        return {key: value for key, value in info.items() if key in self._info_keys}
+
+
+def _describe_spec(spec: Any) -> dict[str, Any]:
+    if not dataclasses.is_dataclass(spec):
+        return {}
+    fields = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}
+    fields["additional_wrappers"] = [vars(wrapper) for wrapper in fields.get("additional_wrappers", ())]
+    for bulky in ("kwargs", "additional_wrappers"):
+        if len(tagged.dumps(fields.get(bulky), lambda key, value: None)) > _MAX_SPEC_BYTES:
+            fields[bulky] = tagged.bounded_repr(fields[bulky])
+    return {"env_id": fields.get("id"), "env_spec": fields}

@@ -1,0 +1,60 @@
+"""The names of streams and tables, and the folders that they stand for.
+
+A stream has one table, or one table a module, and beside those a table of labels. A table's name is
+`MAIN`, `LABELS` or a module id; the three cannot be confused, since a module id starts with a letter or digit.
+"""
+
+import re
+
+from rolloutd.errors import UsageError
+
+MAIN = ""
+LABELS = "@labels"
+MODULE_PREFIX = "module="
+
+# Short enough that a name, with the longest suffix we add, is one path component on any filesystem.
+MAX_LENGTH = 200
+
+_PART = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
+_MODULE = re.compile(_PART)
+_STREAM = re.compile(rf"{_PART}(?:/{_PART})*")
+_RULE = f"letters, digits, '_', '.' and '-', starting with a letter or digit, at most {MAX_LENGTH} characters"
+
+
+def check_stream(name: object) -> str:
+    if not isinstance(name, str) or len(name) > MAX_LENGTH or not _STREAM.fullmatch(name):
+        raise UsageError(f"{shorten(name)} is not a stream name: use '/'-separated parts of {_RULE}")
+    return name
+
+
+def check_module(name: object) -> str:
+    if not isinstance(name, str) or len(name) > MAX_LENGTH or not _MODULE.fullmatch(name):
+        raise UsageError(f"{shorten(name)} is not a module id: use {_RULE}")
+    return name
+
+
+def is_module(table: str) -> bool:
+    return table not in (MAIN, LABELS)
+
+
+def nested(one: str, other: str) -> bool:
+    """Whether the folder of one stream would lie inside the other's."""
+    return one.startswith(other + "/") or other.startswith(one + "/")
+
+
+def table_folder(stream: str, table: str) -> str:
+    """A table's folder, relative to the output path."""
+    return f"{stream}/{MODULE_PREFIX}{table}" if is_module(table) else stream + table
+
+
+def title(stream: str, table: str) -> str:
+    """How messages refer to a table."""
+    if is_module(table):
+        return f"module {table!r} of stream {stream!r}"
+    return f"the labels of stream {stream!r}" if table == LABELS else f"stream {stream!r}"
+
+
+def shorten(value: object, limit: int = 80) -> str:
+    """A `repr` that fits in a message, whatever a client sent."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -1,0 +1,122 @@
+"""Publishing to a folder, on the spool's filesystem or another: sync, link, sync."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from rolloutd.disk import Disk
+from rolloutd.output.store import Listing
+
+# Beside the streams' folders, whose names cannot start with a dot.
+INCOMING = ".incoming"
+
+_NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+_NO_LOCKS = (errno.EBADF, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS)
+_COPY_STEP = 1 << 20
+
+
+class LocalStore:
+    """`root` is the output path, and `owner` tells this daemon's copies there from those of others."""
+
+    def __init__(self, root: str, owner: str, disk: Disk) -> None:
+        self._incoming = os.path.join(root, INCOMING)
+        self._owner = owner
+        self._disk = disk
+
+    def list(self, folder: str) -> Listing:
+        listing = Listing([], [])
+        try:
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    (listing.folders if entry.is_dir() else listing.files).append(entry.name)
+        except FileNotFoundError:
+            return Listing([], [])
+        return listing
+
+    def open(self, url: str) -> AbstractContextManager[Any]:
+        return open(url, "rb")
+
+    def put(self, staged: str, url: str, progress: Callable[[], None]) -> None:
+        folder = os.path.dirname(url)
+        self._disk.make_folder(folder)
+        if not self._link(staged, url):
+            copy = self._copy(staged, progress)
+            try:
+                if not self._link(copy, url):
+                    # With no hard links this look is all there is, under the folder's guard.
+                    if os.path.lexists(url):
+                        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), url)
+                    self._disk.rename(copy, url)
+            finally:
+                self._disk.unlink(copy)
+        self.settle(url)
+
+    def settle(self, url: str) -> None:
+        self._disk.make_folder(os.path.dirname(url))
+        self._disk.sync_folder(os.path.dirname(url))
+
+    def _link(self, source: str, url: str) -> bool:
+        """A link, unlike a rename, never replaces what is there. False where none can be made."""
+        if os.stat(source).st_dev != os.stat(os.path.dirname(url)).st_dev:
+            if os.path.dirname(source) != self._incoming:
+                return False
+        else:
+            self._inherit_group(source, url)
+        fd = self._disk.open(source)
+        try:
+            self._disk.sync(fd)
+        finally:
+            os.close(fd)
+        try:
+            self._disk.link(source, url)
+        except OSError as error:
+            if error.errno not in (errno.EXDEV, *_NO_HARD_LINKS):
+                raise
+            return False
+        return True
+
+    @staticmethod
+    def _inherit_group(source: str, url: str) -> None:
+        """A file made in a set-group-id folder gets its group; one linked into it has to be given it."""
+        folder = os.stat(os.path.dirname(url))
+        if folder.st_mode & 0o2000 and folder.st_gid in (os.getegid(), *os.getgroups()):
+            os.chown(source, -1, folder.st_gid)
+
+    def _copy(self, staged: str, progress: Callable[[], None]) -> str:
+        self._disk.make_folder(self._incoming)
+        path = os.path.join(self._incoming, f"{self._owner}-{os.path.basename(staged)}")
+        fd = self._disk.create(path)
+        try:
+            with open(staged, "rb") as source:
+                while chunk := source.read(_COPY_STEP):
+                    self._disk.write(fd, source.tell() - len(chunk), [chunk])
+                    progress()
+        except BaseException:
+            self._disk.unlink(path)
+            raise
+        finally:
+            os.close(fd)
+        return path
+
+    def sweep(self, log_id: str) -> None:
+        """Delete the copies that earlier starts of this daemon left unfinished."""
+        for name in self.list(self._incoming).files:
+            if name.startswith(f"{self._owner}-") and log_id not in name:
+                self._disk.unlink(os.path.join(self._incoming, name))
+
+    @contextmanager
+    def guard(self, folder: str) -> Iterator[None]:
+        self._disk.make_folder(folder)
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX)
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+            yield
+        finally:
+            os.close(fd)

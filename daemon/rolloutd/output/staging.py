@@ -1,0 +1,168 @@
+"""A file in the making, in the spool's staging folder, and the limits at which it is cut."""
+
+import contextlib
+import hashlib
+import os
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from rolloutd.columns import sparse
+from rolloutd.columns.batch import Batch, concat, flat
+from rolloutd.columns.layout import Layout, fingerprint
+from rolloutd.config import Output
+from rolloutd.formats.metadata import FORMAT_VERSION, FileMetadata, RowRange, Run, stored_layout
+from rolloutd.formats.parquet import SUFFIX, ParquetWriter
+
+# Raw bytes. Large enough to compress well, small enough to stay in cache and to read at random.
+ROW_GROUP_BYTES = 4 << 20
+
+# Run entries go in the footer and wait in memory until then, so many short runs cut a file too.
+_MAX_RUN_BYTES = 2 << 20
+# A writer keeps about a kilobyte for each column of each row group.
+_MAX_COLUMN_CHUNKS = 32_000
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Consecutive rows of one log record. `record` tells that record from every other."""
+
+    batch: Batch
+    log: str
+    first_row: int
+    run_id: int
+    run: bytes
+    written_at: int
+    record: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class StagedFile:
+    path: str
+    name: str
+    size: int
+    metadata: FileMetadata
+
+
+class OpenFile:
+    """Takes row groups until `is_full`. The caller ends it with `finish` or `discard`."""
+
+    def __init__(self, path: str, layout: Layout, output: Output) -> None:
+        self._path = path
+        self._layout = layout
+        self._output = output
+        self._sparse = output.new_obs == "sparse" and sparse.observation_bytes(layout) > 0
+        self._stored = stored_layout(layout, self._sparse)
+        self._open: tuple[pa.NativeFile, ParquetWriter] | None = None
+        self._ranges: list[RowRange] = []
+        self._runs: dict[int, bytes] = {}
+        self._run_bytes = 0
+        self._chunks = 0
+        self._digest = hashlib.sha256()
+        self._last_record = b""
+        self._row_bytes = 0
+        self.rows = 0
+        self.size = 0
+
+    @property
+    def log(self) -> str | None:
+        """A file holds the rows of one log, because its name has that log's id."""
+        return self._ranges[0].log if self._ranges else None
+
+    @property
+    def rows_left(self) -> int:
+        return self._output.max_num_samples_per_file - self.rows
+
+    @property
+    def group_bytes(self) -> int:
+        """How many raw bytes the next row group may have."""
+        limit = self._output.max_file_size
+        return min(ROW_GROUP_BYTES, max(limit - self.size, limit // 16))
+
+    @property
+    def is_full(self) -> bool:
+        limit = self._output.max_file_size
+        too_large = limit - self.size < max(limit // 16, self._row_bytes)
+        footer_too_large = self._run_bytes >= _MAX_RUN_BYTES or self._chunks >= _MAX_COLUMN_CHUNKS
+        return self.rows_left <= 0 or too_large or footer_too_large
+
+    def add(self, pieces: list[Piece]) -> None:
+        """Write one row group."""
+        if self._open is None:
+            sink = pa.OSFile(self._path, "wb")
+            output = self._output
+            self._open = sink, ParquetWriter(sink, self._stored, output.compression, output.compress_columns)
+        sink, writer = self._open
+        group = self._group(pieces)
+        writer.write(group)
+        self._row_bytes = (sink.tell() - self.size) // group.rows
+        self.size = sink.tell()
+        self.rows += group.rows
+        self._chunks += len(group.buffers)
+        for piece in pieces:
+            self._note(piece)
+
+    def _group(self, pieces: list[Piece]) -> Batch:
+        batches = [piece.batch for piece in pieces]
+        if len({batch.layout for batch in batches}) > 1:
+            batches = [self._convert(batch) for batch in batches]
+        joined = self._convert(batches[0] if len(batches) == 1 else concat(batches))
+        counts = [piece.batch.rows for piece in pieces]
+        run_ids = np.repeat(np.array([piece.run_id for piece in pieces], np.int64), counts)
+        times = np.repeat(np.array([piece.written_at for piece in pieces], np.int64), counts)
+        return Batch(self._stored, joined.rows, [*joined.buffers, flat(run_ids), flat(times)])
+
+    def _convert(self, batch: Batch) -> Batch:
+        """Producers send either form, whatever the file's."""
+        is_sparse = batch.layout != self._layout
+        if is_sparse == self._sparse:
+            return batch
+        return sparse.restore(batch, self._layout) if is_sparse else sparse.elide(batch)
+
+    def _note(self, piece: Piece) -> None:
+        start, stop = piece.first_row, piece.first_row + piece.batch.rows
+        if self._ranges and self._ranges[-1].stop == start:
+            start = self._ranges.pop().start
+        self._ranges.append(RowRange(piece.log, start, stop))
+        if piece.run_id not in self._runs:
+            self._runs[piece.run_id] = piece.run
+            self._run_bytes += len(piece.run)
+        # Once a record, so that the digest does not depend on where row groups end.
+        if piece.record != self._last_record:
+            self._digest.update(piece.record)
+            self._last_record = piece.record
+
+    def finish(self, stream: str, table: str, spaces: dict[str, dict[str, object]], previous: str | None) -> StagedFile:
+        assert self._open is not None, "no file is empty"
+        sink, writer = self._open
+        self._digest.update(msgspec.json.encode(self._ranges))
+        metadata = FileMetadata(
+            version=FORMAT_VERSION,
+            stream=stream,
+            table=table,
+            layout=self._layout,
+            layout_hash=fingerprint(self._layout),
+            sparse=self._sparse,
+            spaces=spaces,
+            runs=[msgspec.json.decode(run, type=Run) for run in self._runs.values()],
+            ranges=self._ranges,
+            previous=previous,
+            digest=self._digest.hexdigest()[:32],
+        )
+        writer.finish(metadata)
+        size = sink.tell()
+        sink.close()
+        self._open = None
+        first = self._ranges[0]
+        return StagedFile(self._path, f"{first.log}-{first.start:012d}{SUFFIX}", size, metadata)
+
+    def discard(self) -> None:
+        if self._open is not None:
+            (sink, writer), self._open = self._open, None
+            # Closing writes a footer, which fails again on a full disk. The file is going anyway.
+            with contextlib.suppress(OSError, pa.ArrowException), sink:
+                writer.close()
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._path)

@@ -1,0 +1,32 @@
+"""What the publisher needs of a place that takes files. One contract test runs over every kind."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+
+class Listing(NamedTuple):
+    files: list[str]
+    folders: list[str]
+
+
+class Store(Protocol):
+    """Takes whole paths or URLs. Every method blocks, and raises `OSError` or `StoreError` on failure."""
+
+    def list(self, folder: str) -> Listing:
+        """The names in a folder; none if it does not exist."""
+
+    def open(self, url: str) -> AbstractContextManager[Any]:
+        """A seekable binary file, or `FileNotFoundError`."""
+
+    def put(self, staged: str, url: str, progress: Callable[[], None]) -> None:
+        """Make a local file visible at `url`, whole and durably, or not at all.
+
+        Raises `FileExistsError`, and changes nothing, if something is there already.
+        """
+
+    def settle(self, url: str) -> None:
+        """Make durable a file that an earlier `put`, which did not return, has left at `url`."""
+
+    def guard(self, folder: str) -> AbstractContextManager[None]:
+        """Keep other daemons from publishing into the folder, where the store has a way to."""

@@ -1,0 +1,114 @@
+"""Frames: two lengths, a JSON message, and for a batch its buffers."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from rolloutd.columns.batch import Flat
+from rolloutd.errors import LimitError, ProtocolError
+from rolloutd.names import shorten
+from rolloutd.protocol.messages import Reply, Request
+
+VERSION = 1
+
+_MAGIC = b"rolloutd"
+_PREAMBLE = struct.Struct("<8sI")
+PREAMBLE = _PREAMBLE.pack(_MAGIC, VERSION)
+
+PREFIX = struct.Struct("<II")
+
+# Room for a layout with a thousand columns, and for spaces whose bounds differ in every element.
+MAX_MESSAGE_SIZE = 4 << 20
+
+# Buffers start at multiples of this, so that numbers can be used where they lie.
+ALIGNMENT = 8
+
+_encode = msgspec.json.Encoder().encode
+_requests: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request)
+_replies: msgspec.json.Decoder[Reply] = msgspec.json.Decoder(Reply)
+
+_M = TypeVar("_M")
+
+
+def check_preamble(data: bytes) -> None:
+    magic, version = _PREAMBLE.unpack(data)
+    if magic != _MAGIC:
+        raise ProtocolError(f"this is a rolloutd socket, and the client began with {data!r}, not {_MAGIC!r}")
+    if version != VERSION:
+        raise ProtocolError(
+            f"the client speaks protocol version {version} and this daemon version {VERSION}; "
+            "upgrade the older of the two"
+        )
+
+
+def parse_prefix(data: bytes, max_frame_size: int) -> tuple[int, int]:
+    """The sizes of a frame's message and body."""
+    message, body = PREFIX.unpack(data)
+    if message > MAX_MESSAGE_SIZE:
+        raise ProtocolError(f"the client announced a message of {message} bytes; the most is {MAX_MESSAGE_SIZE}")
+    if body > max_frame_size:
+        raise LimitError(
+            f"the client announced a batch of {body} bytes, and limits.max_frame_size is {max_frame_size}; "
+            "send smaller batches or raise the limit"
+        )
+    return message, body
+
+
+def parse_request(data: Any) -> Request:
+    return _parse(_requests, data, "client")
+
+
+def _parse(decoder: "msgspec.json.Decoder[_M]", data: Any, peer: str) -> _M:
+    try:
+        return decoder.decode(data)
+    except RecursionError:
+        raise ProtocolError(f"the {peer} sent a message that is nested too deeply") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ProtocolError(f"the {peer} sent a malformed message: {shorten(str(error), 200)}") from None
+
+
+def padding(size: int) -> int:
+    return -size % ALIGNMENT
+
+
+def body_size(sizes: Sequence[int]) -> int:
+    return sum(size + padding(size) for size in sizes)
+
+
+def head(message: Request | Reply, body: int = 0) -> bytes:
+    """A frame up to its body, which for all but a batch is the whole frame."""
+    text = _encode(message)
+    return PREFIX.pack(len(text), body) + text
+
+
+def split_body(body: Flat, sizes: Sequence[int]) -> list[Flat]:
+    if min(sizes, default=0) < 0 or body_size(sizes) != len(body):
+        raise ProtocolError(f"the client sent a batch whose buffer sizes do not add up to its {len(body)} bytes")
+    buffers, start = [], 0
+    for size in sizes:
+        buffers.append(body[start : start + size])
+        start += size + padding(size)
+    return buffers
+
+
+class ReplyParser:
+    """Bytes from the daemon in, replies out."""
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+
+    def feed(self, data: bytes) -> list[Reply]:
+        self._pending += data
+        replies = []
+        while len(self._pending) >= PREFIX.size:
+            size, body = PREFIX.unpack_from(self._pending)
+            if body:
+                raise ProtocolError("the peer is no rolloutd daemon: it answered with bytes that are no reply")
+            end = PREFIX.size + size
+            if len(self._pending) < end:
+                break
+            replies.append(_parse(_replies, self._pending[PREFIX.size : end], "daemon"))
+            del self._pending[:end]
+        return replies

@@ -1,0 +1,155 @@
+"""What clients and the daemon say to each other. A reader ignores fields that it does not know."""
+
+from typing import Any, TypeAlias
+
+import msgspec
+
+from rolloutd import errors
+from rolloutd.columns.layout import Struct as Layout
+
+# A run's entry is stored with each of its batches and in each of its files.
+MAX_METADATA_BYTES = 48 * 1024
+
+
+class _Message(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=True):
+    pass
+
+
+class Hello(_Message):
+    """Opens a producer's connection. `acknowledged` and `sent` are sequence numbers, 0 before the first."""
+
+    stream: str
+    producer: int
+    acknowledged: int = 0
+    sent: int = 0
+    started_at: int = 0
+    host: str = ""
+    pid: int = 0
+    metadata: dict[str, Any] = {}
+
+
+class Declare(_Message):
+    """Proposes a table's layout, or with none only asks for it."""
+
+    table: str
+    layout: Layout | None = None
+    spaces: dict[str, dict[str, Any]] = {}
+
+
+class Data(_Message):
+    """A batch. The frame's body has its buffers, whose sizes are `buffers`."""
+
+    table: str
+    sequence: int
+    rows: int
+    written_at: int
+    buffers: list[int]
+    sparse: bool = False
+
+
+class Dropped(_Message):
+    samples: int
+
+
+class Goodbye(_Message):
+    """The producer has every acknowledgement and will not be back."""
+
+
+class Publish(_Message):
+    """Cut the open files of one stream, or of all, and answer once they are visible."""
+
+    stream: str | None = None
+
+
+class Forget(_Message):
+    stream: str
+
+
+class Status(_Message):
+    pass
+
+
+class Welcome(_Message):
+    """`batch_size` is the body size that suits this daemon, and `max_frame_size` the most that it takes."""
+
+    spool: str
+    stored: int
+    batch_size: int
+    max_frame_size: int
+
+
+class Agreed(_Message):
+    """The table's layout, which is the proposed one only if the table is new."""
+
+    layout: Layout | None
+
+
+class Ack(_Message):
+    """Every batch up to this one is synced to the spool."""
+
+    sequence: int
+
+
+class Done(_Message):
+    pass
+
+
+class StreamReport(msgspec.Struct):
+    """Counts are since the daemon started; `unpublished` includes what it recovered."""
+
+    name: str
+    output: str
+    producers: int
+    samples: int
+    published_samples: int
+    published_files: int
+    published_bytes: int
+    unpublished: int
+    dropped: int
+    spool_bytes: int
+    error: str | None
+
+
+class Report(_Message):
+    version: str
+    pid: int
+    uptime: float
+    socket: str
+    metrics: str | None
+    spool: str
+    spool_bytes: int
+    spool_max_size: int
+    streams: list[StreamReport]
+
+
+_ERRORS: dict[str, type[errors.Error]] = {
+    "columns": errors.ColumnError,
+    "limit": errors.LimitError,
+    "protocol": errors.ProtocolError,
+    "in_doubt": errors.InDoubtError,
+    "usage": errors.UsageError,
+    "version": errors.VersionError,
+    "refused": errors.RefusedError,
+}
+REASONS = tuple(_ERRORS)
+
+
+class Refused(_Message):
+    """The answer to a request; or, with `sequence`, to that batch; or, with `closing`, to the connection."""
+
+    reason: str
+    message: str
+    sequence: int | None = None
+    closing: bool = False
+
+    @classmethod
+    def of(cls, error: errors.Error, sequence: int | None = None, closing: bool = False) -> "Refused":
+        reason = next((name for name, kind in _ERRORS.items() if isinstance(error, kind)), "refused")
+        return cls(reason, str(error), sequence, closing)
+
+    def error(self) -> errors.Error:
+        return _ERRORS.get(self.reason, errors.RefusedError)(self.message)
+
+
+Request: TypeAlias = Hello | Declare | Data | Dropped | Goodbye | Publish | Forget | Status
+Reply: TypeAlias = Welcome | Agreed | Ack | Done | Report | Refused

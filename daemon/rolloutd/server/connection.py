@@ -1,0 +1,290 @@
+"""One client's conversation with the daemon.
+
+One task reads frames and answers requests in order. Another sends acknowledgements, of which only the
+latest matters, so a client that does not read holds no memory. A refused batch ends the connection:
+no later batch can then be stored, and hide the refusal from a client that reconnects.
+"""
+
+import contextlib
+import pwd
+from collections.abc import Awaitable, Callable
+from logging import getLogger
+from typing import Any
+
+import anyio
+import msgspec
+
+from rolloutd import names
+from rolloutd.columns.labels import LABELS_LAYOUT
+from rolloutd.columns.layout import Layout
+from rolloutd.errors import Error, InDoubtError, LimitError, ProtocolError, UsageError
+from rolloutd.formats.metadata import Run
+from rolloutd.protocol import frames, messages
+from rolloutd.protocol.messages import Refused, Reply, Report, Request
+from rolloutd.server.budget import Claim
+from rolloutd.server.committer import Submission
+from rolloutd.server.ledger import Left
+from rolloutd.server.payloads import Arrival
+from rolloutd.server.shared import in_thread
+from rolloutd.server.stream import Stream
+from rolloutd.server.streams import Streams
+from rolloutd.server.waiting import Signal
+from rolloutd.server.wire import SMALL, STALL_SECONDS, Disconnected, Wire
+
+logger = getLogger(__name__)
+
+# Larger batches only fall out of the processor's cache.
+_BATCH_BYTES = 4 << 20
+# From this size a batch is worth a thread of its own. Smaller ones are compressed with their group's sync.
+_PARALLEL_BYTES = 256 << 10
+# What a batch takes beside its bytes, and each of its buffers.
+_BATCH_OVERHEAD = 2048
+_BUFFER_OVERHEAD = 40
+# How long an ending connection waits to send its last acknowledgement or its refusal.
+_FAREWELL_SECONDS = 2.0
+_MAX_JSON_DEPTH = 100
+
+
+class Connection:
+    def __init__(self, wire: Wire, streams: Streams, report: Callable[[], Report]) -> None:
+        # Cancelled to stop reading. What has been read is still stored and answered.
+        self.reading = anyio.CancelScope()
+        self._wire = wire
+        self._streams = streams
+        self._shared = streams.shared
+        self._report = report
+        self._stream: Stream | None = None
+        self._producer = 0
+        self._run = b""
+        self._layouts: dict[str, Layout] = {}
+        self._in_flight = 0
+        self._stored = self._acknowledged = 0
+        self._refusal: Refused | None = None
+        self._changed = Signal()
+        self._writing = anyio.Lock(fast_acquire=True)
+
+    async def run(self) -> None:
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._acknowledge)
+                with self.reading, contextlib.suppress(Disconnected):
+                    try:
+                        await self._read()
+                    except Error as error:
+                        self._refusal = self._refuse(error, closing=True)
+                self._detach()
+                with anyio.move_on_after(_FAREWELL_SECONDS), contextlib.suppress(Disconnected):
+                    await self._farewell()
+                tasks.cancel_scope.cancel()
+        finally:
+            self._detach()
+
+    def _detach(self) -> None:
+        if self._stream and self._stream.producers.get(self._producer) is self.reading:
+            del self._stream.producers[self._producer]
+
+    async def _farewell(self) -> None:
+        while self._in_flight:
+            await self._changed.wait()
+        await self._send_ack()
+        if self._refusal:
+            await self._send(self._refusal)
+        if self._stream:
+            await self._streams.drop_if_unused(self._stream)
+
+    async def _acknowledge(self) -> None:
+        try:
+            while True:
+                await self._send_ack()
+                if self._stored == self._acknowledged:
+                    await self._changed.wait()
+        except Disconnected:
+            return  # the reader still takes what the client sent before it went
+
+    async def _send_ack(self) -> None:
+        async with self._writing:
+            if (stored := self._stored) > self._acknowledged:
+                await self._wire.write(frames.head(messages.Ack(stored)))
+                self._acknowledged = stored
+
+    async def _send(self, reply: Reply) -> None:
+        async with self._writing:
+            await self._wire.write(frames.head(reply))
+
+    def _refuse(self, error: Error, sequence: int | None = None, closing: bool = False) -> Refused:
+        refusal = Refused.of(error, sequence, closing)
+        self._shared.metrics.refusals.labels(refusal.reason).inc()
+        logger.warning("refused process %d: %s", self._wire.peer()[0], error)
+        return refusal
+
+    async def _read(self) -> None:
+        with anyio.move_on_after(STALL_SECONDS) as silence:
+            frames.check_preamble(await self._wire.read_start(len(frames.PREAMBLE)))
+        while not silence.cancelled_caught:
+            prefix = await self._wire.read_start(frames.PREFIX.size)
+            size, body = frames.parse_prefix(prefix, self._shared.config.limits.max_frame_size)
+            request = await self._read_request(size)
+            if isinstance(request, messages.Data):
+                await self._receive_batch(request, body)
+            elif body:
+                raise ProtocolError("the client sent a body with a message that is no batch")
+            elif reply := await self._answer(request):
+                await self._send(reply)
+
+    async def _read_request(self, size: int) -> Request:
+        if size <= SMALL:
+            return frames.parse_request(await self._wire.read(size))
+        claim = Claim(size, self._shared.intake)
+        try:
+            return frames.parse_request(await self._wire.read_claimed(size, claim))
+        finally:
+            claim.release()
+
+    async def _receive_batch(self, message: messages.Data, size: int) -> None:
+        stream = self._joined()
+        if message.table not in self._layouts:
+            raise ProtocolError(f"the client sent a batch for {names.shorten(message.table)} and did not declare it")
+        _check_numbers(message.sequence, message.written_at, least=1)
+        while stream.committer.trouble:
+            await stream.committer.changed.wait()
+        cost = size + _BATCH_OVERHEAD + _BUFFER_OVERHEAD * len(message.buffers)
+        claim = Claim(cost, stream.intake, self._shared.intake)
+        try:
+            body = await self._wire.read_claimed(size, claim)
+            arrival = Arrival(self._producer, self._run, message, self._layouts[message.table], body)
+            if size >= _PARALLEL_BYTES:
+                await in_thread(self._shared.workers, arrival.prepare)
+        except BaseException:
+            claim.release()
+            raise
+        self._in_flight += 1
+        stream.committer.submit(Submission(arrival, claim, self._committed))
+
+    def _committed(self, arrival: Arrival) -> None:
+        self._in_flight -= 1
+        if arrival.refusal is None:
+            self._stored = max(self._stored, arrival.message.sequence)
+        elif self._refusal is None or self._refusal.sequence is None:
+            self._refusal = self._refuse(arrival.refusal, arrival.message.sequence, closing=True)
+            self.reading.cancel()
+        self._changed.notify()
+
+    async def _answer(self, request: Request) -> Reply | None:
+        if isinstance(request, messages.Hello):
+            return await self._hello(request)
+        try:
+            return await self._serve(request)
+        except ProtocolError:
+            raise
+        except Error as error:
+            return self._refuse(error)
+
+    async def _serve(self, request: Request) -> Reply | None:
+        match request:
+            case messages.Declare():
+                return await self._declare(request)
+            case messages.Status():
+                return self._report()
+            case messages.Dropped(samples):
+                _check_numbers(samples)
+                self._joined().metrics.dropped_samples.add(samples)
+                return None
+            case messages.Goodbye():
+                await self._joined().committer.record(Left(self._producer))
+                self._detach()
+                await self._send(messages.Done())
+                raise Disconnected
+            case messages.Publish(stream):
+                await self._while_connected(lambda: self._streams.publish(stream))
+            case messages.Forget(stream):
+                await self._while_connected(lambda: self._streams.forget(stream))
+        return messages.Done()
+
+    async def _while_connected(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Work that an outage can draw out is given up when its client goes."""
+        outcome: Exception | None = Disconnected()
+
+        async def watch() -> None:
+            await self._wire.until_closed()
+            tasks.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch)
+            try:
+                await work()
+                outcome = None
+            except Error as error:
+                outcome = error
+            tasks.cancel_scope.cancel()
+        if outcome:
+            raise outcome
+
+    def _joined(self) -> Stream:
+        if self._stream is None:
+            raise ProtocolError("the client must say hello before it writes")
+        return self._stream
+
+    async def _hello(self, hello: messages.Hello) -> messages.Welcome:
+        if self._stream is not None:
+            raise ProtocolError("the client said hello twice")
+        _check_numbers(hello.producer, hello.acknowledged, hello.sent, hello.started_at, hello.pid)
+        _check_depth(hello.metadata)
+        user = await in_thread(self._shared.lookups, lambda: _user_name(self._wire.peer()[1]), abandon=True)
+        run = Run(hello.producer, hello.started_at, hello.host[:255], user, hello.pid, hello.metadata)
+        if len(msgspec.json.encode(run.metadata)) > messages.MAX_METADATA_BYTES:
+            raise LimitError(f"a run's metadata takes at most {messages.MAX_METADATA_BYTES} bytes as JSON")
+        self._run = msgspec.json.encode(run)
+        self._stream = stream = await self._streams.open(names.check_stream(hello.stream))
+        self._producer = hello.producer
+        if fenced := stream.producers.get(hello.producer):
+            fenced.cancel()
+        stream.producers[hello.producer] = self.reading
+        try:
+            stored = await stream.join(hello.producer, hello.acknowledged, hello.sent)
+        except InDoubtError:
+            self._detach()
+            raise
+        self._stored = self._acknowledged = stored
+        config = self._shared.config
+        largest = config.limits.max_frame_size
+        batch_size = min(_BATCH_BYTES, largest // 2, config.spool.max_size // 32, config.max_memory // 32)
+        return messages.Welcome(self._shared.spool.id, stored, batch_size, largest)
+
+    async def _declare(self, request: messages.Declare) -> messages.Agreed:
+        stream, table, proposed = self._joined(), request.table, request.layout
+        if table == names.LABELS:
+            proposed = LABELS_LAYOUT
+        elif table != names.MAIN:
+            names.check_module(table)
+        if not request.spaces.keys() <= {"observation", "action"}:
+            raise UsageError("a table has an observation space and an action space, and no other")
+        _check_depth(request.spaces)
+        layout = await stream.declare(table, proposed, request.spaces, self._streams.claim_folder)
+        if layout is not None:
+            self._layouts[table] = layout
+        return messages.Agreed(layout)
+
+
+def _check_numbers(*numbers: int, least: int = 0) -> None:
+    if not all(least <= number < 1 << 63 for number in numbers):
+        raise ProtocolError(f"the client sent a number that is not from {least} to 2^63 - 1")
+
+
+def _check_depth(value: Any) -> None:
+    """What is stored in a footer must be readable from it, with a reader's stack to spare."""
+    level = [value]
+    for _ in range(_MAX_JSON_DEPTH):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]
+        if any(isinstance(item, int) and not -(1 << 63) <= item < 1 << 64 for item in level):
+            raise UsageError("metadata and spaces hold integers of up to 64 bits")
+        if not level:
+            return
+    raise LimitError(f"metadata and spaces may be nested {_MAX_JSON_DEPTH} deep")
+
+
+def _user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)

@@ -1,0 +1,129 @@
+"""The entries of a stream's log, and the state that they add up to.
+
+Every entry states where things stand, not how they changed, so losing one to damage shifts nothing
+that follows it.
+"""
+
+from typing import Any, TypeAlias
+
+import msgspec
+
+from rolloutd.columns.layout import Struct as Layout
+
+Spaces: TypeAlias = dict[str, dict[str, Any]]
+
+
+class _Entry(msgspec.Struct, tag=str.lower):
+    pass
+
+
+class Declared(_Entry):
+    table: str
+    layout: Layout
+    spaces: Spaces
+
+
+class Joined(_Entry):
+    """A producer is connected, and needs nothing up to `sequence` stored."""
+
+    producer: int
+    sequence: int
+
+
+class Left(_Entry):
+    producer: int
+
+
+class Stored(_Entry):
+    """A batch, whose buffers are the record's payload. It has its run's entry, so that it stands alone."""
+
+    table: str
+    first_row: int
+    rows: int
+    producer: int
+    sequence: int
+    written_at: int
+    run: bytes
+    sparse: bool
+    buffers: list[int]
+    codec: str
+
+
+class Cut(_Entry):
+    """The table's unpublished rows before `stop` are the file `url`, which may be there from now on."""
+
+    table: str
+    stop: int
+    root: str
+    url: str
+    format: str
+    digest: str
+
+
+class Published(_Entry):
+    """The table's rows before `stop` are done with. The last of them are in `file`."""
+
+    table: str
+    stop: int
+    file: str | None
+
+
+class TableState(msgspec.Struct):
+    layout: Layout
+    spaces: Spaces
+    next_row: int = 0
+    published: int = 0
+    last_file: str | None = None
+    cut: Cut | None = None
+
+
+class ProducerState(msgspec.Struct, array_like=True):
+    sequence: int
+    seen: float
+
+
+class Ledger(_Entry):
+    """All that is known of a stream. `clock` counts the seconds that daemons have run on it."""
+
+    tables: dict[str, TableState] = {}
+    producers: dict[int, ProducerState] = {}
+    clock: float = 0.0
+
+    def apply(self, entry: "Change") -> None:
+        match entry:
+            case Stored():
+                self.tables[entry.table].next_row = entry.first_row + entry.rows
+                self._advance(entry.producer, entry.sequence)
+            case Joined():
+                self._advance(entry.producer, entry.sequence)
+            case Left():
+                self.producers.pop(entry.producer, None)
+            case Declared():
+                self.tables.setdefault(entry.table, TableState(entry.layout, {})).spaces = entry.spaces
+            case Cut() | Published():
+                table = self.tables[entry.table]
+                table.next_row = max(table.next_row, entry.stop)
+                table.cut = entry if isinstance(entry, Cut) else None
+                if isinstance(entry, Published):
+                    table.published, table.last_file = entry.stop, entry.file
+
+    def _advance(self, producer: int, sequence: int) -> None:
+        known = self.producers.get(producer)
+        self.producers[producer] = ProducerState(max(sequence, known.sequence if known else 0), self.clock)
+
+
+class Checkpoint(msgspec.Struct):
+    """The ledger as of a position in the log."""
+
+    segment: str
+    offset: int
+    ledger: Ledger
+
+
+Change: TypeAlias = Declared | Joined | Left | Stored | Cut | Published
+Entry: TypeAlias = Change | Ledger
+
+encode = msgspec.msgpack.encode
+_entries: msgspec.msgpack.Decoder[Entry] = msgspec.msgpack.Decoder(Entry)
+decode_entry = _entries.decode
+decode_checkpoint = msgspec.msgpack.Decoder(Checkpoint).decode

@@ -1,0 +1,86 @@
+"""A batch's body: checked and compressed for the spool, and brought back from it."""
+
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
+
+import pyarrow as pa
+
+from rolloutd.columns import sparse
+from rolloutd.columns.batch import Batch, Flat, flat, validate
+from rolloutd.columns.layout import Layout
+from rolloutd.errors import ColumnError, Error, ProtocolError
+from rolloutd.protocol.frames import body_size, split_body
+from rolloutd.protocol.messages import Data
+from rolloutd.server.ledger import Stored
+from rolloutd.spool.records import Payload, Position
+
+_LZ4 = pa.Codec("lz4_raw")
+
+# A payload that shrinks less than this is kept as it is, which spares the reader its decoding.
+_WORTHWHILE = 0.9
+
+
+def unpack(body: Flat, entry: Data | Stored, layout: Layout) -> Batch:
+    form = sparse.sparse_form(layout) if entry.sparse else layout
+    return Batch(form, entry.rows, split_body(body, entry.buffers))
+
+
+def body_of(entry: Stored, payload: Any) -> Flat:
+    if entry.codec == "none":
+        return flat(payload)
+    return flat(_LZ4.decompress(payload, body_size(entry.buffers)))
+
+
+def weight(entry: Data | Stored, layout: Layout) -> int:
+    """About the bytes that a batch takes as Arrow: with every `new_obs`, and with padding for what is absent."""
+    elided = sparse.observation_bytes(layout) if entry.sparse else 0
+    return sum(entry.buffers) + entry.rows * (elided + 16 + 2 * len(entry.buffers))
+
+
+@dataclass(slots=True)
+class Arrival:
+    """A batch on its way to the log. After its commit it has a `refusal`, a `position`, or neither if resent."""
+
+    producer: int
+    run: bytes
+    message: Data
+    layout: Layout
+    body: Flat
+    received_at: float = field(default_factory=monotonic)
+    codec: str = "none"
+    payload: Payload | None = None
+    refusal: Error | None = None
+    position: Position | None = None
+
+    def prepare(self) -> None:
+        """Validate and compress, unless that is done. It blocks, and mostly without the GIL."""
+        if self.payload or self.refusal:
+            return
+        try:
+            batch = unpack(self.body, self.message, self.layout)
+            validate(batch)
+            if self.message.sparse:
+                sparse.check_end(batch)
+        except (ColumnError, ProtocolError) as error:
+            self.refusal = error.with_traceback(None)
+            return
+        data = self.body
+        if len(compressed := _LZ4.compress(data)) < _WORTHWHILE * len(data):
+            self.codec, data = "lz4", flat(compressed)
+        self.payload = Payload.of(data)
+
+    def entry(self, first_row: int) -> Stored:
+        message = self.message
+        return Stored(
+            table=message.table,
+            first_row=first_row,
+            rows=message.rows,
+            producer=self.producer,
+            sequence=message.sequence,
+            written_at=message.written_at,
+            run=self.run,
+            sparse=message.sparse,
+            buffers=message.buffers,
+            codec=self.codec,
+        )

@@ -1,0 +1,57 @@
+"""What all streams of a daemon share."""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import TypeVar
+
+import anyio
+import anyio.to_thread
+
+from rolloutd.config import Config
+from rolloutd.disk import Disk
+from rolloutd.server.budget import Budget
+from rolloutd.server.cache import BodyCache
+from rolloutd.server.metrics import Metrics
+from rolloutd.server.room import Room
+from rolloutd.server.waiting import Signal
+from rolloutd.spool.folder import Spool
+
+_T = TypeVar("_T")
+
+# Threads that mostly wait, for a disk or for a store.
+_SYNC_THREADS = 16
+_UPLOAD_THREADS = 8
+_LOOKUP_THREADS = 8
+
+
+class Shared:
+    def __init__(self, config: Config, spool: Spool, disk: Disk) -> None:
+        self.config = config
+        self.spool = spool
+        self.disk = disk
+        self.metrics = Metrics()
+        self.room = Room(config.spool.max_size)
+        self.metrics.spool_bytes.set_function(lambda: self.room.used)
+        self.metrics.spool_max_bytes.set(config.spool.max_size)
+        # `max_memory` is split between frames on their way to the spool, frames whose senders have
+        # stalled, and bodies that wait for an encoder.
+        self.intake = Budget(config.max_memory * 3 // 8)
+        self.stalled = Budget(config.max_memory // 8)
+        self.cache = BodyCache(config.max_memory // 2)
+        # Each kind of work has its own threads, or a hung store would hold up acknowledgements.
+        self.syncs = anyio.CapacityLimiter(_SYNC_THREADS)
+        self.workers = anyio.CapacityLimiter(config.workers)
+        self.uploads = anyio.CapacityLimiter(_UPLOAD_THREADS)
+        self.lookups = anyio.CapacityLimiter(_LOOKUP_THREADS)
+        # Notified when rows have been published.
+        self.published = Signal()
+        self.progressed_at = monotonic()
+
+    def progress(self) -> None:
+        """From any thread: rows have come closer to the output."""
+        self.progressed_at = monotonic()
+
+
+async def in_thread(limiter: anyio.CapacityLimiter, work: Callable[[], _T], abandon: bool = False) -> _T:
+    """A call that may hang is one to `abandon` when its task is cancelled."""
+    return await anyio.to_thread.run_sync(work, limiter=limiter, abandon_on_cancel=abandon)

@@ -1,0 +1,231 @@
+"""One stream in the daemon: its producers, its tables and the tasks that serve them."""
+
+from collections.abc import Callable
+from functools import partial
+from logging import getLogger
+
+import anyio
+import msgspec
+from anyio.abc import TaskGroup
+
+from rolloutd import names
+from rolloutd.columns import layout as layouts
+from rolloutd.columns.layout import Layout
+from rolloutd.config import redact_url
+from rolloutd.errors import ColumnError, InDoubtError, LimitError, RefusedError, StoreError
+from rolloutd.formats.metadata import FileMetadata
+from rolloutd.formats.parquet import check_round_trip
+from rolloutd.output.destination import Destination, mixing_message
+from rolloutd.protocol.messages import StreamReport
+from rolloutd.server.budget import Budget
+from rolloutd.server.committer import Committer
+from rolloutd.server.journal import Journal
+from rolloutd.server.ledger import Declared, Joined, Spaces
+from rolloutd.server.metrics import StreamMetrics
+from rolloutd.server.payloads import Arrival
+from rolloutd.server.shared import Shared, in_thread
+from rolloutd.server.table import Route, Table
+
+logger = getLogger(__name__)
+
+# A writer's first batch waits this long for a look at the destination, which is otherwise made before publishing.
+_SURVEY_SECONDS = 3.0
+
+
+class Stream:
+    def __init__(self, name: str, shared: Shared) -> None:
+        self.name = name
+        self.metrics = StreamMetrics(shared.metrics, name)
+        self.journal = Journal(shared.spool.log(name, self.metrics.spool_damage.add))
+        self.tables: dict[str, Table] = {}
+        # For each connected producer, what ends its connection.
+        self.producers: dict[int, anyio.CancelScope] = {}
+        # A stream whose log is failing can hold only so much of the daemon's memory.
+        self.intake = Budget(shared.intake.limit // 4)
+        # Set before the first table is in the log, from when the stream's folder counts as taken.
+        self.has_folder = False
+        self._shared = shared
+        self._declaring = anyio.Lock()
+        self._recording: anyio.Event | None = None
+        output = shared.config.output_for(name)
+        self._output = msgspec.structs.replace(
+            output, max_file_size=min(output.max_file_size, shared.room.max_file_size)
+        )
+        self.destination = Destination(name, output, shared.spool.id, shared.spool.log_id, shared.disk)
+        self.metrics.producers.set_function(lambda: len(self.producers))
+        self.metrics.unpublished_samples.set_function(lambda: self.unpublished(labels=False))
+
+    def start(self, tasks: TaskGroup) -> None:
+        """Start the stream's tasks, after the journal's recovery if it has a past."""
+        self.committer = Committer(
+            self.name,
+            self.journal,
+            self._shared,
+            self.metrics,
+            self.producers.keys,
+            self._stored,
+            self._cut_early,
+        )
+        self._route = Route(
+            self.name,
+            self.journal.log,
+            self._output,
+            self.destination,
+            self.metrics,
+            self._shared,
+            self.committer.record,
+        )
+        self._tasks = tasks
+        self._scopes: list[anyio.CancelScope] = []
+        for table in self.journal.ledger.tables:
+            self._add_table(table)
+        self._spawn(self.committer)
+
+    def _spawn(self, worker: Committer | Table) -> None:
+        async def run(scope: anyio.CancelScope) -> None:
+            with scope:
+                await worker.run()
+
+        self._scopes.append(anyio.CancelScope())
+        self._tasks.start_soon(run, self._scopes[-1])
+
+    def stop(self) -> None:
+        for scope in self._scopes:
+            scope.cancel()
+
+    def _add_table(self, name: str) -> None:
+        self.has_folder = True
+        self.tables[name] = Table(name, self.journal.ledger.tables[name], self._route)
+        self._spawn(self.tables[name])
+
+    def _stored(self, arrival: Arrival) -> None:
+        message = arrival.message
+        self.tables[message.table].stored(arrival)
+        (self.metrics.labels if message.table == names.LABELS else self.metrics.samples).add(message.rows)
+        self.metrics.received_bytes.add(len(arrival.body))
+
+    def _cut_early(self) -> None:
+        for table in self.tables.values():
+            table.cut_early()
+
+    def unpublished(self, labels: bool = True) -> int:
+        tables = [table for table in list(self.tables.values()) if labels or table.name != names.LABELS]
+        return sum(table.acknowledged - table.published for table in tables)
+
+    async def join(self, producer: int, acknowledged: int, sent: int) -> int:
+        """The last of the producer's batches that is stored."""
+        if producer not in self.journal.ledger.producers and sent > acknowledged:
+            raise InDoubtError(f"the spool {self._shared.spool.path} does not know this writer")
+        await self.committer.record(Joined(producer, acknowledged))
+        state = self.journal.ledger.producers.get(producer)
+        return state.sequence if state else acknowledged
+
+    async def declare(
+        self, name: str, proposed: Layout | None, spaces: Spaces, claim_folder: Callable[["Stream"], None]
+    ) -> Layout | None:
+        """The table's layout: the one that it has, or that its files have, or else the proposed one."""
+        table = self.tables.get(name)
+        if table and spaces.keys() <= table.spaces.keys():
+            self._merge(name, table.spaces, spaces)
+            return table.layout
+        async with self._declaring:
+            if self._recording is not None:
+                await self._recording.wait()
+            if table := self.tables.get(name):
+                layout, known = table.layout, table.spaces
+            else:
+                self._check_new(name)
+                there = await self._survey(name)
+                if there is None and proposed is None:
+                    return None
+                layout, known = (there.layout, there.spaces) if there else (await self._vet(proposed), {})
+            spaces = self._merge(name, known, spaces)
+            claim_folder(self)
+            # The table must reach both the ledger and `tables`, whatever becomes of this connection.
+            self._recording = anyio.Event()
+            self._tasks.start_soon(self._record_table, Declared(name, layout, spaces), self._recording)
+            await self._recording.wait()
+            return layout
+
+    async def _record_table(self, declared: Declared, done: anyio.Event) -> None:
+        await self.committer.record(declared)
+        if declared.table not in self.tables:
+            self._add_table(declared.table)
+        self.tables[declared.table].spaces = declared.spaces
+        done.set()
+
+    def _check_new(self, name: str) -> None:
+        others = [other for other in self.tables if other != names.LABELS]
+        if name != names.LABELS and others and names.is_module(others[0]) != names.is_module(name):
+            raise RefusedError(mixing_message(self.name, name))
+        if names.is_module(name) and len(others) >= (limit := self._shared.config.limits.max_modules):
+            raise LimitError(
+                f"stream {self.name!r} has {limit} modules, which is limits.max_modules; "
+                "map agents to fewer modules, or raise the limit"
+            )
+
+    async def _survey(self, name: str) -> FileMetadata | None:
+        try:
+            with anyio.fail_after(_SURVEY_SECONDS):
+                return await in_thread(self._shared.lookups, partial(self.destination.survey, name), abandon=True)
+        except (OSError, StoreError) as error:
+            logger.warning(
+                "%s: cannot look at %s (%s); its columns are checked against it before publishing",
+                *(
+                    names.title(self.name, name),
+                    redact_url(self.destination.folder(name)),
+                    str(error) or "no answer",
+                ),
+            )
+            return None
+
+    async def _vet(self, layout: Layout | None) -> Layout:
+        assert layout is not None
+        limits = self._shared.config.limits
+        layouts.check(layout, limits.max_nesting, limits.max_columns)
+        size = sum(node.nbytes for node in layouts.walk(layout) if isinstance(node, layouts.Array))
+        if size > limits.max_frame_size:
+            raise LimitError(
+                f"one sample takes {size} bytes, and limits.max_frame_size is {limits.max_frame_size}; "
+                "record less a sample, or raise the limit"
+            )
+        await in_thread(self._shared.workers, partial(check_round_trip, layout))
+        return layout
+
+    def _merge(self, table: str, known: Spaces, given: Spaces) -> Spaces:
+        for role in known.keys() & given.keys():
+            if known[role] != given[role]:
+                raise ColumnError(
+                    f"{names.title(self.name, table)} has the {role} space {names.shorten(known[role], 300)}, "
+                    f"and this writer has {names.shorten(given[role], 300)}; record to another stream, "
+                    f"or move its folder away and run `rolloutd forget {self.name}`"
+                )
+        return known | given
+
+    def request_cut(self) -> Callable[[], bool]:
+        """Cut every table's open file. The result tells when all that is acknowledged now is published."""
+        targets = [(table, table.acknowledged) for table in self.tables.values()]
+        for table, _ in targets:
+            table.request_cut()
+        return lambda: all(table.published >= row for table, row in targets)
+
+    @property
+    def trouble(self) -> str | None:
+        troubles = [trouble for table in self.tables.values() for trouble in table.troubles.values()]
+        return "; ".join(filter(None, [*troubles[:1], self.committer.trouble])) or None
+
+    def report(self) -> StreamReport:
+        metrics = self.metrics
+        return StreamReport(
+            name=self.name,
+            output=redact_url(self.destination.folder()),
+            producers=len(self.producers),
+            samples=metrics.samples.value,
+            published_samples=metrics.published_samples.value,
+            published_files=metrics.published_files.value,
+            published_bytes=metrics.published_bytes.value,
+            unpublished=self.unpublished(labels=False),
+            dropped=metrics.dropped_samples.value,
+            spool_bytes=self.journal.log.size,
+            error=self.trouble,
+        )

@@ -1,0 +1,195 @@
+"""All streams of one spool: opening and recovering them, forgetting one, and draining them at the end."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from functools import partial
+from logging import getLogger
+from time import monotonic
+
+import anyio
+from anyio.abc import TaskGroup
+
+from rolloutd import names
+from rolloutd.config import Config, redact_url
+from rolloutd.disk import Disk
+from rolloutd.errors import Error, LimitError, RefusedError, SpoolError, StoreError, UsageError
+from rolloutd.output.destination import nesting_message
+from rolloutd.server.shared import Shared, in_thread
+from rolloutd.server.stream import Stream
+from rolloutd.spool.folder import Spool, is_spool
+
+logger = getLogger(__name__)
+
+
+class Streams:
+    def __init__(self, shared: Shared, tasks: TaskGroup) -> None:
+        self.shared = shared
+        self.by_name: dict[str, Stream] = {}
+        self._tasks = tasks
+        # Streams whose logs are being deleted.
+        self._leaving: dict[str, anyio.Event] = {}
+
+    async def recover(self) -> None:
+        for name in self.shared.spool.streams():
+            try:
+                stream = Stream(names.check_stream(name), self.shared)
+                await in_thread(self.shared.syncs, stream.journal.recover)
+            except UsageError:
+                logger.warning("the spool has a folder %r that is no stream's; it is left alone", name)
+                continue
+            except OSError as error:
+                raise SpoolError(f"cannot recover stream {name!r} from the spool: {error}") from error
+            self._start(stream)
+            if rows := stream.unpublished():
+                logger.info("stream %r: recovered %d rows, which are published now", name, rows)
+
+    def _start(self, stream: Stream) -> Stream:
+        self.by_name[stream.name] = stream
+        stream.start(self._tasks)
+        return stream
+
+    async def open(self, name: str) -> Stream:
+        while name in self._leaving:
+            await self._leaving[name].wait()
+        if name in self.by_name:
+            return self.by_name[name]
+        if len(self.by_name) >= (limit := self.shared.config.limits.max_streams):
+            raise LimitError(
+                f"the daemon has {limit} streams, which is limits.max_streams; "
+                "free some with `rolloutd forget STREAM`, or raise the limit"
+            )
+        return self._start(Stream(name, self.shared))
+
+    def claim_folder(self, stream: Stream) -> None:
+        if not stream.has_folder:
+            for other in self.by_name.values():
+                if other.has_folder and names.nested(stream.name, other.name):
+                    raise RefusedError(nesting_message(stream.name, other.name))
+            stream.has_folder = True
+
+    async def publish(self, name: str | None) -> None:
+        """Return once all that one stream, or every stream, has acknowledged by now is visible."""
+        streams = self.by_name.values() if name is None else [self._known(name)]
+        for is_done in [stream.request_cut() for stream in streams]:
+            while not is_done():
+                await self.shared.published.wait()
+
+    def _known(self, name: str) -> Stream:
+        if name not in self.by_name:
+            known = names.shorten(sorted(self.by_name), 300)
+            raise RefusedError(f"the daemon has no stream {names.shorten(name)}; its streams are {known}")
+        return self.by_name[name]
+
+    async def forget(self, name: str) -> None:
+        stream = self._known(name)
+        self._check_unused(stream)
+        try:
+            look = partial(stream.destination.leftovers, list(stream.tables))
+            folders = await in_thread(self.shared.lookups, look, abandon=True)
+        except (OSError, StoreError) as error:
+            raise RefusedError(f"cannot tell whether the folder of stream {name!r} is empty: {error}") from error
+        if folders:
+            listed = " and ".join(map(redact_url, folders))
+            raise RefusedError(f"stream {name!r} still has files in {listed}; move or delete them first")
+        await self._remove(stream)
+        logger.info("forgot stream %r", name)
+
+    async def drop_if_unused(self, stream: Stream) -> None:
+        """A name that was opened and never written to is not worth remembering."""
+        if not (stream.has_folder or stream.producers or stream.journal.ledger.producers):
+            try:
+                await self._remove(stream)
+            except RefusedError as error:
+                logger.debug("stream %r stays: %s", stream.name, error)
+
+    def _check_unused(self, stream: Stream) -> None:
+        if count := len(stream.producers):
+            raise RefusedError(f"stream {stream.name!r} still has writers ({count}); close them first")
+        if rows := stream.unpublished():
+            raise RefusedError(
+                f"stream {stream.name!r} has {rows} rows that are not published yet; "
+                "run `rolloutd publish`, and then move its folder away"
+            )
+
+    async def _remove(self, stream: Stream) -> None:
+        while not stream.committer.is_idle and not stream.producers:
+            await stream.committer.changed.wait()
+        self._check_unused(stream)
+        if self.by_name.get(stream.name) is not stream:
+            return
+        del self.by_name[stream.name]
+        stream.stop()
+        self.shared.metrics.remove(stream.name)
+        self.shared.room.update(stream.name, 0, lambda: None)
+        self._leaving[stream.name] = anyio.Event()
+        try:
+            with anyio.CancelScope(shield=True):
+                await in_thread(self.shared.syncs, stream.journal.log.remove)
+        except OSError as error:
+            raise SpoolError(f"cannot delete {stream.journal.log.folder}: {error}") from error
+        finally:
+            self._leaving.pop(stream.name).set()
+
+    async def drain(self) -> None:
+        """Publish everything, or stop once nothing has moved for `shutdown_timeout`. Intake has ended."""
+        shared = self.shared
+        shared.progress()
+        with anyio.CancelScope() as scope:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._cancel_when_stuck, scope)
+                while not all(stream.committer.is_idle and not stream.unpublished() for stream in self._all()):
+                    await self.publish(None)
+                    for stream in self._all():
+                        if not stream.committer.is_idle:
+                            await stream.committer.changed.wait(0.1)
+                scope.cancel()
+
+    async def _cancel_when_stuck(self, scope: anyio.CancelScope) -> None:
+        while True:
+            seen = self.shared.progressed_at
+            await anyio.sleep(seen + self.shared.config.shutdown_timeout - monotonic())
+            if self.shared.progressed_at == seen:
+                scope.cancel()
+
+    def _all(self) -> list[Stream]:
+        return list(self.by_name.values())
+
+    def unpublished(self) -> int:
+        return sum(stream.unpublished() for stream in self._all())
+
+
+@asynccontextmanager
+async def open_streams(config: Config, spool: Spool, disk: Disk) -> AsyncIterator[Streams]:
+    """Recover the spool's streams and run their tasks. What is not drained by the end stays in the spool."""
+    failure = None
+    async with anyio.create_task_group() as tasks:
+        streams = Streams(Shared(config, spool, disk), tasks)
+        try:
+            await streams.recover()
+            yield streams
+        except Error as error:
+            failure = error  # raised below, where no exception group wraps it
+        finally:
+            tasks.cancel_scope.cancel()
+    for stream in streams.by_name.values():
+        stream.journal.log.close()
+        if rows := stream.unpublished():
+            logger.warning(
+                "stream %r: %d rows stay in the spool %s (%s); the next start, or `rolloutd drain`, publishes them",
+                *(stream.name, rows, spool.path, stream.trouble or "stopped before they were published"),
+            )
+    if failure:
+        raise failure
+
+
+async def drain_spool(config: Config, disk: Disk | None = None, destroy: bool = False) -> tuple[int, int]:
+    """Publish what a spool holds, with no listener. Returns the samples published and the rows left."""
+    if not (destroy or is_spool(config.spool.path)):
+        return 0, 0
+    disk = disk or Disk()
+    with closing(Spool(config.spool.path, config.spool.max_size, disk)) as spool:
+        async with open_streams(config, spool, disk) as streams:
+            await streams.drain()
+        if destroy and not streams.unpublished():
+            spool.destroy()
+    return sum(stream.metrics.published_samples.value for stream in streams.by_name.values()), streams.unpublished()

@@ -1,0 +1,229 @@
+"""One stream's log: appending, recovery, the checkpoint, and deleting what is no longer needed."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from logging import getLogger
+
+from rolloutd.disk import Disk
+from rolloutd.spool.records import (
+    HEADER_SIZE,
+    NO_PAYLOAD,
+    Damage,
+    Payload,
+    Position,
+    Record,
+    SegmentReader,
+    header,
+)
+
+logger = getLogger(__name__)
+
+_SEGMENT = re.compile(r"[0-9a-f]{20}-\d{8,}\.seg")
+_CHECKPOINT = "checkpoint"
+
+START = Position("", 0)
+
+
+def log_id_of(segment: str) -> str:
+    return segment.partition("-")[0]
+
+
+def segments_in(folder: str) -> list[str]:
+    return sorted(filter(_SEGMENT.fullmatch, os.listdir(folder))) if os.path.isdir(folder) else []
+
+
+class Log:
+    """The caller runs `recover` to its end before anything else, and makes one call at a time.
+
+    Only `segments`, `end` and `report` are for other threads. `on_damage` gets each damage once,
+    with its bytes.
+    """
+
+    def __init__(
+        self,
+        disk: Disk,
+        folder: str,
+        log_id: str,
+        segment_size: int,
+        on_damage: Callable[[Damage, bytes], None],
+    ) -> None:
+        self.folder = folder
+        self._disk = disk
+        self._log_id = log_id
+        self._segment_size = segment_size
+        self._on_damage = on_damage
+        self._reported: set[Position] = set()
+        # Each segment's size, oldest first. Replaced, never changed, so that readers need no lock.
+        self.segments: dict[str, int] = {}
+        # Everything before this is on disk.
+        self.end = START
+        self._count = 0
+        self._fd: int | None = None
+        self._failed = False
+
+    @property
+    def size(self) -> int:
+        return sum(self.segments.values())
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+    def recover(self) -> Iterator[Record]:
+        """Every intact record. Trims a torn tail, reports other damage, and leaves all of it synced."""
+        names = segments_in(self.folder)
+        for name in names:
+            with closing(SegmentReader(self.path(name))) as reader:
+                yield from self._recover_segment(name, reader, is_last=name == names[-1])
+        if names:
+            # A killed daemon may not have synced its newest segment's entry, or its last checkpoint's.
+            self._disk.make_folder(self.folder)
+            self._disk.sync_folder(self.folder)
+
+    def _recover_segment(self, name: str, reader: SegmentReader, is_last: bool) -> Iterator[Record]:
+        end = synced = 0
+        for item in reader.scan():
+            if isinstance(item, Record) and reader.payload(item) is not None:
+                synced = max(synced, item.synced)
+                if item.entry:
+                    yield item
+            elif self._is_torn(reader, item, is_last):
+                logger.info("trimmed a torn tail of %d bytes from %s", reader.size - end, self.path(name))
+                break
+            else:
+                self.report(reader, item)
+            end = item.end
+        if end < reader.size or synced < end - HEADER_SIZE:
+            self._settle(name, reader, synced, end)
+        self.segments = self.segments | {name: end}
+        self.end = Position(name, end)
+
+    @staticmethod
+    def _is_torn(reader: SegmentReader, damage: Record | Damage, is_last: bool) -> bool:
+        """Damage is tearing unless something says that it had been synced."""
+        offset = damage.position.offset
+        if not is_last:
+            return reader.size - offset <= HEADER_SIZE  # a segment is synced to its end, but for the last mark
+        return not any(isinstance(later, Record) and later.synced > offset for later in reader.scan(damage.end))
+
+    def _settle(self, name: str, reader: SegmentReader, synced: int, end: int) -> None:
+        """Make the records that follow the last mark durable, since they count as stored from now on."""
+        fd = self._disk.open(self.path(name))
+        try:
+            self._disk.truncate(fd, end)
+            # After a failed sync the kernel shows bytes that it will never write. Writing them again mends that.
+            self._disk.write(fd, synced, [reader.read(synced, end - synced)])
+            self._disk.sync(fd)
+        finally:
+            os.close(fd)
+
+    def report(self, reader: SegmentReader, damage: Record | Damage) -> None:
+        position = damage.position
+        if position not in self._reported:
+            self._on_damage(Damage(position, damage.end), reader.read(position.offset, damage.end - position.offset))
+            self._reported.add(position)
+
+    def append(self, records: Sequence[tuple[bytes, Payload]], opening: Callable[[], bytes]) -> list[Position]:
+        """Add records and sync them. If that raises, none of them counts, and the call may be repeated.
+
+        `opening` gives the entry with which a new segment starts.
+        """
+        self._repair()
+        if self._fd is not None and self.end.offset >= self._segment_size:
+            self.close()
+        is_new = self._fd is None
+        name, offset = (f"{self._log_id}-{self._count:08d}.seg", 0) if is_new else self.end
+        synced = offset
+        parts: list[object] = []
+        positions = []
+        for entry, payload in [(opening(), NO_PAYLOAD), *records] if is_new else records:
+            positions.append(Position(name, offset))
+            parts += (header(positions[-1], synced, entry, payload), entry, payload.data)
+            offset += HEADER_SIZE + len(entry) + len(payload.data)
+        if self._fd is None:
+            self._disk.make_folder(self.folder)
+            self._fd = self._disk.create(self.path(name))
+            self._count += 1
+            self._advance(Position(name, 0))
+        self._failed = True
+        self._disk.write(self._fd, synced, parts)
+        self._disk.sync(self._fd)
+        if not synced:
+            self._disk.sync_folder(self.folder)
+        # The mark is not synced. It lets recovery tell damage to these records from a torn tail.
+        self._disk.write(self._fd, offset, [header(Position(name, offset), offset, b"", NO_PAYLOAD)])
+        self._failed = False
+        self._advance(Position(name, offset + HEADER_SIZE))
+        return positions[is_new:]
+
+    def _advance(self, end: Position) -> None:
+        self.segments = self.segments | {end.segment: end.offset}
+        self.end = end
+
+    def _repair(self) -> None:
+        """After a failure, cut the segment back to what was synced and go on in a new one.
+
+        A sync that has failed once proves nothing when it passes later, so this file takes no more records.
+        """
+        if self._failed and self._fd is not None:
+            size = max(0, self.end.offset - HEADER_SIZE)
+            self._disk.truncate(self._fd, size)
+            self._disk.sync(self._fd)
+            self._failed = False
+            self._advance(Position(self.end.segment, size))
+            self.close()
+            if not size:
+                self.delete(self.end.segment)
+
+    def close(self) -> None:
+        """Close the newest segment. The next record starts another."""
+        if self._fd is not None:
+            fd, self._fd = self._fd, None
+            os.close(fd)
+
+    def delete(self, segment: str) -> None:
+        """The caller has written a checkpoint that makes the segment needless, should a crash bring it back."""
+        if segment == self.end.segment:
+            self._repair()
+            self.close()
+        self._disk.unlink(self.path(segment))
+        self.segments = {name: size for name, size in self.segments.items() if name != segment}
+
+    def read_checkpoint(self) -> bytes | None:
+        """None if there is none, or if it is damaged, which is reported."""
+        if not os.path.exists(self.path(_CHECKPOINT)):
+            return None
+        with closing(SegmentReader(self.path(_CHECKPOINT))) as reader:
+            item = next(reader.scan(), None)
+            if isinstance(item, Record):
+                return item.entry
+            self.report(reader, Damage(Position(_CHECKPOINT, 0), reader.size))
+            return None
+
+    def write_checkpoint(self, entry: bytes) -> None:
+        self._disk.replace(self.path(_CHECKPOINT), [header(Position(_CHECKPOINT, 0), 0, entry, NO_PAYLOAD), entry])
+
+    def remove(self) -> None:
+        """Delete all of the log, the checkpoint last."""
+        self.close()
+        if os.path.isdir(self.folder):
+            for name in sorted(os.listdir(self.folder), key=lambda name: (name == _CHECKPOINT, name)):
+                self._disk.unlink(self.path(name))
+            self._disk.rmdir(self.folder)
+        self.segments = {}
+
+    def read(self, start: Position, end: Position) -> Iterator[tuple[SegmentReader, Record]]:
+        """The records in between, from any thread. Damage is reported and passed over."""
+        for name, size in self.segments.items():
+            if start.segment <= name <= end.segment:
+                try:
+                    reader = SegmentReader(self.path(name), min(size, end.offset) if name == end.segment else size)
+                except FileNotFoundError:
+                    continue  # deleted since, so it held nothing that any reader still needs
+                with closing(reader):
+                    for item in reader.scan(start.offset if name == start.segment else 0):
+                        if isinstance(item, Damage):
+                            self.report(reader, item)
+                        elif item.entry:
+                            yield reader, item
