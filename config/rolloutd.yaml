@@ -63,7 +63,7 @@ limits:
   # Leaves of one table.
   max_columns: 1024
   # Streams of this daemon.
-  max_streams: 1024
+  max_streams: 10000
   # Tables of one stream.
   max_modules: 1024
   # Connections open at once.

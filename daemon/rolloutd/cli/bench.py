@@ -58,9 +58,9 @@ def command(
 
 
 def _round(workload: "Workload", producers: int, scale: float, new_obs: str, folder: str) -> dict[str, float]:
-    import rolloutd
     from rolloutd.cli import workloads
     from rolloutd.cli.child import child_daemon
+    from rolloutd.dataset.dataset import Dataset
 
     ours, theirs = (max(1, round(count * scale)) for count in (workload.batches, workload.baseline_batches))
     samples = producers * ours * workload.batch_rows
@@ -70,7 +70,7 @@ def _round(workload: "Workload", producers: int, scale: float, new_obs: str, fol
             write = functools.partial(workloads.through_daemon, address=daemon.address, stream="bench")
             seconds = _time(workload, producers, ours, write, "rolloutd.client.writer", daemon.publish)
             size, peak = daemon.status().streams[0].published_bytes, _peak_memory(daemon.pid)
-        if (found := len(rolloutd.Dataset(os.path.join(output, "bench")))) != samples:
+        if (found := len(Dataset(os.path.join(output, "bench")))) != samples:
             raise Error(f"{samples} samples were written, and the files hold {found}")
         write = functools.partial(workloads.through_pyarrow, folder=root)
         baseline = _time(workload, producers, theirs, write, "pyarrow.parquet", lambda: None)

@@ -59,7 +59,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_frame_size: int = 128 * MIB
     max_nesting: int = 16
     max_columns: int = 1024
-    max_streams: int = 1024
+    max_streams: int = 10_000
     max_modules: int = 1024
     max_connections: int = 4096
 

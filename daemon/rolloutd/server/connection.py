@@ -153,7 +153,7 @@ class Connection:
             body = await self._wire.read_claimed(size, claim)
             arrival = Arrival(self._producer, self._run, message, self._layouts[message.table], body)
             if size >= _PARALLEL_BYTES:
-                await in_thread(self._shared.workers, arrival.prepare)
+                await in_thread(self._shared.compressors, arrival.prepare)
         except BaseException:
             claim.release()
             raise

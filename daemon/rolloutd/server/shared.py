@@ -40,7 +40,8 @@ class Shared:
         self.cache = BodyCache(config.max_memory // 2)
         # Each kind of work has its own threads, or a hung store would hold up acknowledgements.
         self.syncs = anyio.CapacityLimiter(_SYNC_THREADS)
-        self.workers = anyio.CapacityLimiter(config.workers)
+        self.compressors = anyio.CapacityLimiter(max(1, config.workers // 2))
+        self.encoders = anyio.CapacityLimiter(config.workers)
         self.uploads = anyio.CapacityLimiter(_UPLOAD_THREADS)
         self.lookups = anyio.CapacityLimiter(_LOOKUP_THREADS)
         # Notified when rows have been published.

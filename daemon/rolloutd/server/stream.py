@@ -189,7 +189,7 @@ class Stream:
                 f"one sample takes {size} bytes, and limits.max_frame_size is {limits.max_frame_size}; "
                 "record less a sample, or raise the limit"
             )
-        await in_thread(self._shared.workers, partial(check_round_trip, layout))
+        await in_thread(self._shared.encoders, partial(check_round_trip, layout))
         return layout
 
     def _merge(self, table: str, known: Spaces, given: Spaces) -> Spaces:

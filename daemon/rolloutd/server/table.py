@@ -31,12 +31,15 @@ from rolloutd.server.payloads import Arrival
 from rolloutd.server.shared import Shared, in_thread
 from rolloutd.server.waiting import Signal, backoff
 from rolloutd.spool.log import START, Log
+from rolloutd.spool.records import Position
 
 logger = getLogger(__name__)
 
 _T = TypeVar("_T")
 
 _LONGEST_PAUSE = 15.0
+# Each turn costs a wait for the loop, and a long one keeps other tables from a thread.
+_TURN_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -125,20 +128,20 @@ class Table:
             while True:
                 await self._until_work(file)
                 stop = cut.stop if cut else self.acknowledged
-                bounds = Bounds(stop, self._route.log.end, file.log, file.rows_left, file.group_bytes)
-                group = await in_thread(self._shared.workers, partial(self._add_group, file, bounds))
+                turn = partial(self._add_groups, file, stop, self._route.log.end, self._unencoded_weight)
+                group = await in_thread(self._shared.encoders, turn)
                 self._shared.room.staged_bytes += file.size - counted
                 counted = file.size
                 self._advance(group)
                 if self._is_complete(file, group):
                     break
             finish = partial(file.finish, self._route.stream, self.name, self.spaces, self._last_file)
-            staged = await in_thread(self._shared.workers, finish) if file.rows else None
+            staged = await in_thread(self._shared.encoders, finish) if file.rows else None
         except BaseException:
             self._encoded = self._cut
             self._requested = self.acknowledged
             with anyio.CancelScope(shield=True):
-                await in_thread(self._shared.workers, file.discard)
+                await in_thread(self._shared.encoders, file.discard)
             raise
         finally:
             self._shared.room.staged_bytes -= counted
@@ -157,12 +160,18 @@ class Table:
     def _due_row(self) -> int | None:
         return min((row for row in (self._requested, self._aged) if row > self._cut.row), default=None)
 
-    def _add_group(self, file: OpenFile, bounds: Bounds) -> Group:
-        group = self._backlog.read(self._encoded, bounds)
-        if group.pieces:
-            file.add(group.pieces)
-            group.pieces.clear()
-        return group
+    def _add_groups(self, file: OpenFile, stop: int, end: Position, available: int) -> Group:
+        """One turn in a worker thread: a row group, and more while whole ones wait. Gives the sum of them."""
+        deadline = monotonic() + _TURN_SECONDS
+        cursor, weight = self._encoded, 0
+        while True:
+            group = self._backlog.read(cursor, Bounds(stop, end, file.log, file.rows_left, file.group_bytes))
+            if group.pieces:
+                file.add(group.pieces)
+            cursor, weight = group.cursor, weight + group.weight
+            is_over = file.is_full or group.ends_log or cursor.row >= stop or monotonic() > deadline
+            if is_over or available - weight < file.group_bytes:
+                return Group([], cursor, weight, group.ends_log)
 
     def _advance(self, group: Group) -> None:
         self._encoded = group.cursor
