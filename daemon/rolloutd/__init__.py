@@ -22,6 +22,7 @@ from rolloutd.errors import (
 )
 
 if TYPE_CHECKING:
+    from rolloutd.client.async_writer import AsyncWriter
     from rolloutd.client.episode import Episode
     from rolloutd.client.writer import Writer
     from rolloutd.columns.declared import Column
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from rolloutd.integrations.record import record
 
 _HOMES = {
+    "AsyncWriter": "client.async_writer",
     "Column": "columns.declared",
     "Dataset": "dataset.dataset",
     "Episode": "client.episode",
@@ -37,6 +39,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "AsyncWriter",
     "Column",
     "ColumnError",
     "ConfigError",

@@ -1,6 +1,7 @@
 """One episode's samples, numbered as they are written."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -12,8 +13,50 @@ if TYPE_CHECKING:
     from rolloutd.client.writer import Writer
 
 
+class Numbers:
+    """Adds `eps_id` and `t`. Each module, and each `agent_id` in it, counts its own steps."""
+
+    def __init__(self, episode_id: int) -> None:
+        self._id = episode_id
+        self._steps: dict[tuple[str | None, str | None], int] = {}
+
+    def sample(self, sample: Mapping[str, Any], module_id: str | None) -> AbstractContextManager[dict[str, Any]]:
+        agent = _checked(sample).get("agent_id")
+        return self._numbered(sample, module_id, None if agent is None else str(agent), None)
+
+    def batch(self, columns: Mapping[str, Any], module_id: str | None) -> AbstractContextManager[dict[str, Any]]:
+        agents = set(map(str, _checked(columns).get("agent_id", ())))
+        if len(agents) > 1:
+            raise ColumnError("column 'agent_id': expected one agent in a call, since its steps are numbered")
+        return self._numbered(columns, module_id, next(iter(agents), None), length_of(columns))
+
+    @contextmanager
+    def _numbered(
+        self, values: Mapping[str, Any], module_id: str | None, agent: str | None, rows: int | None
+    ) -> Iterator[dict[str, Any]]:
+        first = self._steps.get((module_id, agent), 0)
+        after = first + (1 if rows is None else rows)
+        # Counted first, so that Ctrl-C can leave a hole in `t`, which is true, and never a repeat.
+        self._steps[module_id, agent] = after
+        try:
+            if rows is None:
+                yield {**values, "eps_id": self._id, "t": first}
+            else:
+                yield {**values, "eps_id": np.full(rows, self._id), "t": np.arange(first, after)}
+        except Exception:
+            if self._steps[module_id, agent] == after:
+                self._steps[module_id, agent] = first
+            raise
+
+
+def _checked(values: Any) -> Mapping[str, Any]:
+    if not isinstance(values, Mapping) or "eps_id" in values or "t" in values:
+        raise ColumnError("an episode takes a dict of columns, and adds 'eps_id' and 't' to it by itself")
+    return values
+
+
 class Episode:
-    """Adds `eps_id` and `t` to each sample. Each module, and each `agent_id` in it, counts its own steps.
+    """Adds `eps_id` and `t` to each sample. A call that raises an error takes no number, so it can be repeated.
 
     Leaving the `with` block ends nothing in the data: whether an episode is finished is in its
     `terminateds` and `truncateds`.
@@ -22,7 +65,7 @@ class Episode:
     def __init__(self, writer: "Writer") -> None:
         self.id = writer.new_episode_id()
         self._writer = writer
-        self._steps: dict[tuple[str | None, str | None], int] = {}
+        self._numbers = Numbers(self.id)
 
     def __enter__(self) -> Self:
         return self
@@ -32,34 +75,13 @@ class Episode:
 
     def append(self, sample: Mapping[str, Any], module_id: str | None = None) -> None:
         """Add one step."""
-        agent = sample.get("agent_id") if isinstance(sample, Mapping) else None
-        self._add(self._writer.append, sample, module_id, agent, None)
+        with self._numbers.sample(sample, module_id) as numbered:
+            self._writer.append(numbered, module_id)
 
     def write(self, columns: Mapping[str, Any], module_id: str | None = None) -> None:
         """Add consecutive steps of one agent, as columns."""
-        rows = length_of(columns)
-        agents = set(map(str, columns.get("agent_id", ())))
-        if len(agents) > 1:
-            raise ColumnError("column 'agent_id': expected one agent in a call, since its steps are numbered")
-        self._add(self._writer.write, columns, module_id, next(iter(agents), None), rows)
-
-    def _add(
-        self, store: Callable[..., None], values: Any, module_id: str | None, agent: object, rows: int | None
-    ) -> None:
-        if not isinstance(values, Mapping) or "eps_id" in values or "t" in values:
-            raise ColumnError("an episode takes a dict of columns, and adds 'eps_id' and 't' to it by itself")
-        key = module_id, None if agent is None else str(agent)
-        first = self._steps.get(key, 0)
-        numbers: dict[str, Any] = {"eps_id": self.id, "t": first}
-        if rows is not None:
-            numbers = {"eps_id": np.full(rows, self.id), "t": np.arange(first, first + rows)}
-        # Counted first, so that Ctrl-C can leave a hole in `t`, which is true, and never a repeat.
-        self._steps[key] = first + (1 if rows is None else rows)
-        try:
-            store({**values, **numbers}, module_id)
-        except Exception:
-            self._steps[key] = first
-            raise
+        with self._numbers.batch(columns, module_id) as numbered:
+            self._writer.write(numbered, module_id)
 
     def label(self, **labels: Any) -> None:
         self._writer.label(self.id, **labels)

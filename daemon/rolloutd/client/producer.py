@@ -132,12 +132,16 @@ class Producer:
                 raise declaration.error
             return outbox.encoders.get(table)
 
+    def is_clear(self) -> bool:
+        """Whether a call can be queued with no more ado."""
+        outbox = self.outbox
+        return outbox.offline_since is None and not (outbox.late_errors or outbox.is_closing) and outbox.has_room()
+
     def put(self, table: str, pieces: list[Piece], size: int) -> None:
         """Queue all of `pieces`, or raise or drop, and queue none."""
         outbox = self.outbox
         with outbox.lock:
-            is_clear = outbox.offline_since is None and not (outbox.late_errors or outbox.is_closing)
-            if (is_clear and outbox.has_room()) or self.make_room(table):
+            if self.is_clear() or self.make_room(table):
                 outbox.put(table, pieces, size)
                 return
             outbox.dropped += sum(piece.rows for piece in pieces)

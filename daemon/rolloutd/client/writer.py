@@ -150,7 +150,7 @@ class Writer:
         `lanes` gives each row an integer, such as its environment's index. Rows that are sent together
         are then stored lane by lane, each lane in order, which lets neighbouring frames compress.
         """
-        table = _table(module_id)
+        table, columns = _table(module_id), _as_dict(columns)
         encoder = self._producer.outbox.encoders.get(table) or self._agree(table, columns)
         if encoder is None:
             return
@@ -170,7 +170,7 @@ class Writer:
         """Queue one sample: a dict with one value a column. For `lane`, see `write`."""
         table = names.MAIN if module_id is None else names.check_module(module_id)
         producer = self._producer
-        encoder = producer.outbox.encoders.get(table) or self._agree(table, _as_batch(sample))
+        encoder = producer.outbox.encoders.get(table) or self._agree(table, as_batch(sample))
         assert encoder is not None
         if lane is not None and not (isinstance(lane, int | np.integer) and 0 <= lane < 1 << 63):
             raise UsageError(f"a lane is an integer that is not negative; got {names.shorten(lane)}")
@@ -229,6 +229,17 @@ class Writer:
         """Flush and disconnect. If that times out, the samples are kept, and `close` may be called again."""
         self._producer.close(self._timeout(timeout))
 
+    def _is_ready(self, module_id: str | None) -> bool:
+        """Whether a write would be queued without any wait."""
+        return _table(module_id) in self._producer.outbox.encoders and self._producer.is_clear()
+
+    def _get_ready(self, module_id: str | None, columns: Mapping[str, Any] | None) -> None:
+        """All the waiting that a write of `columns`, or with None a label, would do. It queues nothing."""
+        table = names.LABELS if columns is None else _table(module_id)
+        if columns is not None and table not in self._producer.outbox.encoders:
+            self._agree(table, _as_dict(columns))
+        self._producer.make_room(table)
+
     def _timeout(self, timeout: float | None) -> float:
         if timeout is None:
             return self._producer.terms.timeout
@@ -245,7 +256,6 @@ class Writer:
     def _agree(self, table: str, columns: Mapping[str, Any]) -> TableEncoder | None:
         """Settle the table's layout at its first batch. None where the batch is empty, and so settles nothing."""
         producer = self._producer
-        columns = _as_dict(columns)
         source = table if table in self._spaces else names.MAIN
         spaces = self._spaces[source]
         hints = {name: spaces[role] for role in spaces for name in _ROLES[role] if name in columns}
@@ -276,7 +286,7 @@ def _as_dict(columns: Any) -> Mapping[str, Any]:
     return columns
 
 
-def _as_batch(sample: Any) -> dict[str, Any]:
+def as_batch(sample: Any) -> dict[str, Any]:
     return {name: [value] for name, value in _as_dict(sample).items()}
 
 

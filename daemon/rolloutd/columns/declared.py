@@ -20,7 +20,7 @@ _NOT_NUMBERS: dict[Any, Node] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # NumPy takes float64 for equal to None
 class Column:
     """A column's type. What is left out is taken from the first batch.
 
@@ -53,6 +53,9 @@ class Column:
             if dtype.name not in ARROW_DTYPES | CELL_DTYPES:
                 raise UsageError(f'{shorten(self.dtype)} is not a numeric dtype, str, bytes or "json"')
             object.__setattr__(self, "dtype", np.dtype(dtype.name))
+
+    def tells_nothing(self) -> bool:
+        return self.dtype is None and self.shape is None and self.cell is None and not self.ragged
 
     def plain_node(self) -> Node | None:
         """The node for text, bytes or JSON; None for numbers."""

@@ -95,7 +95,8 @@ class Encoder:
 
     def refuse(self, came: object) -> ColumnError:
         hint = "; declare it optional with columns= on a new stream" if str(came) == "None" else ""
-        return ColumnError(f"column {self.path!r}: expected {describe(self.node)}, got {came}{hint}")
+        where = f"column {self.path!r}" if self.path else "the sample"
+        return ColumnError(f"{where}: expected {describe(self.node)}, got {came}{hint}")
 
 
 class _ArrayEncoder(Encoder):

@@ -77,7 +77,7 @@ def _node(values: Any, hint: Any, path: str, depth: int) -> Node:
 def _optional(values: Any, hint: Any, path: str, depth: int) -> Node:
     if isinstance(values, list):
         values = [value for value in values if value is not None]
-        if not values and hint in (None, Column()):
+        if not values and (hint is None or (isinstance(hint, Column) and hint.tells_nothing())):
             return Json()  # None says nothing of what will follow, and JSON holds anything
     return Optional(_node(values, hint, path, depth + 1))
 
@@ -87,7 +87,7 @@ def _declared(values: Any, hint: Column, path: str, depth: int) -> Node:
         return _ragged(values, replace(hint, ragged=False), path, depth)
     if plain := hint.plain_node():
         return plain
-    if hint == Column():
+    if hint.tells_nothing():
         return _observed(values, path, depth)
     dtype, shape = hint.dtype, hint.shape
     if dtype is None or shape is None:
@@ -221,7 +221,10 @@ def _one_of(values: Any, choices: Any, path: str, depth: int) -> Struct:
 def _from_space(values: Any, space: Any, path: str, depth: int) -> Node:
     from rolloutd.columns.spaces import kind_of
 
-    match kind_of(space):
+    kind = kind_of(space)
+    if isinstance(values, tuple) and kind not in ("tuple", "custom"):
+        values = list(values)  # how gymnasium stacks what is no array
+    match kind:
         case "box" | "discrete" | "multi_discrete" | "multi_binary" | "simplex":
             return _space_array(values, space)
         case "text":

@@ -57,7 +57,7 @@ def _from_python(value: Any) -> NDArray[Any]:
     except ValueError:
         raise Mismatch("values of unequal length") from None
     # NumPy settles on float64 for integers beside floats, and for signed beside unsigned ones.
-    if result.dtype.kind in "fc" and result.size and (np.abs(result) >= EXACT_IN_FLOAT).any():
+    if result.dtype.kind in "fc" and result.itemsize >= 8 and (np.abs(result) >= EXACT_IN_FLOAT).any():
         given = list(_scalars(value))
         if all(isinstance(number, int) and 0 <= number < 1 << 64 for number in given):
             return np.array(given, np.uint64).reshape(result.shape)

@@ -1,0 +1,143 @@
+"""`AsyncWriter`: the writer for asyncio and Trio."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Self
+
+import anyio
+import anyio.to_thread
+
+from rolloutd.client.episode import Numbers
+from rolloutd.client.writer import Writer, as_batch
+
+
+class AsyncWriter:
+    """`Writer`, with the same arguments, whose calls are awaited and never block the event loop.
+
+    Tasks may share one. Their calls are queued in the order in which they were made. A call that is cancelled
+    while it waits for the daemon has queued nothing.
+    """
+
+    def __init__(self, stream: str, *arguments: Any, **options: Any) -> None:
+        self._adopt(Writer(stream, *arguments, **options))
+
+    def _adopt(self, writer: Writer) -> None:
+        self._writer = writer
+        self.stream = writer.stream
+        self.set_spaces = writer.set_spaces
+        self.new_episode_id = writer.new_episode_id
+        self._turn = anyio.Lock()
+        # Our own, so that a stalled daemon takes no thread from the rest of the program.
+        self._threads = anyio.CapacityLimiter(math.inf)
+
+    def __getstate__(self) -> Writer:
+        return self._writer
+
+    def __setstate__(self, writer: Writer) -> None:
+        self._adopt(writer)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        # What a cancelled task has written is still flushed, within the timeout.
+        with anyio.CancelScope(shield=True):
+            await self.close()
+
+    @property
+    def run_id(self) -> int:
+        return self._writer.run_id
+
+    @property
+    def unacknowledged(self) -> int:
+        return self._writer.unacknowledged
+
+    @property
+    def dropped(self) -> int:
+        return self._writer.dropped
+
+    async def _wait(self, wait: Callable[[], None]) -> None:
+        await anyio.to_thread.run_sync(wait, limiter=self._threads, abandon_on_cancel=True)
+
+    async def _copy(self, queue: Callable[[], None]) -> None:
+        """A batch can be large. Its thread is not abandoned, since the caller may reuse its arrays afterwards."""
+        await anyio.to_thread.run_sync(queue, limiter=self._threads)
+
+    async def write(self, columns: Mapping[str, Any], module_id: str | None = None, *, lanes: Any = None) -> None:
+        async with self._turn:
+            if not self._writer._is_ready(module_id):
+                await self._wait(partial(self._writer._get_ready, module_id, columns))
+            await self._copy(partial(self._writer.write, columns, module_id, lanes=lanes))
+
+    async def write_rollout(
+        self, columns: Mapping[str, Any], module_id: str | None = None, *, keep: Any = None
+    ) -> None:
+        async with self._turn:
+            await self._wait(partial(self._writer._get_ready, module_id, None))
+            await self._copy(partial(self._writer.write_rollout, columns, module_id, keep=keep))
+
+    async def append(self, sample: Mapping[str, Any], module_id: str | None = None, *, lane: int | None = None) -> None:
+        async with self._turn:
+            if self._writer._is_ready(module_id):
+                self._writer.append(sample, module_id, lane=lane)
+                return
+            await self._wait(partial(self._writer._get_ready, module_id, as_batch(sample)))
+            await self._copy(partial(self._writer.append, sample, module_id, lane=lane))
+
+    async def label(self, episode_id: int, /, **labels: Any) -> None:
+        async with self._turn:
+            await self._wait(partial(self._writer._get_ready, None, None))
+            await self._copy(partial(self._writer.label, episode_id, **labels))
+
+    def episode(self) -> "AsyncEpisode":
+        return AsyncEpisode(self)
+
+    async def flush(self, timeout: float | None = None) -> None:
+        await self._after_earlier_calls(partial(self._writer.flush, timeout))
+
+    async def publish(self, timeout: float | None = None) -> None:
+        await self._after_earlier_calls(partial(self._writer.publish, timeout))
+
+    async def close(self, timeout: float | None = None) -> None:
+        await self._after_earlier_calls(partial(self._writer.close, timeout))
+
+    async def _after_earlier_calls(self, wait: Callable[[], None]) -> None:
+        await self._turn.acquire()
+        self._turn.release()
+        await self._wait(wait)
+
+
+class AsyncEpisode:
+    """`Episode` for an `AsyncWriter`. It serves in `with` and in `async with`."""
+
+    def __init__(self, writer: AsyncWriter) -> None:
+        self.id = writer.new_episode_id()
+        self._writer = writer
+        self._numbers = Numbers(self.id)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        return None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        return None
+
+    async def append(self, sample: Mapping[str, Any], module_id: str | None = None) -> None:
+        with self._numbers.sample(sample, module_id) as numbered:
+            await self._writer.append(numbered, module_id)
+
+    async def write(self, columns: Mapping[str, Any], module_id: str | None = None) -> None:
+        with self._numbers.batch(columns, module_id) as numbered:
+            await self._writer.write(numbered, module_id)
+
+    async def label(self, **labels: Any) -> None:
+        await self._writer.label(self.id, **labels)
+
+    async def discard(self) -> None:
+        await self.label(discard=True)

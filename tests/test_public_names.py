@@ -1,0 +1,36 @@
+import inspect
+import subprocess
+import sys
+
+import rolloutd
+from rolloutd import errors
+
+
+def test_the_public_names():
+    assert sorted(rolloutd.__all__) == [
+        "AsyncWriter",
+        *("Column", "ColumnError", "ConfigError", "Dataset", "DatasetError", "Episode", "Error", "InDoubtError"),
+        *("LimitError", "ProtocolError", "RecordingWarning", "RefusedError", "UnavailableError", "UsageError"),
+        *("VersionError", "Writer", "record"),
+    ]
+    assert all(getattr(rolloutd, name).__name__ == name for name in rolloutd.__all__)
+
+
+def test_every_error_derives_from_ours():
+    classes = [kind for _, kind in inspect.getmembers(errors, inspect.isclass) if not issubclass(kind, Warning)]
+    assert classes
+    assert all(issubclass(kind, rolloutd.Error) for kind in classes)
+
+
+def test_a_plain_writer_loads_nothing_heavy(daemon, stream):
+    script = f"""
+import sys, rolloutd
+with rolloutd.Writer({stream!r}, {daemon.address!r}) as writer:
+    writer.append({{"x": 1.5, "infos": {{"a": 1}}}})
+print(*sys.modules)
+"""
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    heavy = {"pyarrow", "pandas", "ray", "torch", "jax", "gymnasium", "fsspec", "anyio", "prometheus_client"}
+    assert not heavy & {name.partition(".")[0] for name in loaded}
+    assert not [name for name in loaded if name.startswith(("rolloutd.server", "rolloutd.spool", "rolloutd.output"))]
+    assert len(daemon.dataset(stream)) == 1
