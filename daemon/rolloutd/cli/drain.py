@@ -9,6 +9,7 @@ import click
 
 from rolloutd.cli import options
 from rolloutd.cli.logs import log_to_stderr
+from rolloutd.cli.words import counted
 from rolloutd.config import Config
 from rolloutd.errors import InUseError
 
@@ -23,9 +24,10 @@ def command(config: Config) -> None:
     """
     log_to_stderr(logging.INFO)
     published, left = anyio.run(_drain, config)
-    click.echo(
-        f"Published {published:,} samples." if published or left else f"Nothing to publish in {config.spool.path}."
-    )
+    if published or left:
+        click.echo(f"Published {counted(published, 'sample')}.")
+    else:
+        click.echo(f"Nothing to publish in {config.spool.path}.")
     if left:
         click.echo("Some samples stay in the spool; the lines above say why.", err=True)
         sys.exit(os.EX_TEMPFAIL)

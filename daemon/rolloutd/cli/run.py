@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from rolloutd import addresses
 from rolloutd.cli import options
 from rolloutd.cli.logs import log_to_stderr
+from rolloutd.cli.words import counted
 from rolloutd.config import Config
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 _STOPPING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 # Schedulers send the last two to ask for a checkpoint.
 _FORWARDED = {*_STOPPING, signal.SIGUSR1, signal.SIGUSR2}
-# The `si_code` of a signal from the terminal, which the command gets by itself, being in our process group.
+# The `si_code` of a signal from the terminal, which the command gets by itself while it is in our process group.
 _SI_KERNEL = 0x80
 _CANNOT_EXECUTE, _NOT_FOUND = 126, 127
 
@@ -49,6 +50,8 @@ def command(config: Config, argv: tuple[str, ...]) -> None:
         click.echo(f"Error: cannot run {argv[0]!r}: {'it is not executable' if exists else 'not found'}", err=True)
         sys.exit(_CANNOT_EXECUTE if exists else _NOT_FOUND)
     log_to_stderr(logging.WARNING, "rolloutd:")
+    # Where our parent ignores it, the kernel would discard the command's status.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # Before NumPy starts its threads, which inherit the mask, so that every signal waits for `_Command`.
     signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
     sys.exit(anyio.run(_run, config, _Command(argv)))
@@ -60,10 +63,22 @@ class _Command:
     def __init__(self, argv: tuple[str, ...]) -> None:
         self.status = _CANNOT_EXECUTE
         self._argv = argv
-        # Gets an item when the command ends, and one for each request to stop after that.
-        self.events: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    async def next_event(self) -> None:
+        """The first is the command's end, and each later one a request to stop."""
+        try:
+            await anyio.to_thread.run_sync(self._events.get, abandon_on_cancel=True)
+        except anyio.get_cancelled_exc_class():
+            self._events.put(None)  # frees the abandoned thread, which Python would wait for at exit
+            raise
 
     def start(self, address: str) -> None:
+        # A Ctrl-C while the daemon was starting had no command to reach.
+        if early := [s for s in signal.sigpending() & _STOPPING if signal.getsignal(s) != signal.SIG_IGN]:
+            self.status = 128 + min(early)
+            self._events.put(None)
+            return
         environment = os.environ | {addresses.ENVIRONMENT_VARIABLE: address}
         try:
             pid = os.posix_spawnp(
@@ -75,7 +90,7 @@ class _Command:
             )
         except OSError as error:
             logger.error("cannot run %r: %s", self._argv[0], error.strerror)
-            self.events.put(None)
+            self._events.put(None)
         else:
             threading.Thread(target=self._watch, args=[pid], daemon=True).start()
 
@@ -83,7 +98,8 @@ class _Command:
         while (ended := os.waitpid(pid, os.WNOHANG))[0] != pid:
             received = signal.sigwaitinfo({*_FORWARDED, signal.SIGCHLD})
             is_keyboard = received.si_code == _SI_KERNEL and received.si_signo != signal.SIGHUP
-            if received.si_signo != signal.SIGCHLD and not is_keyboard:
+            has_it_too = is_keyboard and os.getpgid(pid) == os.getpgrp()
+            if received.si_signo != signal.SIGCHLD and not has_it_too:
                 os.kill(pid, received.si_signo)
         code = os.waitstatus_to_exitcode(ended[1])
         self.status = code if code >= 0 else 128 - code
@@ -91,7 +107,7 @@ class _Command:
         while signal.sigtimedwait(_STOPPING, 0):
             continue
         while True:
-            self.events.put(None)
+            self._events.put(None)
             signal.sigwaitinfo({signal.SIGINT, signal.SIGQUIT})
 
 
@@ -107,9 +123,9 @@ async def _run(config: Config, child: _Command) -> int:
         daemon.allow_more_files()  # only now, since the command would inherit it
 
     async def watch(shutdown: daemon.Shutdown) -> None:
-        await anyio.to_thread.run_sync(child.events.get, abandon_on_cancel=True)
+        await child.next_event()
         ended.set()
-        await anyio.to_thread.run_sync(child.events.get, abandon_on_cancel=True)
+        await child.next_event()
         shutdown.drain.cancel()
         impatient.cancel()
 
@@ -118,17 +134,22 @@ async def _run(config: Config, child: _Command) -> int:
             tasks.start_soon(watch, shutdown)
             with impatient:
                 if recovered := (await private.drain_abandoned(config))[0]:
-                    click.echo(f"rolloutd: published {recovered:,} samples that a killed run had left", err=True)
+                    click.echo(
+                        f"rolloutd: published {counted(recovered, 'sample')} that a killed run had left", err=True
+                    )
             await ended.wait()
             shutdown.advance()
 
+    daemon.check_outputs(config)  # before there is a spool to leave behind
     with private.new_spool(config) as own_config, _socket_folder() as folder:
         listen = replace(config.listen, socket=os.path.join(folder, "rolloutd.sock"), socket_mode=0o600)
-        left = await daemon.serve(replace(own_config, listen=listen), ready, own, destroy=True)
+        left = await daemon.serve(replace(own_config, listen=listen), ready, own)
+        if not left:
+            private.delete_spool(own_config)
     for stream in reports[0]().streams:
         if stream.published_samples:
-            files = f"{stream.published_files:,} file{'s' * (stream.published_files != 1)}"
-            click.echo(f"rolloutd: {stream.published_samples:,} samples in {files} at {stream.output}", err=True)
+            samples, files = counted(stream.published_samples, "sample"), counted(stream.published_files, "file")
+            click.echo(f"rolloutd: {samples} in {files} at {stream.output}", err=True)
     return child.status or (os.EX_TEMPFAIL if left else 0)
 
 

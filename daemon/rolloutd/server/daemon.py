@@ -40,22 +40,18 @@ async def serve(
     on_ready: Callable[[Callable[[], Report]], None],
     owner: Callable[[Shutdown], Coroutine[Any, Any, None]],
     disk: Disk | None = None,
-    destroy: bool = False,
 ) -> int:
     """Serve until `owner`, a task beside the daemon's, says to stop. Returns the rows left unpublished.
 
-    `on_ready` gets the function that reports the daemon's status. With `destroy`, the spool is deleted if
-    nothing is left in it.
+    `on_ready` gets the function that reports the daemon's status.
     """
+    check_outputs(config)
     disk = disk or Disk()
     started, release = monotonic(), version("rolloutd")
     with contextlib.ExitStack() as stack:
         # Listening before recovery lets writers wait in the backlog, however long that takes.
         sock = stack.enter_context(bind(config.listen.socket, config.listen.socket_mode))
         spool = stack.enter_context(contextlib.closing(Spool(config.spool.path, config.spool.max_size, disk)))
-        for name in config.streams:
-            check_output(config.output_for(name))
-        check_output(config.output)
         async with open_streams(config, spool, disk) as streams:
             metrics_url = stack.enter_context(streams.shared.metrics.serve(config.metrics.listen))
 
@@ -80,9 +76,13 @@ async def serve(
                 with shutdown.drain:
                     await streams.drain()
                 tasks.cancel_scope.cancel()
-        if destroy and not streams.unpublished():
-            spool.destroy()
     return streams.unpublished()
+
+
+def check_outputs(config: Config) -> None:
+    for name in config.streams:
+        check_output(config.output_for(name))
+    check_output(config.output)
 
 
 def allow_more_files() -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from logging import getLogger
 from typing import Any
 
+import anyio.to_thread
 import msgspec
 from msgspec.structs import replace
 
@@ -16,6 +17,7 @@ from rolloutd.config import Config, Output
 from rolloutd.disk import Disk
 from rolloutd.errors import Error, InUseError, SpoolError
 from rolloutd.server.streams import drain_spool
+from rolloutd.spool.folder import Spool
 
 logger = getLogger(__name__)
 
@@ -50,6 +52,17 @@ def new_spool(config: Config) -> Iterator[Config]:
         yield replace(config, spool=replace(config.spool, path=path))
 
 
+def delete_spool(config: Config) -> None:
+    """Delete a private spool that the caller holds and that has nothing left to publish."""
+    path = config.spool.path
+    try:
+        # Under the lock of all spools, or a daemon that looks for abandoned ones would make a lock file in this one.
+        with contextlib.closing(Spool(path, config.spool.max_size, Disk())) as spool, _locked(os.path.dirname(path)):
+            spool.destroy()
+    except (OSError, SpoolError) as error:
+        logger.warning("cannot delete the finished spool %s: %s", path, error)
+
+
 @contextlib.contextmanager
 def _locked(folder: str, flags: int = fcntl.LOCK_EX) -> Iterator[None]:
     fd = os.open(os.path.join(folder, ".owner"), os.O_RDWR | os.O_CREAT, 0o666)
@@ -68,22 +81,32 @@ async def drain_abandoned(config: Config) -> tuple[int, int]:
         path = os.path.join(runs, name)
         with contextlib.ExitStack() as stack:
             try:
-                with _locked(runs):
-                    stack.enter_context(_locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB))
-            except (BlockingIOError, FileNotFoundError, NotADirectoryError, PermissionError):
-                continue  # it is in use, has just been finished, or is another user's
-            if name.startswith("."):
-                shutil.rmtree(path)  # its daemon was killed while deleting it
-                continue
-            try:
-                done, rest = await drain_spool(_settings_of(path, config), destroy=True)
+                if not await anyio.to_thread.run_sync(_claim, path, stack):
+                    continue
+                settings = _settings_of(path, config)
+                done, rest = await drain_spool(settings)
+                if not rest:
+                    await anyio.to_thread.run_sync(delete_spool, settings)
             except InUseError:
                 continue
-            except Error as error:
-                logger.error("%s", error)
+            except (Error, OSError) as error:
+                logger.error("cannot publish the spool %s: %s", path, error)
                 done, rest = 0, 1
             published, left = published + done, left + rest
     return published, left
+
+
+def _claim(path: str, stack: contextlib.ExitStack) -> bool:
+    """Whether `path` is an abandoned spool, which is then ours until `stack` closes."""
+    try:
+        with _locked(os.path.dirname(path)):
+            stack.enter_context(_locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB))
+            if os.path.basename(path).startswith("."):
+                shutil.rmtree(path)  # its daemon was killed while deleting it
+                return False
+    except (BlockingIOError, FileNotFoundError, NotADirectoryError, PermissionError):
+        return False  # it is in use, has just been finished, or is another user's
+    return True
 
 
 def _names_in(folder: str) -> list[str]:
