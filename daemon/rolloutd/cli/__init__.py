@@ -1,6 +1,7 @@
 """The `rolloutd` command. Each verb has a file, which loads only when the verb is used."""
 
 import os
+import signal
 import sys
 from importlib import import_module
 
@@ -20,6 +21,14 @@ class _Verbs(click.Group):
             return None
         command: click.Command = import_module(f"rolloutd.cli.{cmd_name.replace('-', '_')}").command
         return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            # Click would exit with 1, which a script cannot tell from a failure.
+            click.echo("\nInterrupted.", err=True)
+            sys.exit(128 + signal.SIGINT)
 
 
 @click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

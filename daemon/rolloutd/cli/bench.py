@@ -2,24 +2,25 @@
 
 import functools
 import json
-import multiprocessing
 import os
 import statistics
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from rolloutd.errors import Error
 
 if TYPE_CHECKING:
+    from multiprocessing.synchronize import Semaphore
+
     from rolloutd.cli.workloads import Workload
 
 _KINDS = ("vector", "image")
+_FOLDER = click.Path(exists=True, file_okay=False, writable=True)
 
 
 @click.command("bench")
@@ -28,7 +29,7 @@ _KINDS = ("vector", "image")
 @click.option("--rounds", default=3, show_default=True, type=click.IntRange(1), help="Rounds to take medians of.")
 @click.option("--scale", default=1.0, show_default=True, type=click.FloatRange(0, min_open=True), help="More data.")
 @click.option("--new-obs", default="full", show_default=True, type=click.Choice(["full", "sparse"]))
-@click.option("--folder", default=".", type=click.Path(exists=True, file_okay=False), help="On the disk to test.")
+@click.option("--folder", default=".", type=_FOLDER, help="On the disk to test.  [default: .]")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 def command(
     data: tuple[str, ...], producers: int, rounds: int, scale: float, new_obs: str, folder: str, as_json: bool
@@ -38,8 +39,10 @@ def command(
     The daemon is timed until its last file is published. pyarrow writes the same arrays from as many
     processes, as tensor columns with default settings, and syncs nothing. All files are deleted afterwards.
     """
+    from rolloutd.cli.child import unwind_on_signals
     from rolloutd.cli.workloads import WORKLOADS
 
+    unwind_on_signals()
     results = []
     for workload in (WORKLOADS[kind] for kind in data or _KINDS):
         measured = [_round(workload, producers, scale, new_obs, folder) for _ in range(rounds)]
@@ -92,39 +95,43 @@ def _time(
     end: Callable[[], None],
 ) -> float:
     """Seconds from when all producers have their data and their imports until all have written and `end` is done."""
-    context = multiprocessing.get_context("spawn")
-    barrier = context.Barrier(producers + 1)
-    processes = [
-        context.Process(target=_produce, args=(workload, seed, batches, write, module, barrier), daemon=True)
-        for seed in range(producers)
+    from rolloutd.cli.workers import CONTEXT, start_workers
+
+    arrived, go = CONTEXT.Semaphore(0), CONTEXT.Semaphore(0)
+    jobs = [
+        functools.partial(_produce, workload, seed, batches, write, module, arrived, go) for seed in range(producers)
     ]
-    for process in processes:
-        process.start()
-    try:
-        barrier.wait()
+    with start_workers(jobs) as workers:
+
+        def wait_for_all() -> None:
+            for _ in jobs:
+                while not arrived.acquire(timeout=0.1):
+                    workers.wait(0)
+
+        wait_for_all()
         began = time.perf_counter()
-        barrier.wait()
-    except threading.BrokenBarrierError:
-        raise Error("a producer failed; its error is above") from None
-    end()
-    seconds = time.perf_counter() - began
-    for process in processes:
-        process.join()
-    return seconds
+        for _ in jobs:
+            go.release()
+        wait_for_all()
+        end()
+        return time.perf_counter() - began
 
 
 def _produce(
-    workload: "Workload", seed: int, count: int, write: Callable[..., None], module: str, barrier: Any
+    workload: "Workload",
+    seed: int,
+    count: int,
+    write: Callable[..., None],
+    module: str,
+    arrived: "Semaphore",
+    go: "Semaphore",
 ) -> None:
-    try:
-        import_module(module)
-        batches = workload.make(seed, count)
-        barrier.wait()
-        write(batches)
-    except BaseException:
-        barrier.abort()
-        raise
-    barrier.wait()
+    import_module(module)
+    batches = workload.make(seed, count)
+    arrived.release()
+    go.acquire()
+    write(batches)
+    arrived.release()
 
 
 def _peak_memory(pid: int) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,13 @@ class ChildDaemon:
 
     def publish(self) -> None:
         control.ask([self.address], Publish(), Done, _PATIENCE)
+
+
+def unwind_on_signals() -> None:
+    """Have `kill` and a closed terminal run our cleanups, as Ctrl-C does. Otherwise the daemon would outlive us."""
+    for signum in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(signum) != signal.SIG_IGN:
+            signal.signal(signum, lambda received, frame: sys.exit(128 + received))
 
 
 @contextlib.contextmanager

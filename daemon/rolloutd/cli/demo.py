@@ -1,15 +1,19 @@
 """`rolloutd demo`."""
 
-import multiprocessing
-import multiprocessing.connection
+import functools
 import os
-import signal
 import time
+from typing import TYPE_CHECKING
 
 import click
 
+from rolloutd.cli.words import counted
 from rolloutd.config import format_size
-from rolloutd.errors import Error
+from rolloutd.errors import ColumnError
+
+if TYPE_CHECKING:
+    from rolloutd.cli.child import ChildDaemon
+    from rolloutd.cli.workers import Workers
 
 _STREAM = "demo/cartpole"
 _PROCESSES = 2
@@ -20,41 +24,46 @@ _PROCESSES = 2
 @click.option("--steps", default=60_000, show_default=True, type=click.IntRange(1), help="Steps for each process.")
 def command(output: str, steps: int) -> None:
     """Record CartPole from two processes through a real daemon."""
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress
+    from rolloutd.cli.child import child_daemon, unwind_on_signals
+    from rolloutd.cli.workers import start_workers
 
-    from rolloutd.cli.child import child_daemon
-
+    unwind_on_signals()
+    folder = os.path.join(output, _STREAM)
     flags = ("--output", output, "--max-num-samples-per-file", "50000", "--metrics", "127.0.0.1:0")
     with child_daemon(None, *flags) as daemon:
         click.echo(f"A daemon is listening on {daemon.address}, with metrics at {daemon.status().metrics}.")
         click.echo(f"{_PROCESSES} processes play CartPole, each with rolloutd.record(env, {_STREAM!r}).\n")
-        context = multiprocessing.get_context("spawn")
-        players = [
-            context.Process(target=_play, args=(daemon.address, seed, steps), daemon=True) for seed in range(_PROCESSES)
-        ]
         began = time.monotonic()
-        for player in players:
-            player.start()
-        with Progress("{task.description}", BarColumn(), MofNCompleteColumn()) as progress:
-            bars = [progress.add_task(name, total=_PROCESSES * steps) for name in ("acknowledged", "published")]
-            while True:
-                running = [player.sentinel for player in players if player.is_alive()]
-                if not running:
-                    daemon.publish()
-                streams = daemon.status().streams
-                progress.update(bars[0], completed=sum(stream.samples for stream in streams))
-                progress.update(bars[1], completed=sum(stream.published_samples for stream in streams))
-                if not running:
-                    break
-                multiprocessing.connection.wait(running, timeout=0.1)
-        if any(player.exitcode for player in players):
-            raise Error("a rollout process failed; its error is above")
-    (stream,) = streams
+        jobs = [functools.partial(_play, daemon.address, seed, steps) for seed in range(_PROCESSES)]
+        try:
+            with start_workers(jobs) as players:
+                _watch(daemon, players, _PROCESSES * steps)
+        except ColumnError as error:
+            raise ColumnError(
+                f"{folder} holds other data than the demo's; move it away, or give another --output.\n"
+                f"In detail: {error}"
+            ) from error
+        (stream,) = daemon.status().streams
     click.echo(
         f"\nWrote {stream.published_samples:,} samples in {time.monotonic() - began:.1f} s: "
-        f"{stream.published_files} files, {format_size(stream.published_bytes)}."
+        f"{counted(stream.published_files, 'file')}, {format_size(stream.published_bytes)}."
     )
-    _show(os.path.join(output, _STREAM))
+    _show(folder)
+
+
+def _watch(daemon: "ChildDaemon", players: "Workers", total: int) -> None:
+    """Show the daemon's counts until the players have ended and all is published."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress
+
+    with Progress("{task.description}", BarColumn(), MofNCompleteColumn()) as progress:
+        acknowledged, published = (progress.add_task(name, total=total) for name in ("acknowledged", "published"))
+        is_over = False
+        while not is_over:
+            if is_over := players.wait(0.1):
+                daemon.publish()
+            streams = daemon.status().streams
+            progress.update(acknowledged, completed=sum(stream.samples for stream in streams))
+            progress.update(published, completed=sum(stream.published_samples for stream in streams))
 
 
 def _play(address: str, seed: int, steps: int) -> None:
@@ -62,7 +71,6 @@ def _play(address: str, seed: int, steps: int) -> None:
 
     import rolloutd
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the demo, which then ends us
     env = rolloutd.record(gymnasium.make("CartPole-v1"), _STREAM, address=address, metadata={"seed": seed}, linger=0.1)
     obs, _ = env.reset(seed=seed)
     env.action_space.seed(seed)

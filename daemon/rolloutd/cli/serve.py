@@ -31,8 +31,10 @@ def command(config: Config) -> None:
 
 
 async def _serve(config: Config) -> None:
+    # Under `nohup`, the end of the terminal is no reason to stop.
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     # From here on, so that a signal during the imports or the recovery is not lost.
-    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, *hangup) as signals:
         from rolloutd.server import daemon
 
         def ready(status: "Callable[[], Report]") -> None:
