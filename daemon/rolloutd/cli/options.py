@@ -1,7 +1,7 @@
 """The flags that several verbs share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import click
@@ -34,9 +34,9 @@ address = click.option(
 )
 
 
-def settings(*left_out: str, **fallbacks: str) -> Callable[[Command], Command]:
+def settings(*left_out: str, only: Collection[str] = _SETTINGS, **fallbacks: str) -> Callable[[Command], Command]:
     """Add `--config` and the flags that override it. The verb gets the result as `config`."""
-    flags = [flag for flag in _SETTINGS if flag not in left_out]
+    flags = [flag for flag in _SETTINGS if flag in only and flag not in left_out]
 
     def decorate(verb: Command) -> Command:
         @functools.wraps(verb)
