@@ -1,0 +1,108 @@
+"""The recorder for a `pettingzoo.ParallelEnv`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pettingzoo import ParallelEnv  # type: ignore[import-untyped]
+from pettingzoo.utils.wrappers import BaseParallelWrapper  # type: ignore[import-untyped]
+
+from rolloutd.integrations.pettingzoo.ledger import Ledger
+from rolloutd.integrations.recording import snapshot
+
+_ByAgent = dict[Any, Any]
+
+
+class RecordedParallelEnv(BaseParallelWrapper[Any, Any, Any]):  # type: ignore[misc]
+    """A step makes a row for each live agent that is given an action, and queues them before it returns.
+
+    A reward from a step in which an agent did not act, such as the one that it joined in, is added to its next row.
+    """
+
+    def __init__(self, env: ParallelEnv[Any, Any, Any], ledger: Ledger) -> None:
+        super().__init__(env)
+        self._ledger = ledger
+        self.writer = ledger.writer
+        # Not `env.agents`, where some environments keep an agent that has ended.
+        self._live: list[Any] = []
+        self._listed: set[Any] = set()
+        # The observation that each agent has been given and has not acted on yet.
+        self._obs: _ByAgent = {}
+
+    def __str__(self) -> str:
+        return str(self.env)
+
+    @property
+    def episode_id(self) -> int | None:
+        """The `eps_id` of the episode that the last reset began, for `writer.label`."""
+        return self._ledger.episode_id
+
+    def add(self, **columns: Any) -> None:
+        """Extra columns for the next step: each a dict by agent, or one value for all agents."""
+        self._ledger.recording.add(columns)
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[_ByAgent, _ByAgent]:
+        ledger = self._ledger
+        ledger.end()
+        ledger.write()
+        observations, infos = self.env.reset(seed=seed, options=options)
+        ledger.begin()
+        self._live, self._listed, self._obs = [], set(), {}
+        self._take_in(observations, {}, {}, infos)
+        ledger.admit(self._live)
+        return observations, infos
+
+    def step(self, actions: _ByAgent) -> tuple[_ByAgent, _ByAgent, _ByAgent, _ByAgent, _ByAgent]:
+        ledger = self._ledger
+        ledger.admit(self._live)
+        # Environments clip actions in place.
+        taken = {agent: snapshot(actions[agent]) for agent in self._live if actions.get(agent) is not None}
+        observations, rewards, terminations, truncations, infos = self.env.step(actions)
+        extras = ledger.recording.take_extras()
+        by_agent = {name for name, value in extras.items() if self._is_by_agent(value)}
+        for agent, action in taken.items():
+            own = {
+                name: value[agent] if name in by_agent else value
+                for name, value in extras.items()
+                if name not in by_agent or agent in value
+            }
+            ledger.open(agent, self._obs.pop(agent, None), action, own)
+        ledger.advance()
+        ledger.credit(rewards)
+        self._take_in(observations, terminations, truncations, infos)
+        ledger.write()
+        return observations, rewards, terminations, truncations, infos
+
+    def close(self) -> None:
+        try:
+            try:
+                self._ledger.end()
+                self._ledger.write()
+            finally:
+                self.writer.close()
+        finally:
+            self.env.close()
+
+    def _is_by_agent(self, value: Any) -> bool:
+        return isinstance(value, Mapping) and (not value or any(key in self._ledger.roster for key in value))
+
+    def _take_in(self, observations: _ByAgent, terminations: _ByAgent, truncations: _ByAgent, infos: _ByAgent) -> None:
+        """Settle the step's moves, and work out who is live now."""
+        ledger, listed, live = self._ledger, set(self.env.agents), []
+        # One that had ended is back only if it was gone in between, or the environment says that it has not ended.
+        arrivals = [
+            agent
+            for agent in self.env.agents
+            if agent not in self._listed or not (terminations.get(agent, True) or truncations.get(agent, False))
+        ]
+        for agent in dict.fromkeys([*self._live, *arrivals]):
+            outcome = ledger.outcome(agent, snapshot(observations.get(agent)), terminations, truncations, infos)
+            ledger.introduce(agent, outcome.info)
+            ledger.settle(agent, outcome)
+            if outcome.is_end or agent not in listed:
+                self._obs.pop(agent, None)
+                ledger.retire(agent)
+                continue
+            live.append(agent)
+            if outcome.obs is not None:
+                self._obs[agent] = outcome.obs
+        self._live, self._listed = live, listed

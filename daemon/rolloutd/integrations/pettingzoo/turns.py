@@ -1,0 +1,119 @@
+"""The recorder for a `pettingzoo.AECEnv`, whose agents act in turns."""
+
+from typing import Any
+
+from pettingzoo import AECEnv  # type: ignore[import-untyped]
+from pettingzoo.utils.wrappers import BaseWrapper  # type: ignore[import-untyped]
+
+from rolloutd.integrations.pettingzoo.ledger import Ledger, Outcome
+from rolloutd.integrations.recording import snapshot
+
+
+class RecordedAECEnv(BaseWrapper[Any, Any, Any]):  # type: ignore[misc]
+    """A row runs from an agent's turn to its next, and is queued by that next turn's step, a reset or a close.
+
+    Rewards that come before an agent's first action are added to its first row, so that its rows add up to
+    its return. They are summed from `env.rewards`: what `last` reports is out of date between an agent's turns.
+
+    Observing may draw random numbers or be costly. So the recorder keeps what the caller observed in a turn,
+    and itself observes only where the caller did not.
+    """
+
+    def __init__(self, env: AECEnv[Any, Any, Any], ledger: Ledger) -> None:
+        super().__init__(env)
+        self._ledger = ledger
+        self.writer = ledger.writer
+        # What the caller has observed since the last step, by agent.
+        self._seen: dict[Any, Any] = {}
+
+    def __str__(self) -> str:
+        return str(self.env)
+
+    @property
+    def episode_id(self) -> int | None:
+        """The `eps_id` of the episode that the last reset began, for `writer.label`."""
+        return self._ledger.episode_id
+
+    def add(self, **columns: Any) -> None:
+        """Extra columns for the row of the agent that steps next."""
+        self._ledger.recording.add(columns)
+
+    def agent_iter(self, max_iter: int = 2**63) -> Any:
+        return self.env.agent_iter(max_iter)
+
+    def observe(self, agent: Any) -> Any:
+        obs = self.env.observe(agent)
+        self._seen[agent] = snapshot(obs)
+        return obs
+
+    def last(self, observe: bool = True) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.last(observe)
+        if observe:
+            self._seen[self.env.agent_selection] = snapshot(obs)
+        return obs, reward, terminated, truncated, info
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+        self._end_episode()
+        self.env.reset(seed=seed, options=options)
+        self._seen = {}
+        self._ledger.begin()
+        # What `last` would report to each agent, such as an ante.
+        self._ledger.credit(getattr(self.env, "_cumulative_rewards", {}))
+        self._ledger.admit(self.env.agents)
+
+    def step(self, action: Any) -> None:
+        env, ledger = self.env, self._ledger
+        ledger.admit(())
+        if not env.agents:
+            env.step(action)
+            return
+        agent = env.agent_selection
+        ledger.admit([agent])
+        is_dead = env.terminations.get(agent) or env.truncations.get(agent)
+        acts = action is not None and not is_dead
+        turn = self._outcome(agent, observe=acts or agent in ledger.waiting())
+        # Environments clip actions in place.
+        taken = snapshot(action)
+        env.step(action)
+        self._seen = {}
+        extras = ledger.recording.take_extras()
+        ledger.introduce(agent, turn.info)
+        ledger.settle(agent, turn)
+        if is_dead:
+            ledger.retire(agent)
+        else:
+            if acts:
+                ledger.open(agent, turn.obs, taken, extras)
+            ledger.advance()
+        ledger.credit(env.rewards)
+        listed = set(env.agents)
+        for other in ledger.waiting():
+            if other not in listed:
+                # Removed without a last turn, and an environment need not be able to observe for it any more.
+                ledger.settle(other, self._outcome(other, observe=False))
+        ledger.write()
+
+    def close(self) -> None:
+        try:
+            try:
+                self._end_episode()
+            finally:
+                self.writer.close()
+        finally:
+            self.env.close()
+
+    def _outcome(self, agent: Any, *, observe: bool) -> Outcome:
+        env = self.env
+        if observe and agent not in self._seen:
+            self.observe(agent)
+        return self._ledger.outcome(agent, self._seen.get(agent), env.terminations, env.truncations, env.infos)
+
+    def _end_episode(self) -> None:
+        """Open moves are settled by what the environment shows now, end flags and all."""
+        ledger = self._ledger
+        try:
+            for agent in ledger.waiting():
+                ledger.settle(agent, self._outcome(agent, observe=True))
+        finally:
+            ledger.end()
+            ledger.write()
