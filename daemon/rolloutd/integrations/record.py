@@ -7,6 +7,7 @@ import gymnasium
 
 from rolloutd.errors import UsageError
 from rolloutd.integrations.single import RecordedEnv
+from rolloutd.integrations.vector import RecordedVectorEnv
 
 
 def record(env: Any, stream: str, *, infos: bool | Collection[Any] = True, **options: Any) -> Any:
@@ -18,15 +19,26 @@ def record(env: Any, stream: str, *, infos: bool | Collection[Any] = True, **opt
     Args:
         infos: True for all of each info, False for none, or the keys to keep.
         options: Those of `Writer`. The spaces come from `env`, and its id and spec join `metadata`.
+            For a `VectorEnv` also `autoreset_mode`, which is needed where it declares none.
             For PettingZoo also `module_of`, a mapping or a function from agent to module id.
     """
     if isinstance(env, gymnasium.Env):
         return RecordedEnv(env, stream, infos, options)
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        autoreset_mode = options.pop("autoreset_mode", None)
+        return RecordedVectorEnv(env, stream, infos, options, autoreset_mode)
+    if _derives_from(env, "stable_baselines3", "VecEnv"):
+        from rolloutd.integrations.sb3 import RecordedVecEnv
+
+        return RecordedVecEnv(env, stream, infos, options)
     if _derives_from(env, "pettingzoo", "ParallelEnv", "AECEnv"):
         from rolloutd.integrations.pettingzoo import record_agents
 
         return record_agents(env, stream, infos, options)
-    raise UsageError(f"cannot record a {type(env).__name__}: give a gymnasium Env, or write with rolloutd.Writer")
+    raise UsageError(
+        f"cannot record a {type(env).__name__}: give a gymnasium Env or VectorEnv, a PettingZoo environment "
+        "or a Stable-Baselines3 VecEnv, or write with rolloutd.Writer"
+    )
 
 
 def _derives_from(env: Any, package: str, *names: str) -> bool:

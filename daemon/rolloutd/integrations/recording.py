@@ -1,6 +1,7 @@
 """What all recorders share: their writer, the policy's extra columns, and the columns of a transition."""
 
 import dataclasses
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from rolloutd.client.writer import Writer
 from rolloutd.columns import tagged
 from rolloutd.columns.declared import Column
 from rolloutd.columns.foreign import to_numpy
-from rolloutd.errors import ColumnError, UsageError
+from rolloutd.errors import ColumnError, RecordingWarning, UsageError
 from rolloutd.names import shorten
 
 # Rows wait this long for the rest of their run. Neighbouring frames compress only side by side.
@@ -37,7 +38,11 @@ def snapshot(value: Any, depth: int = 0) -> Any:
     if type(value) in _IMMUTABLE:
         return value
     if isinstance(value, np.ndarray):
-        return value.copy()
+        copy = value.copy()
+        if value.dtype.kind == "O" and depth < _MAX_DEPTH:
+            for index in np.ndindex(value.shape):
+                copy[index] = snapshot(value[index], depth + 1)
+        return copy
     if depth < _MAX_DEPTH:
         if isinstance(value, Mapping):
             return {key: snapshot(item, depth + 1) for key, item in value.items()}
@@ -72,6 +77,7 @@ class Recording:
         self.has_infos = infos is not False
         self._info_keys = None if isinstance(infos, bool) else frozenset(infos)
         self._extras: dict[str, Any] = {}
+        self._warned: set[str] = set()
         defaults = {"observation_space": observation_space, "action_space": action_space, "linger": _LINGER}
         merged = {
             "columns": {**_TYPES, **(options.get("columns") or {})},
@@ -88,6 +94,15 @@ class Recording:
         """What `add` has been given since the last step."""
         extras, self._extras = self._extras, {}
         return extras
+
+    def warn_once(self, problem: str) -> None:
+        if problem not in self._warned:
+            self._warned.add(problem)
+            warnings.warn(f"stream {self.writer.stream!r}: {problem}", RecordingWarning, stacklevel=3)
+
+    def keeps(self, key: Any) -> bool:
+        """Whether this key of an info is to be stored."""
+        return self.has_infos and (self._info_keys is None or key in self._info_keys)
 
     def narrow(self, info: Any) -> Any:
         """The part of an info that is to be stored."""

@@ -1,0 +1,109 @@
+"""Values that hold one entry an environment.
+
+A batch here is an array or a list with one entry an environment, or a dict or tuple of batches. That is what
+`Writer.write` takes, and it leaves no doubt whether a tuple is of fields or, as gymnasium has it, of environments.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector.utils import create_empty_array
+from numpy.typing import NDArray
+
+from rolloutd.columns.foreign import to_numpy
+from rolloutd.errors import UsageError
+from rolloutd.integrations.recording import snapshot
+
+
+def copy_batch(value: Any, space: Any = None) -> Any:
+    """A copy of what a vector environment gives or takes. `space` is that of one environment."""
+    if isinstance(value, Mapping):
+        return {key: copy_batch(item, _subspace(space, key)) for key, item in value.items()}
+    if isinstance(space, spaces.Tuple) and len(value) == len(space):
+        return tuple(map(copy_batch, value, space.spaces))
+    value = snapshot(value)
+    is_rows = isinstance(value, tuple) or (isinstance(value, np.ndarray) and value.dtype.kind in "OUS")
+    return list(value) if is_rows else value
+
+
+def spread(name: str, value: Any, count: int) -> Any:
+    """The batch for an extra column, given one value an environment or one scalar for all."""
+    if isinstance(value, Mapping):
+        return {key: spread(f"{name}.{key}", item, count) for key, item in value.items()}
+    if isinstance(value, tuple) and not all(map(np.isscalar, value)):
+        return tuple(spread(f"{name}.{index}", item, count) for index, item in enumerate(value))
+    if not isinstance(value, list | tuple):
+        array = np.asarray(value) if isinstance(value, int | float) else to_numpy(value)
+        if array is None:
+            return [value] * count
+        value = array if array.ndim else np.full(count, array)
+    if len(value) != count:
+        raise UsageError(f"{name!r} has {len(value)} values; give one for each of {count} environments, or one scalar")
+    return list(value) if isinstance(value, tuple) else value
+
+
+def select(batch: Any, indices: NDArray[np.intp]) -> Any:
+    """A batch of the entries at `indices`, which `put` can change without changing `batch`."""
+    if isinstance(batch, dict):
+        return {key: select(item, indices) for key, item in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(select(item, indices) for item in batch)
+    return [batch[index] for index in indices.tolist()] if isinstance(batch, list) else batch[indices]
+
+
+def entry(batch: Any, index: int) -> Any:
+    """One environment's value."""
+    if isinstance(batch, dict):
+        return {key: entry(item, index) for key, item in batch.items()}
+    return tuple(entry(item, index) for item in batch) if isinstance(batch, tuple) else batch[index]
+
+
+def put(batch: Any, index: int, value: Any) -> bool:
+    """Set one environment's value. False, with the entry in any state, where it has another form than the rest."""
+    if isinstance(batch, dict):
+        fits = isinstance(value, Mapping) and value.keys() == batch.keys()
+        return fits and all(put(item, index, value[key]) for key, item in batch.items())
+    if isinstance(batch, tuple):
+        fits = isinstance(value, tuple | list | np.ndarray) and len(value) == len(batch)
+        return fits and all(put(item, index, part) for item, part in zip(batch, value, strict=True))
+    if isinstance(batch, np.ndarray):
+        value = np.asarray(value)
+        # A final observation comes as its environment gave it, and gets the dtype that all others were given.
+        if value.dtype.kind not in "biufc" or value.shape != batch.shape[1:]:
+            return False
+    batch[index] = value
+    return True
+
+
+def blank(value: Any, space: Any = None) -> Any:
+    """Zeros, or nothing where the length is free, in the form of one environment's `value`."""
+    if isinstance(space, spaces.OneOf):
+        return value[0], blank(value[1], space.spaces[value[0]])
+    if isinstance(space, spaces.Sequence):
+        return create_empty_array(space.feature_space, 0) if space.stack else ()
+    if isinstance(value, Mapping):
+        return {key: blank(item, _subspace(space, key)) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = [blank(item, _subspace(space, index)) for index, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, np.ndarray):
+        return np.zeros_like(value)
+    return type(value)() if isinstance(value, int | float | str | bytes | np.generic) else None
+
+
+def are_equal(one: Any, other: Any) -> bool:
+    """For two batches or two entries. NaN equals NaN."""
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(are_equal(one[key], other[key]) for key in one)
+    if isinstance(one, tuple | list) and isinstance(other, tuple | list):
+        return len(one) == len(other) and all(map(are_equal, one, other))
+    return np.array_equal(one, other, equal_nan=np.asarray(one).dtype.kind == np.asarray(other).dtype.kind == "f")
+
+
+def _subspace(space: Any, key: Any) -> Any:
+    """None where the space does not tell, as under a wrapper that changes observations and not their space."""
+    if isinstance(space, spaces.Tuple):
+        return space.spaces[key] if isinstance(key, int) and key < len(space) else None
+    return space.spaces.get(key) if isinstance(space, spaces.Dict) else None

@@ -1,0 +1,190 @@
+"""What the recorders of vectorised environments share: an episode an environment, and a step as one write."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutd.errors import UsageError
+from rolloutd.integrations import batches
+from rolloutd.integrations.recording import Recording, snapshot
+
+Mask: TypeAlias = NDArray[np.bool_]
+
+_MISSING = "so such rows have new_obs_missing set and zeros for new_obs"
+_NO_FINAL = f"an environment reset itself and gave no final observation that is like its others, {_MISSING}"
+_OVERWRITTEN = (
+    "a final observation equals the first of the next episode, as when reset() overwrites the array that step() "
+    f"returned, {_MISSING}; have the environment return copies"
+)
+_ADRIFT = "an environment was stepped after its episode had ended or a call had raised; its next episode is recorded"
+
+
+@dataclass(slots=True)
+class Step:
+    """What a step gave, in terms that no longer depend on the library. Infos are None where all are empty."""
+
+    obs: Any
+    rewards: Any
+    terminated: Mask
+    truncated: Mask
+    #: The environments whose entry in `obs` is the first of an episode.
+    restarted: Mask
+    infos: Sequence[Any] | None = None
+    reset_infos: Sequence[Any] | None = None
+    #: By environment, the last observation of an episode that both ended and restarted in this step.
+    finals: Mapping[int, Any] = field(default_factory=dict)
+    #: Whether `finals` are the environments' own objects, which their resets may have written to.
+    finals_are_borrowed: bool = True
+
+
+class Lanes:
+    """A lane is live while its episode and its last observation are known. Only live lanes give rows.
+
+    Call `suspend` or `before_step` before the environment is touched. Should it then raise, some of its
+    environments may have moved and others not, and no lane is live again before its next episode.
+    """
+
+    def __init__(self, recording: Recording, count: int, observation_space: Any) -> None:
+        self._recording = recording
+        self._count = count
+        self._space = observation_space
+        self._all = np.arange(count)
+        self._none = np.zeros(count, bool)
+        self._no_infos: list[Any] = [{}] * count
+        self._live = self._was_live = self._none
+        self._obs: Any = None
+        self._given: dict[str, Any] = {}
+        self._reset_infos = self._no_infos
+        self._t = np.zeros(count, np.int64)
+        # Replaced and never changed, since rows and `episode_ids` keep the ids from before a restart.
+        self._ids = self._last_ids = np.zeros(count, np.int64)
+        self._run_id = recording.writer.run_id
+        self._finals_survive = False
+
+    @property
+    def episode_ids(self) -> NDArray[np.int64]:
+        self._require_reset()
+        return self._last_ids.copy()
+
+    def add(self, columns: Mapping[str, Any]) -> None:
+        self._recording.add({name: batches.spread(name, value, self._count) for name, value in columns.items()})
+
+    def suspend(self) -> None:
+        self._was_live, self._live = self._live, self._none
+
+    def has_moved(self, obs: Any, which: Mask) -> bool:
+        """Whether `obs` differs, for these environments, from the observations before it."""
+        indices = np.flatnonzero(which)
+        now = batches.select(batches.copy_batch(obs, self._space), indices)
+        return self._obs is not None and not batches.are_equal(now, batches.select(self._obs, indices))
+
+    def after_reset(self, obs: Any, infos: Sequence[Any] | None, which: Mask) -> None:
+        self._follow_fork()
+        self._obs = batches.copy_batch(obs, self._space)
+        self._restart(which, infos)
+        self._last_ids, self._live = self._ids, self._was_live | which
+
+    def before_step(self, actions: Any) -> None:
+        """`actions` is a batch of our own, because environments clip theirs in place."""
+        self._given = {"actions": actions, **self._recording.take_extras()}
+        self.suspend()
+
+    def after_step(self, step: Step) -> None:
+        self._require_reset()
+        self._follow_fork()
+        done = step.terminated | step.truncated
+        only_reset = step.restarted & ~done
+        rows = self._was_live & ~only_reset
+        problems = [] if (self._was_live | only_reset).all() else [_ADRIFT]
+        obs = batches.copy_batch(step.obs, self._space)
+        new_obs, missing = self._new_obs(obs, step, rows & step.restarted, problems)
+        extras, self._given = self._given, {}
+        columns = {
+            "obs": self._obs,
+            "actions": extras.pop("actions"),
+            "rewards": batches.copy_batch(step.rewards),
+            "new_obs": new_obs,
+            "terminateds": step.terminated,
+            "truncateds": step.truncated,
+            "eps_id": self._ids,
+            "t": self._t,
+            "new_obs_missing": missing,
+        }
+        if self._recording.has_infos:
+            columns["infos"], columns["reset_infos"] = step.infos or self._no_infos, self._reset_infos
+        columns.update(extras)
+
+        # Before the write, so that one that raises leaves a hole in `t` and no wrong row after it.
+        self._obs, self._t, self._reset_infos, ids = obs, self._t + 1, self._no_infos, self._ids
+        self._last_ids = ids
+        if step.restarted.any():
+            self._restart(step.restarted, step.reset_infos)
+            self._last_ids = np.where(done, ids, self._ids)
+        self._live = (self._was_live & ~done) | step.restarted
+
+        if rows.all():
+            self._recording.writer.write(columns, lanes=self._all)
+        elif len(indices := np.flatnonzero(rows)):
+            self._recording.writer.write(batches.select(columns, indices), lanes=indices)
+        for problem in problems:
+            self._recording.warn_once(problem)
+
+    def _new_obs(self, obs: Any, step: Step, replaced: Mask, problems: list[str]) -> tuple[Any, Mask]:
+        """`obs` with final observations where the next episode has taken their place, and which are missing."""
+        if not replaced.any():
+            return obs, self._none
+        new_obs, missing = batches.select(obs, self._all), self._none.copy()
+        for index in np.flatnonzero(replaced).tolist():
+            final, first = snapshot(step.finals.get(index)), batches.entry(obs, index)
+            if final is None or not batches.put(new_obs, index, final):
+                problems.append(_NO_FINAL)
+            elif step.finals_are_borrowed and self._is_overwritten(final, batches.entry(new_obs, index), first):
+                problems.append(_OVERWRITTEN)
+            else:
+                continue
+            batches.put(new_obs, index, batches.blank(first, self._space))
+            missing[index] = True
+        return new_obs, missing
+
+    def _is_overwritten(self, given: Any, final: Any, first: Any) -> bool:
+        """Neither gymnasium nor SB3 copies a final observation before it resets the environment.
+
+        One that reuses its array therefore shows the next episode's first observation at every end. A single
+        end that differs proves that it does not, and that equal ones are chance.
+        """
+        if self._finals_survive or not _is_mutable(given):
+            return False
+        self._finals_survive = not batches.are_equal(final, first)
+        return not self._finals_survive
+
+    def _restart(self, which: Mask, infos: Sequence[Any] | None) -> None:
+        self._ids, self._reset_infos = self._ids.copy(), list(self._reset_infos)
+        self._t = np.where(which, 0, self._t)
+        for index in np.flatnonzero(which).tolist():
+            self._ids[index] = self._recording.writer.new_episode_id()
+            self._reset_infos[index] = snapshot(infos[index]) if infos else {}
+
+    def _follow_fork(self) -> None:
+        """A forked or unpickled copy goes on with episodes of its own."""
+        writer = self._recording.writer
+        if self._run_id != writer.run_id:
+            self._ids = np.array([writer.new_episode_id() for _ in range(self._count)], np.int64)
+            self._run_id = writer.run_id
+
+    def _require_reset(self) -> None:
+        if self._obs is None:
+            raise UsageError("reset the recorded environment first, so that it sees the first obs")
+
+
+def as_mask(flags: Any) -> Mask:
+    """A copy of one flag an environment, from any library's array."""
+    return np.asarray(snapshot(flags), bool).reshape(-1)
+
+
+def _is_mutable(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_is_mutable, value))
+    return isinstance(value, np.ndarray | Mapping | list)

@@ -1,0 +1,99 @@
+"""The recorder for a Stable-Baselines3 `VecEnv`."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
+
+from rolloutd.client.writer import Writer
+from rolloutd.integrations.batches import copy_batch
+from rolloutd.integrations.lanes import Lanes, Step, as_mask
+from rolloutd.integrations.recording import Recording
+from rolloutd.integrations.wrapping import with_env_id
+
+_FINAL_OBS = "terminal_observation"
+_TRUNCATED = "TimeLimit.truncated"
+
+
+class RecordedVecEnv(VecEnvWrapper):  # type: ignore[misc]
+    """A `VecEnv` resets in the step that ends an episode.
+
+    SB3's wrappers normalise, stack and transpose the final observation as they do the others, so it is taken
+    from the info as it arrives here.
+    """
+
+    def __init__(self, venv: VecEnv, stream: str, infos: bool | Collection[Any], options: Mapping[str, Any]) -> None:
+        super().__init__(venv)
+        self.metadata, self.reset_infos = venv.metadata, venv.reset_infos
+        base = venv.unwrapped
+        spec = base.envs[0].spec if isinstance(base, DummyVecEnv) else getattr(base, "spec", None)
+        if isinstance(base, SubprocVecEnv):
+            options = with_env_id(options, base.env_method("__str__", indices=0)[0])
+        self._recording = Recording(stream, spec, infos, options, venv.observation_space, venv.action_space)
+        self._lanes = Lanes(self._recording, venv.num_envs, venv.observation_space)
+
+    @property
+    def writer(self) -> Writer:
+        return self._recording.writer
+
+    @property
+    def episode_ids(self) -> NDArray[np.int64]:
+        """For each environment, the `eps_id` of its last step or reset: after an end, the episode that has ended."""
+        return self._lanes.episode_ids
+
+    def add(self, **columns: Any) -> None:
+        """Extra columns for the next step: one value an environment each, or one scalar for all."""
+        self._lanes.add(columns)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `env.training = False` has to reach a `VecNormalize` beneath, as it did without the recorder.
+        is_ready = "_lanes" in vars(self)
+        if is_ready and name not in vars(self) and not hasattr(type(self), name) and hasattr(self.venv, name):
+            setattr(self.venv, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def reset(self) -> Any:
+        self._lanes.suspend()
+        obs = self.venv.reset()
+        self.reset_infos = self.venv.reset_infos
+        self._lanes.after_reset(obs, self._read_reset_infos(), np.ones(self.num_envs, bool))
+        return obs
+
+    def step_async(self, actions: Any) -> None:
+        # With no space, since SB3 takes one action an environment even where an action is a tuple.
+        self._lanes.before_step(copy_batch(actions))
+        self.venv.step_async(actions)
+
+    def step_wait(self) -> Any:
+        result = obs, rewards, dones, infos = self.venv.step_wait()
+        self.reset_infos = self.venv.reset_infos
+        done = as_mask(dones)
+        ended = np.flatnonzero(done).tolist()
+        truncated = np.zeros_like(done)
+        truncated[ended] = [bool(infos[index].get(_TRUNCATED)) for index in ended]
+        step = Step(obs, rewards, done & ~truncated, truncated, done, self._narrow(infos))
+        if ended:
+            step.finals = {index: infos[index].get(_FINAL_OBS) for index in ended}
+            step.reset_infos = self._read_reset_infos()
+        self._lanes.after_step(step)
+        return result
+
+    def close(self) -> None:
+        try:
+            self.writer.close()
+        finally:
+            self.venv.close()
+
+    def _read_reset_infos(self) -> list[Any] | None:
+        # Each wrapper has a `reset_infos` of its own, which stays empty.
+        return self._narrow(self.venv.unwrapped.reset_infos)
+
+    def _narrow(self, infos: Sequence[Mapping[Any, Any]]) -> list[Any] | None:
+        """Without the two keys that SB3 adds, which are columns here."""
+        if not self._recording.has_infos:
+            return None
+        keeps = self._recording.keeps
+        return [{k: v for k, v in info.items() if k not in (_FINAL_OBS, _TRUNCATED) and keeps(k)} for info in infos]
