@@ -80,6 +80,7 @@ def deep(levels):
         ({"big": [1 << 70]}, rolloutd.ColumnError, "'big'"),
         ({"text": ["\ud800"]}, rolloutd.ColumnError, "'text'.*surrogate"),
         ({"obs": {0: [1], "0": [1]}}, rolloutd.ColumnError, "'obs' has two keys that read the same"),
+        ({"d": {1 << 70: [1]}}, rolloutd.ColumnError, "'d' has an integer key past 64 bits"),
         ({3: [1]}, rolloutd.ColumnError, "name must be text"),
         ({}, rolloutd.ColumnError, "at least one column"),
         (deep(20), rolloutd.LimitError, "limits.max_nesting"),

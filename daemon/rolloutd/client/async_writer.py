@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import anyio
 import anyio.to_thread
 
 from rolloutd.client.episode import Numbers
 from rolloutd.client.writer import Writer, as_batch
+
+_T = TypeVar("_T")
 
 
 class AsyncWriter:
@@ -60,22 +62,26 @@ class AsyncWriter:
     async def _wait(self, wait: Callable[[], None]) -> None:
         await anyio.to_thread.run_sync(wait, limiter=self._threads, abandon_on_cancel=True)
 
-    async def _copy(self, queue: Callable[[], None]) -> None:
+    async def _copy(self, work: Callable[[], _T]) -> _T:
         """A batch can be large. Its thread is not abandoned, since the caller may reuse its arrays afterwards."""
-        await anyio.to_thread.run_sync(queue, limiter=self._threads)
+        return await anyio.to_thread.run_sync(work, limiter=self._threads)
 
     async def write(self, columns: Mapping[str, Any], module_id: str | None = None, *, lanes: Any = None) -> None:
         async with self._turn:
-            if not self._writer._is_ready(module_id):
-                await self._wait(partial(self._writer._get_ready, module_id, columns))
-            await self._copy(partial(self._writer.write, columns, module_id, lanes=lanes))
+            await self._write(columns, module_id, lanes)
+
+    async def _write(self, columns: Mapping[str, Any], module_id: str | None, lanes: Any) -> None:
+        if not self._writer._is_ready(module_id):
+            await self._wait(partial(self._writer._get_ready, module_id, columns))
+        await self._copy(partial(self._writer.write, columns, module_id, lanes=lanes))
 
     async def write_rollout(
         self, columns: Mapping[str, Any], module_id: str | None = None, *, keep: Any = None
     ) -> None:
         async with self._turn:
-            await self._wait(partial(self._writer._get_ready, module_id, None))
-            await self._copy(partial(self._writer.write_rollout, columns, module_id, keep=keep))
+            rows, done = await self._copy(partial(self._writer._flatten, columns, module_id, keep))
+            await self._write(rows, module_id, None)
+            done()
 
     async def append(self, sample: Mapping[str, Any], module_id: str | None = None, *, lane: int | None = None) -> None:
         async with self._turn:

@@ -82,8 +82,8 @@ class Outbox:
             queued = self._open[table] = []
         self._open_bytes += size
         if self._opened_at is None:
-            self._opened_at = monotonic()
             self.wake()
+            self._opened_at = monotonic()
         if not self._is_urgent and self._open_bytes >= self._thresholds[pieces[0].lanes is not None]:
             self.wake()
             self._is_urgent = True

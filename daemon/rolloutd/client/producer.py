@@ -52,6 +52,7 @@ class Producer:
         self._started_at = time.time_ns()
         self._episodes = itertools.count(1)
         self._on_start = on_start
+        self._is_started = False
         self._sender: Sender | None = None
         self._wake_fd: int | None = None
         self._warned_keys: set[str] = set()
@@ -73,19 +74,24 @@ class Producer:
         """With the lock held."""
         if self.outbox.is_closing:
             raise UsageError(f"the writer of stream {self.terms.stream!r} is closed; open another")
-        if self._sender is None:
-            terms = self.terms
-            hello = messages.Hello(terms.stream, self.id, 0, 0, self._started_at, socket.gethostname(), os.getpid())
-            hello.metadata = terms.metadata
-            self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-            sender = Sender(self.outbox, terms.candidates, hello, self._wake_fd, self.make_encoder)
-            self.outbox.offline_since = monotonic()
+        if not self._is_started:
+            # Ctrl-C may end this anywhere, so each step can be repeated.
+            if self._wake_fd is None:
+                self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            self.outbox.offline_since = self.outbox.offline_since and monotonic()
             self._on_start(self)
-            self._sender = sender
-            threading.Thread(target=self._send, args=[sender], name=f"rolloutd {terms.stream}", daemon=True).start()
+            threading.Thread(target=self._send, name=f"rolloutd {self.terms.stream}", daemon=True).start()
+            self._is_started = True
 
-    def _send(self, sender: Sender) -> None:
-        outbox = self.outbox
+    def _send(self) -> None:
+        outbox, terms = self.outbox, self.terms
+        hello = messages.Hello(
+            terms.stream, self.id, 0, 0, self._started_at, socket.gethostname(), os.getpid(), terms.metadata
+        )
+        with outbox.lock:
+            if self._sender is not None or self._wake_fd is None:
+                return
+            sender = self._sender = Sender(outbox, terms.candidates, hello, self._wake_fd, self.make_encoder)
         try:
             sender.run()
         except Exception as error:
@@ -204,7 +210,7 @@ class Producer:
         """Take no more calls. The thread sends what is left, says goodbye and ends."""
         with self.outbox.lock:
             self.outbox.is_closing = True
-            self.outbox.is_finished |= self._sender is None
+            self.outbox.is_finished |= not self._is_started
             self._wake()
 
     def close(self, timeout: float) -> None:

@@ -17,8 +17,9 @@ from rolloutd.columns import sparse
 from rolloutd.columns.decode import decode
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.layout import Layout
-from rolloutd.errors import ColumnError, Error, InDoubtError, ProtocolError
+from rolloutd.errors import ColumnError, Error, InDoubtError, LimitError, ProtocolError
 from rolloutd.protocol import messages
+from rolloutd.protocol.frames import body_size
 from rolloutd.protocol.messages import Refused, Reply, Request
 
 _FIRST_PAUSE = 0.01
@@ -61,15 +62,17 @@ class Sender:
         pause = _FIRST_PAUSE
         with contextlib.suppress(_Finished):
             while True:
+                settled = self._settled
                 try:
                     self._converse()
                 except _Reconnect:
                     continue
                 except (OSError, Error) as error:
-                    pause = _FIRST_PAUSE if self._went_offline(error) else min(2 * pause, _LONGEST_PAUSE)
+                    self._went_offline(error)
+                pause = _FIRST_PAUSE if self._settled > settled else min(2 * pause, _LONGEST_PAUSE)
                 self._idle(pause)
 
-    def _went_offline(self, error: OSError | Error) -> bool:
+    def _went_offline(self, error: OSError | Error) -> None:
         outbox = self._outbox
         with outbox.lock:
             was_online = outbox.offline_since is None
@@ -79,7 +82,6 @@ class Sender:
             # A daemon that turns a hello away will not be talked round, so callers need not wait for it.
             outbox.refusal = error if isinstance(error, Error) and not was_online else None
             outbox.changed.notify_all()
-        return was_online
 
     def _idle(self, pause: float) -> None:
         deadline = monotonic() + pause
@@ -195,6 +197,9 @@ class Sender:
                 parcel.batch, parcel.layout = self._make_encoder(agreed).batch(decode(full)), agreed
             except ColumnError as error:
                 return error
+        size, limit = body_size([len(buffer) for buffer in parcel.batch.buffers]), self._outbox.max_frame_size
+        if size > limit:
+            return LimitError(f"they take {size} bytes, and the daemon's limits.max_frame_size is now {limit}")
         return None
 
     def _give_up(self, sequence: int, cause: Error) -> None:
@@ -246,8 +251,7 @@ class Sender:
         if isinstance(error, InDoubtError):
             self._settle(self._sent, lambda samples: InDoubtError(_in_doubt(samples, error), samples))
             raise _Reconnect
-        if refusal.sequence is not None:
-            self._settle(refusal.sequence - 1)
+        if refusal.sequence == self._settled + 1:
             self._give_up(refusal.sequence, error)
         raise error
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import time_ns
 from typing import Any, Literal, Self
 
@@ -24,9 +24,10 @@ from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.infer import infer
 from rolloutd.columns.labels import DISCARD, LABELS_LAYOUT
 from rolloutd.errors import ColumnError, LimitError, UnavailableError, UsageError
-from rolloutd.protocol.frames import ALIGNMENT
+from rolloutd.protocol.frames import ALIGNMENT, MAX_MESSAGE_SIZE
 from rolloutd.protocol.messages import MAX_METADATA_BYTES
 
+_MAX_SPACES_BYTES = MAX_MESSAGE_SIZE // 2
 _ROLES = {"observation": ("obs", "new_obs"), "action": ("actions",)}
 
 
@@ -139,6 +140,11 @@ class Writer:
             from rolloutd.columns.spaces import describe
 
             descriptions = {role: describe(space) for role, space in spaces.items()}
+        if (size := len(msgspec.json.encode(descriptions))) > _MAX_SPACES_BYTES:
+            raise LimitError(
+                f"the spaces take {size} bytes as JSON, and the most is {_MAX_SPACES_BYTES}; give simpler bounds, "
+                "or None for the space"
+            )
         is_fixed = table in self._spaces and table in self._producer.outbox.encoders
         if is_fixed and descriptions != self._descriptions[table]:
             raise UsageError(f"{names.title(self.stream, table)} has samples already, so its spaces are fixed")
@@ -189,10 +195,17 @@ class Writer:
         one call to the next. `keep`, of shape [time, env], is false for entries that are no transitions,
         such as the step after an episode's end under next-step autoreset.
         """
+        rows, done = self._flatten(columns, module_id, keep)
+        self.write(rows, module_id)
+        done()
+
+    def _flatten(
+        self, columns: Mapping[str, Any], module_id: str | None, keep: Any
+    ) -> tuple[dict[str, Any], Callable[[], None]]:
+        """A rollout's rows, and what to call once they are queued, so that the next one's numbers follow on."""
         table = _table(module_id)
         rows, numbering = rollouts.flatten(_as_dict(columns), keep, self._rollouts.get(table), self.new_episode_id)
-        self.write(rows, module_id)
-        self._rollouts[table] = numbering
+        return rows, lambda: self._rollouts.update({table: numbering})
 
     def episode(self) -> Episode:
         """Start an episode, which numbers its samples."""

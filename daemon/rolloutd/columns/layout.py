@@ -212,6 +212,8 @@ def _check_fields(node: Struct, path: str) -> None:
     where = f"column {shorten(path)}" if path else "the batch"
     if len(set(names)) < len(names):
         raise ColumnError(f"{where} has two keys that read the same as text, among {shorten(keys)}; rename one")
+    if any(isinstance(key, int) and not -(1 << 63) <= key < 1 << 63 for key in keys):
+        raise ColumnError(f"{where} has an integer key past 64 bits, among {shorten(keys)}; make it text")
     if any("\0" in name for name in names):
         raise ColumnError(f"{where} has a key with a NUL character, among {shorten(keys)}; rename it")
     if node.form == "one_of":

@@ -14,7 +14,7 @@ from rolloutd.formats.metadata import FileMetadata, ForeignFileError
 from rolloutd.formats.parquet import SUFFIX, ParquetReader
 from rolloutd.output.local import LocalStore
 from rolloutd.output.staging import StagedFile
-from rolloutd.output.store import Store
+from rolloutd.output.store import StagedFileError, Store
 
 logger = getLogger(__name__)
 
@@ -148,7 +148,7 @@ class Destination:
         return None if there is None or there.layout == layout else difference(layout, there.layout)
 
     def publish(
-        self, file: StagedFile, root: str, url: str, digests: Collection[str], progress: Callable[[], None]
+        self, file: StagedFile, root: str, url: str, digests: Collection[str], progress: Callable[[int], None]
     ) -> bool:
         """Put the file at `url`. False if it is there already, as one of `digests` shows. Can be repeated."""
         store = self._store(root)
@@ -159,6 +159,8 @@ class Destination:
                 store.settle(url)
             elif (other := self._folder_for(store, folder, file)) != folder:
                 raise Redirected(f"{other}/{file.name}")
+            elif not os.path.exists(file.path):
+                raise StagedFileError(f"{file.path} has been deleted")
             else:
                 # If someone gets there first this raises, and the next attempt looks at whose the file is.
                 store.put(file.path, url, progress)

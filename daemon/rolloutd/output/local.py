@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from rolloutd.disk import Disk
-from rolloutd.output.store import Listing
+from rolloutd.output.store import Listing, StagedFileError
 
 # Beside the streams' folders, whose names cannot start with a dot.
 INCOMING = ".incoming"
@@ -39,7 +39,7 @@ class LocalStore:
     def open(self, url: str) -> AbstractContextManager[Any]:
         return open(url, "rb")
 
-    def put(self, staged: str, url: str, progress: Callable[[], None]) -> None:
+    def put(self, staged: str, url: str, progress: Callable[[int], None]) -> None:
         folder = os.path.dirname(url)
         self._disk.make_folder(folder)
         if not self._link(staged, url):
@@ -68,6 +68,8 @@ class LocalStore:
         fd = self._disk.open(source)
         try:
             self._disk.sync(fd)
+        except OSError as error:
+            raise StagedFileError(f"cannot sync {source}: {error}") from error
         finally:
             os.close(fd)
         try:
@@ -85,7 +87,7 @@ class LocalStore:
         if folder.st_mode & 0o2000 and folder.st_gid in (os.getegid(), *os.getgroups()):
             os.chown(source, -1, folder.st_gid)
 
-    def _copy(self, staged: str, progress: Callable[[], None]) -> str:
+    def _copy(self, staged: str, progress: Callable[[int], None]) -> str:
         self._disk.make_folder(self._incoming)
         path = os.path.join(self._incoming, f"{self._owner}-{os.path.basename(staged)}")
         fd = self._disk.create(path)
@@ -93,7 +95,7 @@ class LocalStore:
             with open(staged, "rb") as source:
                 while chunk := source.read(_COPY_STEP):
                     self._disk.write(fd, source.tell() - len(chunk), [chunk])
-                    progress()
+                    progress(source.tell())
         except BaseException:
             self._disk.unlink(path)
             raise

@@ -38,7 +38,7 @@ class RemoteStore:
         file: AbstractContextManager[Any] = self._fs.open(url, "rb")
         return file
 
-    def put(self, staged: str, url: str, progress: Callable[[], None]) -> None:
+    def put(self, staged: str, url: str, progress: Callable[[int], None]) -> None:
         self._fs.put_file(staged, url, mode="create")
 
     def settle(self, url: str) -> None:

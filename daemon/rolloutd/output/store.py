@@ -5,6 +5,10 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 
+class StagedFileError(Exception):
+    """The staged file is gone, or its sync has failed and would prove nothing if it passed now. Encode it again."""
+
+
 class Listing(NamedTuple):
     files: list[str]
     folders: list[str]
@@ -19,10 +23,11 @@ class Store(Protocol):
     def open(self, url: str) -> AbstractContextManager[Any]:
         """A seekable binary file, or `FileNotFoundError`."""
 
-    def put(self, staged: str, url: str, progress: Callable[[], None]) -> None:
+    def put(self, staged: str, url: str, progress: Callable[[int], None]) -> None:
         """Make a local file visible at `url`, whole and durably, or not at all.
 
-        Raises `FileExistsError`, and changes nothing, if something is there already.
+        Raises `FileExistsError`, and changes nothing, if something is there already. `progress` is told
+        how many bytes have gone so far.
         """
 
     def settle(self, url: str) -> None:

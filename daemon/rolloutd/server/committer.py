@@ -24,6 +24,8 @@ logger = getLogger(__name__)
 _MAX_GROUP_BYTES = 16 << 20
 # Batches leave this much of the disk free, for the files and entries that drain the spool.
 _DISK_RESERVE = 64 << 20
+# Batches wait this long for room. Then their writers get them back, so that other streams get their memory.
+_HOLD_SECONDS = 1.0
 # A spool that hovers at its limit says so this often.
 _REPEAT_SECONDS = 30.0
 
@@ -36,11 +38,12 @@ class _Waiting:
 
 @dataclass(slots=True)
 class Submission:
-    """`answer` is called on the loop once the arrival has its outcome."""
+    """One of the two is called, on the loop: `answer` once the arrival has its outcome, or else `turn_back`."""
 
     arrival: Arrival
     claim: Claim
     answer: Callable[[Arrival], None]
+    turn_back: Callable[[], None]
 
 
 class Committer:
@@ -69,6 +72,7 @@ class Committer:
         self._wake = Signal()
         self._warned_at = -_REPEAT_SECONDS
         self._is_announced = False
+        self._has_failed = False
         # Why batches are not being stored, while they are not.
         self.trouble: str | None = None
         self.is_idle = False
@@ -97,21 +101,28 @@ class Committer:
             if not (self._changes or self._batches or self._checkpoint_due):
                 self.is_idle = True
                 self.changed.notify()
-                await self._wake.wait()
-                continue
-            trouble = self._shared.room.refusal(self._stream) if self._batches else None
-            if self._batches and not trouble:
-                trouble = await self._commit(self._next_group())
+                if not self.trouble:
+                    await self._wake.wait()
+                    continue
+            trouble = await self._try_batches() if self._batches or self.trouble else None
+            is_writable = True
             if self._changes and (trouble or not self._batches):
-                trouble = await self._commit([]) or trouble
+                failure = await self._commit([])
+                trouble, is_writable = failure or trouble, failure is None
             if self._checkpoint_due:
                 await self._checkpoint()
             self._set_trouble(trouble)
-            if trouble or self._checkpoint_due:
-                self._shared.room.cut_all()
-                await self._shared.published.wait(next(pauses))
-            else:
+            if not (trouble or self._checkpoint_due):
                 pauses = backoff(1.0)
+            elif not (self._changes and is_writable):
+                self._shared.room.cut_all()
+                await self._wake.wait(next(pauses), also=self._shared.published)
+
+    async def _try_batches(self) -> str | None:
+        """Store the next group or, with none, find out whether one could be stored."""
+        if refusal := self._shared.room.refusal(self._stream):
+            return refusal
+        return await self._commit(self._next_group(), is_probe=not self._batches)
 
     def _next_group(self) -> list[Submission]:
         group: list[Submission] = []
@@ -123,10 +134,10 @@ class Committer:
             group.append(submission)
         return group
 
-    async def _commit(self, group: list[Submission]) -> str | None:
+    async def _commit(self, group: list[Submission], is_probe: bool = False) -> str | None:
         """Returns why it failed, if it did. What was not stored still waits then."""
         changes = list(self._changes)
-        work = partial(self._write, [waiting.change for waiting in changes], [item.arrival for item in group])
+        work = partial(self._write, [waiting.change for waiting in changes], [item.arrival for item in group], is_probe)
         try:
             await in_thread(self._shared.syncs, work)
         except OSError as error:
@@ -147,13 +158,17 @@ class Committer:
             )
         return None
 
-    def _write(self, changes: list[Change], arrivals: list[Arrival]) -> None:
-        if arrivals:
+    def _write(self, changes: list[Change], arrivals: list[Arrival], is_probe: bool) -> None:
+        if arrivals or is_probe:
             free, total = self._shared.disk.free_and_total(self._shared.spool.path)
             reserve = min(_DISK_RESERVE, total // 4)
             if free < reserve:
                 raise OSError(errno.ENOSPC, f"less than {format_size(reserve)} is free")
+        if is_probe and self._has_failed:
+            self._journal.probe()
+        self._has_failed = True
         self._journal.commit(changes, arrivals)
+        self._has_failed = False
 
     def _finish(self, submission: Submission) -> None:
         arrival = submission.arrival
@@ -184,6 +199,11 @@ class Committer:
         if trouble:
             text = "stream %r: %s; its writers wait, and go on by themselves once there is room"
             self._is_announced |= self._warn(text, self._stream, trouble)
+            if self._batches and monotonic() - self._batches[0].arrival.received_at > _HOLD_SECONDS:
+                while self._batches:
+                    submission = self._batches.popleft()
+                    submission.claim.release()
+                    submission.turn_back()
         elif self.trouble:
             self.changed.notify()
             if self._is_announced:

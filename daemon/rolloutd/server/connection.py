@@ -16,11 +16,12 @@ import msgspec
 
 from rolloutd import names
 from rolloutd.columns.labels import LABELS_LAYOUT
-from rolloutd.columns.layout import Layout
+from rolloutd.columns.layout import Layout, buffer_count
 from rolloutd.errors import Error, InDoubtError, LimitError, ProtocolError, UsageError
 from rolloutd.formats.metadata import Run
 from rolloutd.protocol import frames, messages
 from rolloutd.protocol.messages import Refused, Reply, Report, Request
+from rolloutd.server.backlog import BATCH_OVERHEAD
 from rolloutd.server.budget import Claim
 from rolloutd.server.committer import Submission
 from rolloutd.server.ledger import Left
@@ -37,9 +38,8 @@ logger = getLogger(__name__)
 _BATCH_BYTES = 4 << 20
 # From this size a batch is worth a thread of its own. Smaller ones are compressed with their group's sync.
 _PARALLEL_BYTES = 256 << 10
-# What a batch takes beside its bytes, and each of its buffers.
-_BATCH_OVERHEAD = 2048
-_BUFFER_OVERHEAD = 40
+# A socket with unread data is always readable, so a client that has gone can only be polled for.
+_HANG_UP_POLL_SECONDS = 1.0
 # How long an ending connection waits to send its last acknowledgement or its refusal.
 _FAREWELL_SECONDS = 2.0
 _MAX_JSON_DEPTH = 100
@@ -145,20 +145,32 @@ class Connection:
         if message.table not in self._layouts:
             raise ProtocolError(f"the client sent a batch for {names.shorten(message.table)} and did not declare it")
         _check_numbers(message.sequence, message.written_at, least=1)
+        layout = self._layouts[message.table]
+        if len(message.buffers) != buffer_count(layout) + message.sparse:
+            raise ProtocolError(f"the client sent {len(message.buffers)} buffers, which its layout does not have")
         while stream.committer.trouble:
-            await stream.committer.changed.wait()
-        cost = size + _BATCH_OVERHEAD + _BUFFER_OVERHEAD * len(message.buffers)
-        claim = Claim(cost, stream.intake, self._shared.intake)
+            await stream.committer.changed.wait(_HANG_UP_POLL_SECONDS)
+            if self._wire.has_hung_up():
+                raise Disconnected
+        claim = Claim(size + BATCH_OVERHEAD, stream.intake, self._shared.intake)
         try:
             body = await self._wire.read_claimed(size, claim)
-            arrival = Arrival(self._producer, self._run, message, self._layouts[message.table], body)
+            arrival = Arrival(self._producer, self._run, message, layout, body)
             if size >= _PARALLEL_BYTES:
                 await in_thread(self._shared.compressors, arrival.prepare)
+            if self.reading.cancel_called:
+                raise Disconnected  # this batch must not overtake one that was turned back
         except BaseException:
             claim.release()
             raise
         self._in_flight += 1
-        stream.committer.submit(Submission(arrival, claim, self._committed))
+        stream.committer.submit(Submission(arrival, claim, self._committed, self._turned_back))
+
+    def _turned_back(self) -> None:
+        """The writer still has the batch, and sends it again on its next connection."""
+        self._in_flight -= 1
+        self.reading.cancel()
+        self._changed.notify()
 
     def _committed(self, arrival: Arrival) -> None:
         self._in_flight -= 1

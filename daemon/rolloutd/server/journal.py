@@ -32,7 +32,7 @@ class Journal:
         if (data := self.log.read_checkpoint()) is not None:
             checkpoint = entries.decode_checkpoint(data)
             self.ledger, known = checkpoint.ledger, Position(checkpoint.segment, checkpoint.offset)
-        for record in self.log.recover():
+        for record, is_intact in self.log.recover(known):
             try:
                 entry = entries.decode_entry(record.entry)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -44,6 +44,9 @@ class Journal:
                 self._note(entry, record.position)
             elif isinstance(entry, Ledger):
                 self.ledger = entry
+            elif isinstance(entry, Stored) and not is_intact:
+                # Its rows keep their numbers, and are counted as lost. Its producer may still send it again.
+                self.ledger.tables[entry.table].next_row = entry.first_row + entry.rows
             else:
                 self._apply(entry, record.position)
 
@@ -73,6 +76,10 @@ class Journal:
             self._apply(entry, position)
         for (arrival, _), position in zip(accepted, positions, strict=False):
             arrival.position = position
+
+    def probe(self) -> None:
+        """Raise unless the log takes a record again."""
+        self.log.append([(entries.encode(self.ledger), NO_PAYLOAD)], opening=lambda: entries.encode(self.ledger))
 
     def _number(self, arrivals: Sequence[Arrival]) -> list[tuple[Arrival, Stored]]:
         """The batches that are next in their producers' order, each with its table's next rows."""

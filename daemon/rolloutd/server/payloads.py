@@ -1,6 +1,7 @@
 """A batch's body: checked and compressed for the spool, and brought back from it."""
 
 from dataclasses import dataclass, field
+from logging import getLogger
 from time import monotonic
 from typing import Any
 
@@ -14,6 +15,8 @@ from rolloutd.protocol.frames import body_size, split_body
 from rolloutd.protocol.messages import Data
 from rolloutd.server.ledger import Stored
 from rolloutd.spool.records import Payload, Position
+
+logger = getLogger(__name__)
 
 _LZ4 = pa.Codec("lz4_raw")
 
@@ -64,6 +67,11 @@ class Arrival:
                 sparse.check_end(batch)
         except (ColumnError, ProtocolError) as error:
             self.refusal = error.with_traceback(None)
+            return
+        except Exception as error:
+            # This runs among other producers' batches, which must not share the fate of one.
+            logger.exception("a batch could not be checked")
+            self.refusal = ProtocolError(f"the daemon could not check the batch: {error!r}")
             return
         data = self.body
         if len(compressed := _LZ4.compress(data)) < _WORTHWHILE * len(data):

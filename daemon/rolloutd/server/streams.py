@@ -91,6 +91,8 @@ class Streams:
         if folders:
             listed = " and ".join(map(redact_url, folders))
             raise RefusedError(f"stream {name!r} still has files in {listed}; move or delete them first")
+        # Its rows count from 0 again, and must not take the names of the files that were moved away.
+        self.shared.spool.renew_log_id()
         await self._remove(stream)
         logger.info("forgot stream %r", name)
 
@@ -147,7 +149,7 @@ class Streams:
     async def _cancel_when_stuck(self, scope: anyio.CancelScope) -> None:
         while True:
             seen = self.shared.progressed_at
-            await anyio.sleep(seen + self.shared.config.shutdown_timeout - monotonic())
+            await anyio.sleep(max(0.0, seen + self.shared.config.shutdown_timeout - monotonic()))
             if self.shared.progressed_at == seen:
                 scope.cancel()
 
@@ -182,14 +184,12 @@ async def open_streams(config: Config, spool: Spool, disk: Disk) -> AsyncIterato
         raise failure
 
 
-async def drain_spool(config: Config, disk: Disk | None = None, destroy: bool = False) -> tuple[int, int]:
+async def drain_spool(config: Config, disk: Disk | None = None) -> tuple[int, int]:
     """Publish what a spool holds, with no listener. Returns the samples published and the rows left."""
-    if not (destroy or is_spool(config.spool.path)):
+    if not is_spool(config.spool.path):
         return 0, 0
     disk = disk or Disk()
     with closing(Spool(config.spool.path, config.spool.max_size, disk)) as spool:
         async with open_streams(config, spool, disk) as streams:
             await streams.drain()
-        if destroy and not streams.unpublished():
-            spool.destroy()
     return sum(stream.metrics.published_samples.value for stream in streams.by_name.values()), streams.unpublished()

@@ -4,6 +4,7 @@ Rows move through four marks, `published <= cut <= encoded <= acknowledged`. Onl
 last are on disk; the others are found again by encoding again.
 """
 
+import errno
 import math
 import os
 import secrets
@@ -23,6 +24,7 @@ from rolloutd.config import Output, format_size, redact_url
 from rolloutd.errors import Error
 from rolloutd.output.destination import Destination, Redirected
 from rolloutd.output.staging import OpenFile, StagedFile
+from rolloutd.output.store import StagedFileError
 from rolloutd.server import payloads
 from rolloutd.server.backlog import BATCH_OVERHEAD, Backlog, Bounds, Cursor, Group
 from rolloutd.server.ledger import Change, Cut, Published, TableState
@@ -40,6 +42,8 @@ _T = TypeVar("_T")
 _LONGEST_PAUSE = 15.0
 # Each turn costs a wait for the loop, and a long one keeps other tables from a thread.
 _TURN_SECONDS = 0.05
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LEAST_FILE_SIZE = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -77,12 +81,15 @@ class Table:
         self._shared = route.shared
         self._title = names.title(route.stream, name)
         self._backlog = Backlog(route.log, name, state.layout, route.shared.cache)
-        self._encoded = self._cut = Cursor(state.published, START)
-        self._recovered_cut = state.cut
-        self._last_file = state.last_file
+        self._logged_cut, self._published_file = state.cut, state.last_file
+        self._rewind()
+        # Finished files that are not published yet.
+        self._staged: list[StagedFile] = []
+        self._size_limit = route.output.max_file_size
+        # Only getting further than any earlier attempt is progress, or a shutdown would wait on retries for ever.
+        self._furthest_row = self._furthest_byte = 0
         self._unencoded_weight = 0
-        # Files are cut as soon as they reach these rows: for a request, and for the open file's age.
-        self._requested = state.next_row
+        # Files are cut as soon as they reach `_requested`, and this row, which the open file's age sets.
         self._aged = 0
         self._opened_at: float | None = None
         self._wake = Signal()
@@ -107,18 +114,35 @@ class Table:
             self._wake.notify()
 
     async def run(self) -> None:
-        # With no buffer, a table has at most two staged files: one that is leaving and one behind it.
-        send, receive = anyio.create_memory_object_stream[_Finished]()
-        async with send, receive, anyio.create_task_group() as tasks:
-            tasks.start_soon(self._encode_files, send)
-            await self._publish_files(receive)
+        for pause in backoff(_LONGEST_PAUSE):
+            # With no buffer, a table has at most two staged files: one that is leaving and one behind it.
+            send, receive = anyio.create_memory_object_stream[_Finished]()
+            async with send, receive, anyio.create_task_group() as tasks:
+                tasks.start_soon(self._encode_files, send)
+                try:
+                    await self._publish_files(receive)
+                except StagedFileError as error:
+                    self._route.metrics.publish_errors.add()
+                    logger.error("%s: %s; encoding the file again", self._title, error)
+                tasks.cancel_scope.cancel()
+            for file in list(self._staged):
+                await self._unstage(file)
+            self._rewind()
+            await self._hurry.wait(pause)
+
+    def _rewind(self) -> None:
+        """Start from what is on disk."""
+        self._encoded = self._cut = Cursor(self.published, START)
+        self._recovered_cut, self._last_file = self._logged_cut, self._published_file
+        self._requested = self.acknowledged
 
     async def _encode_files(self, files: MemoryObjectSendStream[_Finished]) -> None:
         while True:
             await files.send(await self._persist("encode", self._encode_file))
 
     async def _encode_file(self) -> _Finished:
-        cut, output = self._recovered_cut, self._route.output
+        cut = self._recovered_cut
+        output = msgspec.structs.replace(self._route.output, max_file_size=self._size_limit)
         if cut is not None:
             output = msgspec.structs.replace(output, max_num_samples_per_file=1 << 62, max_file_size=1 << 62)
         path = os.path.join(self._shared.spool.staging, f"{self._shared.spool.log_id}-{secrets.token_hex(8)}.tmp")
@@ -137,7 +161,10 @@ class Table:
                     break
             finish = partial(file.finish, self._route.stream, self.name, self.spaces, self._last_file)
             staged = await in_thread(self._shared.encoders, finish) if file.rows else None
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, OSError) and error.errno in _NO_ROOM:
+                # A smaller file may fit, and publishing it makes room.
+                self._size_limit = min(self._size_limit, max(file.size // 2, _LEAST_FILE_SIZE))
             self._encoded = self._cut
             self._requested = self.acknowledged
             with anyio.CancelScope(shield=True):
@@ -177,7 +204,9 @@ class Table:
         self._encoded = group.cursor
         is_level = self._encoded.row == self.acknowledged
         self._unencoded_weight = 0 if is_level else max(0, self._unencoded_weight - group.weight)
-        self._shared.progress()
+        if self._encoded.row > self._furthest_row:
+            self._furthest_row = self._encoded.row
+            self._shared.progress()
 
     def _is_complete(self, file: OpenFile, group: Group) -> bool:
         if self._recovered_cut is not None:
@@ -187,24 +216,25 @@ class Table:
 
     def _close(self, staged: StagedFile | None) -> _Finished:
         finished = _Finished(staged, self._encoded.row, self._recovered_cut)
-        if lost := self._encoded.row - self._cut.row - (staged.metadata.rows if staged else 0):
-            self._route.metrics.lost_samples.add(lost)
-            logger.error("%s: %d acknowledged rows are lost to damage in the spool", self._title, lost)
         if staged:
             self._last_file = staged.name
+            self._staged.append(staged)
             self._shared.room.staged_bytes += staged.size
+        self._size_limit = min(self._size_limit * 5 // 4, self._route.output.max_file_size)
         self._cut, self._recovered_cut, self._aged = self._encoded, None, 0
         self._opened_at = monotonic() if self._cut.row < self.acknowledged else None
         return finished
 
     async def _publish_files(self, files: MemoryObjectReceiveStream[_Finished]) -> None:
-        last_file = self._last_file
         async for finished in files:
             if file := finished.file:
                 await self._publish(file, finished.stop, finished.cut)
-                last_file = file.name
-            await self._route.record(Published(self.name, finished.stop, last_file))
-            self.published = finished.stop
+                self._published_file = file.name
+            if lost := finished.stop - self.published - (file.metadata.rows if file else 0):
+                self._route.metrics.lost_samples.add(lost)
+                logger.error("%s: %d acknowledged rows are lost to damage in the spool", self._title, lost)
+            await self._route.record(Published(self.name, finished.stop, self._published_file))
+            self.published, self._logged_cut, self._furthest_byte = finished.stop, None, 0
             self._shared.progress()
             self._shared.published.notify()
 
@@ -212,19 +242,29 @@ class Table:
         destination, digest = self._route.destination, file.metadata.digest
         if cut is None:
             url = await self._persist("publish", partial(self._upload, partial(destination.choose, file)))
-            cut = Cut(self.name, stop, destination.root, url, self._route.output.format, digest)
+            cut = self._logged_cut = Cut(self.name, stop, destination.root, url, self._route.output.format, digest)
             await self._route.record(cut)
         while True:
-            put = partial(destination.publish, file, cut.root, cut.url, {cut.digest, digest}, self._shared.progress)
+            put = partial(destination.publish, file, cut.root, cut.url, {cut.digest, digest}, self._uploaded)
             try:
                 is_new = await self._persist("publish", partial(self._upload, put))
                 break
             except Redirected as redirected:
-                cut = msgspec.structs.replace(cut, url=redirected.url, digest=digest)
+                cut = self._logged_cut = msgspec.structs.replace(cut, url=redirected.url, digest=digest)
                 await self._route.record(cut)
-        await self._persist("publish", partial(self._upload, partial(self._shared.disk.unlink, file.path)))
-        self._shared.room.staged_bytes -= file.size
+        await self._unstage(file)
         self._count(file, cut.url, is_new)
+
+    def _uploaded(self, size: int) -> None:
+        if size > self._furthest_byte:
+            self._furthest_byte = size
+            self._shared.progress()
+
+    async def _unstage(self, file: StagedFile) -> None:
+        unlink = partial(self._shared.disk.unlink, file.path)
+        await self._persist("delete", partial(in_thread, self._shared.syncs, unlink))
+        self._staged.remove(file)
+        self._shared.room.staged_bytes -= file.size
 
     async def _upload(self, work: Callable[[], _T]) -> _T:
         return await in_thread(self._shared.uploads, work, abandon=True)
@@ -242,11 +282,11 @@ class Table:
         for pause in backoff(_LONGEST_PAUSE):
             try:
                 result = await attempt()
-            except Redirected:
+            except (Redirected, StagedFileError):
                 raise
             except Exception as error:
                 self._route.metrics.publish_errors.add()
-                trouble = f"cannot {verb} a file: {error or type(error).__name__}"
+                trouble = f"cannot {verb} a file: {str(error) or type(error).__name__}"
                 if trouble != self.troubles.get(verb):
                     is_bug = not isinstance(error, OSError | Error)
                     logger.error("%s: %s; trying again", self._title, trouble, exc_info=is_bug)

@@ -11,21 +11,26 @@ class Signal:
     """Wakes the tasks that wait on it now. They check their condition, and wait again with no await between."""
 
     def __init__(self) -> None:
-        self._event: anyio.Event | None = None
+        self._waiting: set[anyio.Event] = set()
 
     def notify(self) -> None:
-        if self._event is not None:
-            self._event.set()
-            self._event = None
+        for event in self._waiting:
+            event.set()
 
-    async def wait(self, timeout: float = math.inf) -> None:
-        if self._event is None:
-            self._event = anyio.Event()
-        if timeout == math.inf:
-            await self._event.wait()
-        else:
-            with anyio.move_on_after(timeout):
-                await self._event.wait()
+    async def wait(self, timeout: float = math.inf, also: "Signal | None" = None) -> None:
+        event = anyio.Event()
+        signals = (self, also) if also else (self,)
+        for signal in signals:
+            signal._waiting.add(event)
+        try:
+            if timeout == math.inf:
+                await event.wait()
+            else:
+                with anyio.move_on_after(timeout):
+                    await event.wait()
+        finally:
+            for signal in signals:
+                signal._waiting.remove(event)
 
 
 def backoff(longest: float) -> Iterator[float]:

@@ -1,6 +1,7 @@
 """A client's socket on the loop: exact reads, whole writes, and bodies read against the memory budget."""
 
 import contextlib
+import select
 import socket
 import struct
 from time import monotonic
@@ -127,6 +128,11 @@ class Wire:
             await anyio.wait_readable(self._socket)
             return True
         return False
+
+    def has_hung_up(self) -> bool:
+        poll = select.poll()
+        poll.register(self._socket, select.POLLHUP)
+        return bool(poll.poll(0))
 
     async def until_closed(self) -> None:
         """Return when the client goes. If it sends more instead, that waits for its turn."""

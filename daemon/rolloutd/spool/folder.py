@@ -4,7 +4,6 @@ import fcntl
 import os
 import secrets
 import shutil
-import time
 from collections.abc import Callable
 from logging import getLogger
 from typing import Annotated
@@ -13,7 +12,7 @@ import msgspec
 
 from rolloutd.disk import Disk
 from rolloutd.errors import InUseError, SpoolError, VersionError
-from rolloutd.spool.log import Log, log_id_of, segments_in
+from rolloutd.spool.log import Log, next_log_id
 from rolloutd.spool.records import Damage
 
 logger = getLogger(__name__)
@@ -31,12 +30,6 @@ class _Version(msgspec.Struct):
 class _Identity(_Version):
     id: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
     log: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{20}$")]
-
-
-def next_log_id(previous: str) -> str:
-    """Milliseconds and 36 random bits. It sorts after `previous` even if the clock has gone back."""
-    milliseconds = max(time.time_ns() // 1_000_000, int(previous[:11] or "0", 16) + 1)
-    return f"{milliseconds:011x}{secrets.randbits(36):09x}"
 
 
 def is_spool(path: str) -> bool:
@@ -59,6 +52,7 @@ class Spool:
             disk.make_folder(path)
             self._take_lock()
             self.id, self.log_id = self._begin()
+            self._newest_log_id = self.log_id
         except OSError as error:
             self.close()
             raise SpoolError(
@@ -82,8 +76,7 @@ class Spool:
 
     def _begin(self) -> tuple[str, str]:
         known = self._read_identity()
-        logs = [log_id_of(name) for stream in self.streams() for name in segments_in(self._folder(stream))]
-        log_id = next_log_id(max([known.log if known else "", *logs]))
+        log_id = next_log_id(known.log if known else "")
         identity = _Identity(FORMAT_VERSION, known.id if known else secrets.token_hex(8), log_id)
         # A staged file is only ever trusted by the process that wrote it.
         self._disk.make_folder(self.staging)
@@ -119,6 +112,10 @@ class Spool:
     def _folder(self, stream: str) -> str:
         return os.path.join(self._streams, stream.replace("/", "+"))
 
+    def renew_log_id(self) -> None:
+        """Logs that are opened from now on get an id of their own."""
+        self._newest_log_id = next_log_id(self._newest_log_id)
+
     def log(self, stream: str, on_damage: Callable[[], None]) -> Log:
         folder = self._folder(stream)
 
@@ -132,7 +129,7 @@ class Spool:
             )
             on_damage()
 
-        return Log(self._disk, folder, self.log_id, self._segment_size, report)
+        return Log(self._disk, folder, self._newest_log_id, self._segment_size, report)
 
     def _keep_aside(self, name: str, data: bytes) -> str:
         path = os.path.join(self.damaged, name)

@@ -2,6 +2,8 @@
 
 import os
 import re
+import secrets
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from logging import getLogger
@@ -26,11 +28,17 @@ _CHECKPOINT = "checkpoint"
 START = Position("", 0)
 
 
+def next_log_id(previous: str) -> str:
+    """Milliseconds and 36 random bits. It sorts after `previous` even if the clock has gone back."""
+    milliseconds = max(time.time_ns() // 1_000_000, int(previous[:11] or "0", 16) + 1)
+    return f"{milliseconds:011x}{secrets.randbits(36):09x}"
+
+
 def log_id_of(segment: str) -> str:
     return segment.partition("-")[0]
 
 
-def segments_in(folder: str) -> list[str]:
+def _segments_in(folder: str) -> list[str]:
     return sorted(filter(_SEGMENT.fullmatch, os.listdir(folder))) if os.path.isdir(folder) else []
 
 
@@ -70,9 +78,16 @@ class Log:
     def path(self, name: str) -> str:
         return os.path.join(self.folder, name)
 
-    def recover(self) -> Iterator[Record]:
-        """Every intact record. Trims a torn tail, reports other damage, and leaves all of it synced."""
-        names = segments_in(self.folder)
+    def recover(self, known: Position) -> Iterator[tuple[Record, bool]]:
+        """Each record, and whether its payload is intact. Trims a torn tail, reports other damage, syncs the rest.
+
+        `known` is a position that the log has reached, in a segment that may be gone.
+        """
+        names = _segments_in(self.folder)
+        # New segments must sort last, whatever has become of the clock and of the spool's own note.
+        if (newest := log_id_of(max([known.segment, *names]))) >= self._log_id:
+            self._log_id = next_log_id(newest)
+        self.end = known
         for name in names:
             with closing(SegmentReader(self.path(name))) as reader:
                 yield from self._recover_segment(name, reader, is_last=name == names[-1])
@@ -81,23 +96,25 @@ class Log:
             self._disk.make_folder(self.folder)
             self._disk.sync_folder(self.folder)
 
-    def _recover_segment(self, name: str, reader: SegmentReader, is_last: bool) -> Iterator[Record]:
+    def _recover_segment(self, name: str, reader: SegmentReader, is_last: bool) -> Iterator[tuple[Record, bool]]:
         end = synced = 0
         for item in reader.scan():
             if isinstance(item, Record) and reader.payload(item) is not None:
                 synced = max(synced, item.synced)
                 if item.entry:
-                    yield item
+                    yield item, True
             elif self._is_torn(reader, item, is_last):
                 logger.info("trimmed a torn tail of %d bytes from %s", reader.size - end, self.path(name))
                 break
             else:
                 self.report(reader, item)
+                if isinstance(item, Record):
+                    yield item, False
             end = item.end
         if end < reader.size or synced < end - HEADER_SIZE:
             self._settle(name, reader, synced, end)
         self.segments = self.segments | {name: end}
-        self.end = Position(name, end)
+        self.end = max(self.end, Position(name, end))
 
     @staticmethod
     def _is_torn(reader: SegmentReader, damage: Record | Damage, is_last: bool) -> bool:
