@@ -176,6 +176,12 @@ class _JsonEncoder(Encoder):
         if path in INFO_COLUMNS:
             self._unstorable = lambda key, value: unstorable(join_path(path, key) if key else path, value)
 
+    def _column(self, values: Column, out: list[Any]) -> int | None:
+        if isinstance(values, list) and set(map(type, values)) == {dict} and not any(values):
+            out += (bytes(len(_pack_length(0)) * len(values)), b"")
+            return len(values)
+        return super()._column(values, out)
+
     def row(self, value: Any, out: list[Any]) -> None:
         try:
             data = b"" if type(value) is dict and not value else tagged.dumps(value, self._unstorable)
