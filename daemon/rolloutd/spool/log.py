@@ -91,10 +91,6 @@ class Log:
         for name in names:
             with closing(SegmentReader(self.path(name))) as reader:
                 yield from self._recover_segment(name, reader, is_last=name == names[-1])
-        if names:
-            # A killed daemon may not have synced its newest segment's entry, or its last checkpoint's.
-            self._disk.make_folder(self.folder)
-            self._disk.sync_folder(self.folder)
 
     def _recover_segment(self, name: str, reader: SegmentReader, is_last: bool) -> Iterator[tuple[Record, bool]]:
         end = synced = 0
@@ -151,7 +147,7 @@ class Log:
             self.close()
         is_new = self._fd is None
         name, offset = (f"{self._log_id}-{self._count:08d}.seg", 0) if is_new else self.end
-        synced = offset
+        start, synced = offset, self._synced(offset)
         parts: list[object] = []
         positions = []
         for entry, payload in [(opening(), NO_PAYLOAD), *records] if is_new else records:
@@ -164,15 +160,20 @@ class Log:
             self._count += 1
             self._advance(Position(name, 0))
         self._failed = True
-        self._disk.write(self._fd, synced, parts)
+        self._disk.write(self._fd, start, parts)
         self._disk.sync(self._fd)
-        if not synced:
+        if is_new:
             self._disk.sync_folder(self.folder)
         # The mark is not synced. It lets recovery tell damage to these records from a torn tail.
         self._disk.write(self._fd, offset, [header(Position(name, offset), offset, b"", NO_PAYLOAD)])
         self._failed = False
         self._advance(Position(name, offset + HEADER_SIZE))
         return positions[is_new:]
+
+    @staticmethod
+    def _synced(end: int) -> int:
+        """How much of the open segment is on disk: all but its last mark."""
+        return max(0, end - HEADER_SIZE)
 
     def _advance(self, end: Position) -> None:
         self.segments = self.segments | {end.segment: end.offset}
@@ -184,7 +185,7 @@ class Log:
         A sync that has failed once proves nothing when it passes later, so this file takes no more records.
         """
         if self._failed and self._fd is not None:
-            size = max(0, self.end.offset - HEADER_SIZE)
+            size = self._synced(self.end.offset)
             self._disk.truncate(self._fd, size)
             self._disk.sync(self._fd)
             self._failed = False

@@ -1,0 +1,69 @@
+"""SIGKILL under load. `make soak` runs 200 rounds."""
+
+import os
+import random
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import rolloutd
+from tests.support.daemons import wait_for
+from tests.support.producers import Producers
+from tests.support.samples import assert_numbered, numbered
+
+ROUNDS = 200 if os.environ.get("ROLLOUTD_SOAK") else 5
+# Large enough that writers leave out repeated new_obs.
+SHAPE = (128,)
+
+
+@pytest.mark.timeout(60 * ROUNDS)
+def test_kills_at_random_moments_with_other_settings_each_time(make_daemon):
+    seed = random.randrange(1 << 32)
+    print("seed", seed)
+    rng, daemon = random.Random(seed), make_daemon(spool={"max_size": "32MiB"})
+    outputs = [daemon.root / name for name in ("one", "two")]
+    with Producers(daemon.address, "s", 3, SHAPE) as producers:
+        for _ in range(ROUNDS):
+            settings = {
+                "path": str(rng.choice(outputs)),
+                "max_num_samples_per_file": rng.choice([97, 500, 100_000]),
+                "compression": rng.choice(["auto", "zstd", "none"]),
+                "new_obs": rng.choice(["full", "sparse"]),
+            }
+            daemon.configure(output=settings)
+            before = list(producers.acknowledged)
+            daemon.start()
+            if rng.random() < 0.8:  # otherwise it is still publishing what it has recovered
+                wait_for(lambda: producers.have_advanced_from(before), "every producer to resume")  # noqa: B023
+            time.sleep(rng.uniform(0, 0.1))  # the random moment
+            daemon.kill()
+        daemon.start()
+        counts = producers.finish()
+    assert daemon.stop() == 0
+    dataset = rolloutd.Dataset([output / "s" for output in outputs if any(output.glob("s/*"))])
+    assert_numbered(dataset.read(), counts, SHAPE)
+    assert "ERROR" not in daemon.log
+    print(f"{ROUNDS} kills, {len(dataset)} samples in {len(dataset.files)} files")
+
+
+@pytest.mark.parametrize("rotation", [10])
+def test_two_daemons_from_copies_of_one_spool_lose_nothing(make_daemon, rotation):
+    original = make_daemon().start()
+    with original.writer("s") as writer:
+        writer.write(numbered(0, 25))
+    original.kill()
+    original.configure(output={"max_num_samples_per_file": 10})
+    clone = make_daemon(output={"path": str(original.output), "max_num_samples_per_file": rotation})
+    shutil.copytree(original.spool, clone.spool)
+    for daemon in (original, clone):
+        daemon.start(wait=False)
+    for source, daemon in enumerate((original, clone), 1):
+        with daemon.writer("s") as writer:
+            writer.write(numbered(0, 15, source))
+        assert daemon.stop(signal.SIGTERM) == 0
+    columns = rolloutd.Dataset(original.output / "s").read()
+    assert_numbered(columns, {0: 25, 1: 15, 2: 15})
+    assert np.unique(columns["run_id"]).size == 3

@@ -1,0 +1,8 @@
+"""tests/full has the stories with two crashes, and the proof that each sync is needed."""
+
+from tests.support.power_cuts import World, cut_power
+from tests.support.simulated_disk import Platter
+
+
+def test_a_power_cut_at_any_step_loses_and_doubles_nothing(tmp_path):
+    assert cut_power(tmp_path / "disk", World(Platter())) > 100

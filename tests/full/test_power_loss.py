@@ -1,0 +1,68 @@
+"""`make soak` runs these with no thinning."""
+
+import ast
+import os
+from pathlib import Path
+
+import pytest
+
+import rolloutd
+from tests.support import power_cuts
+from tests.support.power_cuts import World
+from tests.support.simulated_disk import Platter
+
+pytestmark = pytest.mark.timeout(3600)
+
+THOROUGH = bool(os.environ.get("ROLLOUTD_SOAK"))
+
+
+def stride(usual):
+    return 1 if THOROUGH else usual
+
+
+STORIES = {
+    "a power cut": lambda root, world: power_cuts.cut_power(root, world, 20 if THOROUGH else 1),
+    "a power cut, with the output on another filesystem": lambda root, world: power_cuts.cut_power(
+        root, world, other_filesystem=root / "spool"
+    ),
+    "a failed sync of the log": lambda root, world: power_cuts.fail_a_sync(
+        root, world, "rolloutd.spool.log", stride(6)
+    ),
+    "a failed sync of a file": lambda root, world: power_cuts.fail_a_sync(
+        root, world, "rolloutd.output.local", stride(9)
+    ),
+    "a failed sync of a checkpoint": lambda root, world: power_cuts.fail_a_sync(
+        root, world, "rolloutd.disk", stride(9)
+    ),
+    "a kill, and a power cut in the recovery": lambda root, world: power_cuts.kill_and_cut_power_in_recovery(
+        root, world, stride(9)
+    ),
+    "a power cut, and another in the recovery": lambda root, world: power_cuts.cut_power_again_in_recovery(
+        root, world, stride(30)
+    ),
+}
+
+
+@pytest.mark.parametrize("story", STORIES)
+def test_nothing_is_lost_or_doubled(tmp_path, story):
+    checked = STORIES[story](tmp_path / "disk", World(Platter()))
+    print(f"{story}: {checked} crashes checked")
+    assert checked > 50
+
+
+def sync_sites():
+    """Every place in the source that syncs, whether through a `Disk` or around it."""
+    package = Path(rolloutd.__file__).parent
+    for path in sorted(package.rglob("*.py")):
+        module = ".".join(path.relative_to(package.parent).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            name = node.func.attr if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else None
+            if name in ("sync", "sync_folder") or (name in ("fsync", "fdatasync") and module != "rolloutd.disk"):
+                yield pytest.param((module, node.lineno), id=f"{module}:{node.lineno}")
+
+
+@pytest.mark.parametrize("site", list(sync_sites()))
+def test_without_any_one_sync_some_story_fails(tmp_path, site):
+    with pytest.raises(AssertionError, match=r"after a (power cut|kill)"):  # noqa: PT012
+        for story in STORIES.values():
+            story(tmp_path / "disk", World(Platter(ignored_sync=site)))
