@@ -11,6 +11,8 @@ The buffers follow the layout, depth first, and all numbers are little-endian:
 Nothing holds an offset, so joining batches is joining each buffer.
 """
 
+import re
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -20,8 +22,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutd.columns import tagged
 from rolloutd.columns.layout import Array, Bytes, Json, Layout, Node, Optional, Ragged, Struct, buffer_count
-from rolloutd.errors import ColumnError
+from rolloutd.errors import ColumnError, DatasetError, LimitError
+from rolloutd.names import shorten
 
 Flat: TypeAlias = NDArray[np.uint8]
 Index: TypeAlias = slice | NDArray[np.int64]
@@ -31,7 +35,19 @@ LENGTH = np.dtype("<u4")
 # Empty arrays and absent values take no bytes, so a count needs a bound of its own.
 MAX_ROWS = 1 << 20
 _MAX_ITEMS = 1 << 30
-_MAX_WEIGHTLESS_ITEMS = 1 << 20
+_MAX_EMPTY_ITEMS = 1 << 20
+_MAX_EMPTY_ITEMS_A_LIST = 1 << 12
+# Each part of a JSON value becomes an object, of up to a hundred times the size of its text.
+MAX_JSON_PARTS = 1 << 21
+
+# What may be a tag that readers refuse. The NumPy scalars that fill the infos of simulators are sound at a glance.
+_DOUBTFUL_TAGS = (
+    re.compile(
+        rb'"\$(?!(?:float64":[-+.e0-9]{1,30}|float32":-?\d{1,30}\.\d+(?:e-\d+)?'
+        rb'|int64":-?\d{1,18}|int32":-?\d{1,9}|bool":(?:true|false))\})'
+    ),
+    re.compile(rb"\\u0024"),
+)
 
 
 @dataclass(slots=True)
@@ -125,8 +141,9 @@ def validate(batch: Batch) -> None:
     for field in batch.layout.fields:
         try:
             _validate(field.node, buffers, batch.rows)
-        except (ValueError, RecursionError, msgspec.DecodeError) as error:
-            raise ColumnError(f"the buffers of column {field.key!r} are corrupt: {error}") from error
+        except (ValueError, RecursionError, msgspec.DecodeError, DatasetError) as error:
+            cause = str(error.__cause__ or error)[:300]
+            raise ColumnError(f"the buffers of column {shorten(field.key)} are corrupt: {cause}") from error
 
 
 def _validate(node: Node, buffers: Iterator[Flat], count: int) -> None:
@@ -149,13 +166,18 @@ def _validate(node: Node, buffers: Iterator[Flat], count: int) -> None:
         lengths = _sized(next(buffers), count * LENGTH.itemsize).view(LENGTH)
         total = int(lengths.sum(dtype=np.uint64))
         if isinstance(node, Ragged):
-            if total > (_MAX_WEIGHTLESS_ITEMS if is_weightless(node.item) else _MAX_ITEMS):
-                raise ValueError(f"its lists claim {total} items")
+            if total > (most := max_empty_items(count) if is_weightless(node.item) else _MAX_ITEMS):
+                raise LimitError(f"{count} lists of a batch claim {total} items, and the most for them is {most}")
             _validate(node.item, buffers, total)
         else:
             data = _sized(next(buffers), total)
             if total and not isinstance(node, Bytes):
                 _validate_text(data, offsets(lengths), is_json=isinstance(node, Json))
+
+
+def max_empty_items(lists: int) -> int:
+    """How many items of no bytes this many lists of one column may hold between them."""
+    return min(_MAX_EMPTY_ITEMS, lists * _MAX_EMPTY_ITEMS_A_LIST)
 
 
 def is_weightless(node: Node) -> bool:
@@ -171,7 +193,7 @@ def _sized(buffer: Flat, expected: int) -> Flat:
     return buffer
 
 
-_scan_json = msgspec.json.Decoder(msgspec.Raw).decode
+_parse_json = msgspec.json.Decoder().decode
 
 
 def _validate_text(data: Flat, bounds: NDArray[np.int64], is_json: bool) -> None:
@@ -180,9 +202,35 @@ def _validate_text(data: Flat, bounds: NDArray[np.int64], is_json: bool) -> None
     if ((data[starts] & 0xC0) == 0x80).any():
         raise ValueError("a value starts in the middle of a UTF-8 character")
     if is_json:
-        view, edges = data.data, np.unique(bounds).tolist()
-        for start, stop in pairwise(edges):
-            _scan_json(view[start:stop])
+        _validate_json(data, bounds)
+
+
+def _validate_json(data: Flat, bounds: NDArray[np.int64]) -> None:
+    """Every value is parsed. Only those that a reader might still refuse are loaded as it would, which is slow."""
+    view, edges = data.data, bounds.tolist()
+    doubtful: set[int] = set()
+    for pattern in _DOUBTFUL_TAGS:
+        position = 0
+        while found := pattern.search(view, position):
+            value = bisect_right(edges, found.start()) - 1
+            doubtful.add(value)
+            position = edges[value + 1]
+    for value, (start, stop) in enumerate(pairwise(edges)):
+        text = view[start:stop]
+        if value in doubtful or stop - start > 2 * tagged.MAX_DEPTH:
+            _validate_long_json(text.tobytes(), value in doubtful)
+        elif text:
+            _parse_json(text)
+
+
+def _validate_long_json(text: bytes, is_doubtful: bool) -> None:
+    containers = text.count(b"[") + text.count(b"{")
+    if len(text) > MAX_JSON_PARTS and containers + text.count(b",") > MAX_JSON_PARTS:
+        raise LimitError(f"a JSON value has over {MAX_JSON_PARTS} commas and brackets; record long lists as arrays")
+    if is_doubtful or containers > tagged.MAX_DEPTH:
+        tagged.loads(text)
+    else:
+        _parse_json(text)
 
 
 def _validate_choices(node: Struct, buffers: list[Flat]) -> None:

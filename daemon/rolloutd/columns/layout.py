@@ -25,6 +25,8 @@ MAX_DIMENSIONS = 30
 MAX_ARRAY_BYTES = 1 << 30
 # The most that any daemon may allow: each level takes up to three of the levels that Parquet readers follow.
 MAX_NESTING = 24
+# A footer repeats a column's whole path for each row group.
+MAX_PATH_LENGTH = 1024
 
 # The daemon adds these two to every row.
 RUN_ID = "run_id"
@@ -177,6 +179,8 @@ def check(layout: Layout, max_nesting: int, max_columns: int) -> None:
 
 
 def _check(node: Node, path: str, levels: int) -> None:
+    if len(path) > MAX_PATH_LENGTH:
+        raise LimitError(f"column {shorten(path)} has a name of over {MAX_PATH_LENGTH} characters; shorten its keys")
     if isinstance(node, Array):
         _check_array(node, path)
     elif levels == 0 and children(node):

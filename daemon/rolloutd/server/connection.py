@@ -8,8 +8,7 @@ no later batch can then be stored, and hide the refusal from a client that recon
 import contextlib
 import pwd
 from collections.abc import Awaitable, Callable
-from logging import getLogger
-from typing import Any
+from functools import partial
 
 import anyio
 import msgspec
@@ -17,42 +16,50 @@ import msgspec
 from rolloutd import names
 from rolloutd.columns.labels import LABELS_LAYOUT
 from rolloutd.columns.layout import Layout, buffer_count
-from rolloutd.errors import Error, InDoubtError, LimitError, ProtocolError, UsageError
+from rolloutd.errors import Error, InDoubtError, ProtocolError
 from rolloutd.formats.metadata import Run
 from rolloutd.protocol import frames, messages
 from rolloutd.protocol.messages import Refused, Reply, Report, Request
+from rolloutd.server import screening
 from rolloutd.server.backlog import BATCH_OVERHEAD
 from rolloutd.server.budget import Claim
 from rolloutd.server.committer import Submission
 from rolloutd.server.ledger import Left
 from rolloutd.server.payloads import Arrival
+from rolloutd.server.refusals import Refusals
 from rolloutd.server.shared import in_thread
 from rolloutd.server.stream import Stream
 from rolloutd.server.streams import Streams
 from rolloutd.server.waiting import Signal
 from rolloutd.server.wire import SMALL, STALL_SECONDS, Disconnected, Wire
 
-logger = getLogger(__name__)
-
 # Larger batches only fall out of the processor's cache.
 _BATCH_BYTES = 4 << 20
 # From this size a batch is worth a thread of its own. Smaller ones are compressed with their group's sync.
 _PARALLEL_BYTES = 256 << 10
-# A socket with unread data is always readable, so a client that has gone can only be polled for.
-_HANG_UP_POLL_SECONDS = 1.0
 # How long an ending connection waits to send its last acknowledgement or its refusal.
 _FAREWELL_SECONDS = 2.0
-_MAX_JSON_DEPTH = 100
 
 
 class Connection:
-    def __init__(self, wire: Wire, streams: Streams, report: Callable[[], Report]) -> None:
+    """`screeners` limits the threads that check spaces, for all connections together."""
+
+    def __init__(
+        self,
+        wire: Wire,
+        streams: Streams,
+        report: Callable[[], Report],
+        refusals: Refusals,
+        screeners: anyio.CapacityLimiter,
+    ) -> None:
         # Cancelled to stop reading. What has been read is still stored and answered.
         self.reading = anyio.CancelScope()
         self._wire = wire
         self._streams = streams
         self._shared = streams.shared
         self._report = report
+        self._refusals = refusals
+        self._screeners = screeners
         self._stream: Stream | None = None
         self._producer = 0
         self._run = b""
@@ -72,12 +79,22 @@ class Connection:
                         await self._read()
                     except Error as error:
                         self._refusal = self._refuse(error, closing=True)
+                self._refusal = self._refusal or self._fencing()
                 self._detach()
                 with anyio.move_on_after(_FAREWELL_SECONDS), contextlib.suppress(Disconnected):
                     await self._farewell()
                 tasks.cancel_scope.cancel()
         finally:
             self._detach()
+
+    def has_hung_up(self) -> bool:
+        return self._wire.has_hung_up()
+
+    def _fencing(self) -> Refused | None:
+        """Every reconnect may end an old connection, so this is neither logged nor counted."""
+        if self._stream and self._stream.producers.get(self._producer, self.reading) is not self.reading:
+            return Refused.of(ProtocolError("a newer connection has said hello as this producer"), closing=True)
+        return None
 
     def _detach(self) -> None:
         if self._stream and self._stream.producers.get(self._producer) is self.reading:
@@ -112,24 +129,26 @@ class Connection:
             await self._wire.write(frames.head(reply))
 
     def _refuse(self, error: Error, sequence: int | None = None, closing: bool = False) -> Refused:
-        refusal = Refused.of(error, sequence, closing)
-        self._shared.metrics.refusals.labels(refusal.reason).inc()
-        logger.warning("refused process %d: %s", self._wire.peer()[0], error)
-        return refusal
+        return self._refusals.refuse(self._wire.peer()[0], error, sequence, closing)
 
     async def _read(self) -> None:
         with anyio.move_on_after(STALL_SECONDS) as silence:
             frames.check_preamble(await self._wire.read_start(len(frames.PREAMBLE)))
         while not silence.cancelled_caught:
-            prefix = await self._wire.read_start(frames.PREFIX.size)
-            size, body = frames.parse_prefix(prefix, self._shared.config.limits.max_frame_size)
-            request = await self._read_request(size)
-            if isinstance(request, messages.Data):
-                await self._receive_batch(request, body)
-            elif body:
-                raise ProtocolError("the client sent a body with a message that is no batch")
-            elif reply := await self._answer(request):
+            if reply := await self._next_frame():
                 await self._send(reply)
+
+    async def _next_frame(self) -> Reply | None:
+        """A parsed message can take many times its size, so it is let go before the client is waited for again."""
+        prefix = await self._wire.read_start(frames.PREFIX.size)
+        size, body = frames.parse_prefix(prefix, self._shared.config.limits.max_frame_size)
+        request = await self._read_request(size)
+        if isinstance(request, messages.Data):
+            await self._receive_batch(request, body)
+            return None
+        if body:
+            raise ProtocolError("the client sent a body with a message that is no batch")
+        return await self._answer(request)
 
     async def _read_request(self, size: int) -> Request:
         if size <= SMALL:
@@ -144,14 +163,12 @@ class Connection:
         stream = self._joined()
         if message.table not in self._layouts:
             raise ProtocolError(f"the client sent a batch for {names.shorten(message.table)} and did not declare it")
-        _check_numbers(message.sequence, message.written_at, least=1)
+        screening.check_numbers(message.sequence, message.written_at, least=1)
         layout = self._layouts[message.table]
         if len(message.buffers) != buffer_count(layout) + message.sparse:
             raise ProtocolError(f"the client sent {len(message.buffers)} buffers, which its layout does not have")
         while stream.committer.trouble:
-            await stream.committer.changed.wait(_HANG_UP_POLL_SECONDS)
-            if self._wire.has_hung_up():
-                raise Disconnected
+            await stream.committer.changed.wait()
         claim = Claim(size + BATCH_OVERHEAD, stream.intake, self._shared.intake)
         try:
             body = await self._wire.read_claimed(size, claim)
@@ -198,7 +215,7 @@ class Connection:
             case messages.Status():
                 return self._report()
             case messages.Dropped(samples):
-                _check_numbers(samples)
+                screening.check_numbers(samples)
                 self._joined().metrics.dropped_samples.add(samples)
                 return None
             case messages.Goodbye():
@@ -239,12 +256,10 @@ class Connection:
     async def _hello(self, hello: messages.Hello) -> messages.Welcome:
         if self._stream is not None:
             raise ProtocolError("the client said hello twice")
-        _check_numbers(hello.producer, hello.acknowledged, hello.sent, hello.started_at, hello.pid)
-        _check_depth(hello.metadata)
+        screening.check_numbers(hello.producer, hello.acknowledged, hello.sent, hello.started_at, hello.pid)
+        screening.check_metadata(hello.metadata)
         user = await in_thread(self._shared.lookups, lambda: _user_name(self._wire.peer()[1]), abandon=True)
         run = Run(hello.producer, hello.started_at, hello.host[:255], user, hello.pid, hello.metadata)
-        if len(msgspec.json.encode(run.metadata)) > messages.MAX_METADATA_BYTES:
-            raise LimitError(f"a run's metadata takes at most {messages.MAX_METADATA_BYTES} bytes as JSON")
         self._run = msgspec.json.encode(run)
         self._stream = stream = await self._streams.open(names.check_stream(hello.stream))
         self._producer = hello.producer
@@ -268,31 +283,13 @@ class Connection:
             proposed = LABELS_LAYOUT
         elif table != names.MAIN:
             names.check_module(table)
-        if not request.spaces.keys() <= {"observation", "action"}:
-            raise UsageError("a table has an observation space and an action space, and no other")
-        _check_depth(request.spaces)
+        known = stream.tables[table].spaces if table in stream.tables else {}
+        if new := {role: space for role, space in request.spaces.items() if role not in known}:
+            await in_thread(self._screeners, partial(screening.check_spaces, new))
         layout = await stream.declare(table, proposed, request.spaces, self._streams.claim_folder)
         if layout is not None:
             self._layouts[table] = layout
         return messages.Agreed(layout)
-
-
-def _check_numbers(*numbers: int, least: int = 0) -> None:
-    if not all(least <= number < 1 << 63 for number in numbers):
-        raise ProtocolError(f"the client sent a number that is not from {least} to 2^63 - 1")
-
-
-def _check_depth(value: Any) -> None:
-    """What is stored in a footer must be readable from it, with a reader's stack to spare."""
-    level = [value]
-    for _ in range(_MAX_JSON_DEPTH):
-        containers = [item for item in level if isinstance(item, dict | list)]
-        level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]
-        if any(isinstance(item, int) and not -(1 << 63) <= item < 1 << 64 for item in level):
-            raise UsageError("metadata and spaces hold integers of up to 64 bits")
-        if not level:
-            return
-    raise LimitError(f"metadata and spaces may be nested {_MAX_JSON_DEPTH} deep")
 
 
 def _user_name(uid: int) -> str:

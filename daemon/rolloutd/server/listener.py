@@ -4,18 +4,23 @@ import contextlib
 import errno
 import fcntl
 import os
+import resource
 import socket
 import stat
 from collections.abc import Callable, Iterator
 from logging import getLogger
+from time import monotonic
 
 import anyio
 
 from rolloutd import addresses
+from rolloutd.columns.layout import Array, Field, Optional, Ragged, Struct
 from rolloutd.errors import ConfigError, InUseError, LimitError
+from rolloutd.formats.parquet import check_round_trip
 from rolloutd.protocol import frames
-from rolloutd.protocol.messages import Refused, Report
+from rolloutd.protocol.messages import Report
 from rolloutd.server.connection import Connection
+from rolloutd.server.refusals import Refusals
 from rolloutd.server.streams import Streams
 from rolloutd.server.wire import Wire
 
@@ -24,6 +29,10 @@ logger = getLogger(__name__)
 # Shortages that pass: the waiting client stays in the backlog until they do.
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 _SHORTAGE_PAUSE = 0.1
+_SHORTAGE_REPEAT_SECONDS = 30.0
+# Connections leave the other descriptors to the spool, or they could all wait for a segment that cannot be opened.
+_SHARE_OF_DESCRIPTORS = 0.5
+_SWEEP_SECONDS = 0.5
 
 
 @contextlib.contextmanager
@@ -76,18 +85,28 @@ def _unlink(path: str) -> None:
         os.unlink(path)
 
 
+def _load_lazy_modules() -> None:
+    """pyarrow imports these at their first use, when there may be no descriptor to read them with."""
+    check_round_trip(Struct((Field("example", Optional(Ragged(Array("float32", (2, 2))))),)))
+
+
 class Listener:
     def __init__(self, sock: socket.socket, streams: Streams, report: Callable[[], Report]) -> None:
         self._socket = sock
         self._streams = streams
         self._report = report
         self._connections: set[Connection] = set()
+        self._refusals = Refusals(streams.shared.metrics)
+        # One at a time, since a short description can stand for a very large space.
+        self._screeners = anyio.CapacityLimiter(1)
 
     async def serve(self, stop: anyio.Event) -> None:
         """Serve until `stop`, and then until each connection has had its last acknowledgement."""
+        _load_lazy_modules()
         async with anyio.create_task_group() as connections:
             async with anyio.create_task_group() as accepting:
                 accepting.start_soon(self._accept, connections.start_soon)
+                accepting.start_soon(self._sweep)
                 await stop.wait()
                 accepting.cancel_scope.cancel()
             # Refuse those who come now, so that they wait for the next daemon rather than for this one.
@@ -95,8 +114,21 @@ class Listener:
             for connection in self._connections:
                 connection.reading.cancel()
 
+    async def _sweep(self) -> None:
+        """End connections whose clients have gone while they wait for something else, such as room in the spool.
+
+        A socket with unread data is always readable, so this can only be polled for. Each gets one more round,
+        to take in what its client sent before it went.
+        """
+        gone: set[Connection] = set()
+        while True:
+            await anyio.sleep(_SWEEP_SECONDS)
+            for connection in gone:
+                connection.reading.cancel()
+            gone = set(filter(Connection.has_hung_up, self._connections))
+
     async def _accept(self, start: Callable[..., object]) -> None:
-        is_short = False
+        warned_at = -_SHORTAGE_REPEAT_SECONDS
         while True:
             await anyio.wait_readable(self._socket)
             try:
@@ -106,27 +138,32 @@ class Listener:
             except OSError as error:
                 if error.errno not in _SHORTAGES:
                     raise
-                if not is_short:
+                if monotonic() - warned_at >= _SHORTAGE_REPEAT_SECONDS:
+                    warned_at = monotonic()
                     logger.error("cannot accept connections for now: %s; raise the limit on open files", error)
-                is_short = True
                 await anyio.sleep(_SHORTAGE_PAUSE)
                 continue
-            is_short = False
-            if len(self._connections) >= self._streams.shared.config.limits.max_connections:
-                self._turn_away(sock)
+            wire = Wire(sock, self._streams.shared.stalled)
+            if excess := self._past_limit():
+                refusal = self._refusals.refuse(wire.peer()[0], excess, closing=True)
+                with sock, contextlib.suppress(OSError):  # a client that has gone needs no answer
+                    sock.send(frames.head(refusal))
             else:
-                connection = Connection(Wire(sock, self._streams.shared.stalled), self._streams, self._report)
+                connection = Connection(wire, self._streams, self._report, self._refusals, self._screeners)
                 self._connections.add(connection)
                 start(self._run, connection, sock)
 
-    def _turn_away(self, sock: socket.socket) -> None:
-        error = LimitError(
-            f"the daemon has {len(self._connections)} connections, which is limits.max_connections; "
-            "close some writers, or raise the limit"
+    def _past_limit(self) -> LimitError | None:
+        count, (descriptors, _) = len(self._connections), resource.getrlimit(resource.RLIMIT_NOFILE)
+        if count >= self._streams.shared.config.limits.max_connections:
+            limit = "limits.max_connections"
+        elif count >= descriptors * _SHARE_OF_DESCRIPTORS:
+            limit = f"all that its limit of {descriptors} open files (RLIMIT_NOFILE) allows"
+        else:
+            return None
+        return LimitError(
+            f"the daemon has {count} connections, which is {limit}; close some writers, or raise the limit"
         )
-        self._streams.shared.metrics.refusals.labels("limit").inc()
-        with sock, contextlib.suppress(OSError):  # a client that has gone needs no answer
-            sock.send(frames.head(Refused.of(error, closing=True)), socket.MSG_DONTWAIT)
 
     async def _run(self, connection: Connection, sock: socket.socket) -> None:
         try:

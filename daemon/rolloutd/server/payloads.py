@@ -7,12 +7,14 @@ from typing import Any
 
 import pyarrow as pa
 
+from rolloutd import names
 from rolloutd.columns import sparse
 from rolloutd.columns.batch import Batch, Flat, flat, validate
 from rolloutd.columns.layout import Layout
-from rolloutd.errors import ColumnError, Error, ProtocolError
+from rolloutd.errors import Error, ProtocolError
 from rolloutd.protocol.frames import body_size, split_body
 from rolloutd.protocol.messages import Data
+from rolloutd.server import padding, screening
 from rolloutd.server.ledger import Stored
 from rolloutd.spool.records import Payload, Position
 
@@ -25,8 +27,11 @@ _WORTHWHILE = 0.9
 
 
 def unpack(body: Flat, entry: Data | Stored, layout: Layout) -> Batch:
-    form = sparse.sparse_form(layout) if entry.sparse else layout
-    return Batch(form, entry.rows, split_body(body, entry.buffers))
+    return Batch(_form(entry, layout), entry.rows, split_body(body, entry.buffers))
+
+
+def _form(entry: Data | Stored, layout: Layout) -> Layout:
+    return sparse.sparse_form(layout) if entry.sparse else layout
 
 
 def body_of(entry: Stored, payload: Any) -> Flat:
@@ -38,7 +43,8 @@ def body_of(entry: Stored, payload: Any) -> Flat:
 def weight(entry: Data | Stored, layout: Layout) -> int:
     """About the bytes that a batch takes as Arrow: with every `new_obs`, and with padding for what is absent."""
     elided = sparse.observation_bytes(layout) if entry.sparse else 0
-    return sum(entry.buffers) + entry.rows * (elided + 16 + 2 * len(entry.buffers))
+    absent = padding.most(_form(entry, layout), entry.buffers)
+    return sum(entry.buffers) + absent + entry.rows * (elided + 16 + 2 * len(entry.buffers))
 
 
 @dataclass(slots=True)
@@ -63,9 +69,12 @@ class Arrival:
         try:
             batch = unpack(self.body, self.message, self.layout)
             validate(batch)
+            padding.check(batch)
             if self.message.sparse:
                 sparse.check_end(batch)
-        except (ColumnError, ProtocolError) as error:
+            if self.message.table == names.LABELS:
+                screening.check_labels(batch)
+        except Error as error:
             self.refusal = error.with_traceback(None)
             return
         except Exception as error:

@@ -4,6 +4,7 @@ import contextlib
 import select
 import socket
 import struct
+from collections.abc import Iterator
 from time import monotonic
 
 import anyio
@@ -21,6 +22,8 @@ SMALL = 64 << 10
 STALL_SECONDS = 60.0
 # How long it may do so with memory that others are waiting for.
 _GRACE_SECONDS = 0.05
+# How long it may leave a large reply unread before that counts as stalled memory.
+_REPLY_GRACE_SECONDS = 1.0
 
 _CREDENTIALS = struct.Struct("iII")
 
@@ -36,6 +39,9 @@ class Wire:
         sock.setblocking(False)
         self._socket = sock
         self._stalled = stalled
+        # The seconds that the client may still take over the frame that it is sending.
+        self._patience = STALL_SECONDS
+        self._is_torn = False
 
     def peer(self) -> tuple[int, int]:
         """The client's process and user, as the kernel tells them."""
@@ -63,71 +69,71 @@ class Wire:
         view = memoryview(bytearray(size))
         while not (count := self._receive(view, is_start=True)):
             await anyio.wait_readable(self._socket)
+        self._patience = STALL_SECONDS
         return bytes(view[:count]) + (await self.read(size - count) if count < size else b"")
 
     async def read(self, size: int) -> bytearray:
         data = bytearray(size)
         view = memoryview(data)
-        deadline = None
         while view:
             if count := self._receive(view):
                 view = view[count:]
             else:
-                deadline = deadline or monotonic() + STALL_SECONDS
-                if not await self._readable(deadline - monotonic()):
-                    raise _stall()
+                await self._wait(STALL_SECONDS)
         return data
 
     async def read_claimed(self, size: int, claim: Claim) -> Flat:
-        """Returns with the claim held. A client that stalls gives it up meanwhile, if others want the memory."""
-        if size <= SMALL:
-            small = await self.read(size)
-            await claim.acquire()
-            return flat(small)
-        if not await self._readable(STALL_SECONDS):
-            raise _stall()
+        """Returns with the claim held. A client that stalls gives it up meanwhile, if others want the memory.
+
+        Each turn with the claim is earned with `SMALL` bytes, so one that trickles seldom stands in the queue.
+        """
+        received = await self.read(min(size, SMALL))
         await claim.acquire()
-        # Arrow's allocator hands freed pages out again, where malloc would map and fault in new ones.
-        buffer = pa.allocate_buffer(size)
-        view = memoryview(buffer).cast("B")
-        waited = since_claim = 0.0
-        while view:
-            if count := self._receive(view):
-                view = view[count:]
-                continue
-            began = monotonic()
-            if since_claim >= _GRACE_SECONDS and claim.is_contended:
-                waited += await self._park(claim, size - len(view), STALL_SECONDS - waited)
-                since_claim = 0.0
+        while len(received) < size:
+            # Arrow's allocator hands freed pages out again, where malloc would map and fault in new ones.
+            view = memoryview(pa.allocate_buffer(size)).cast("B")
+            view[: len(received)] = received
+            count = await self._fill(view, len(received), claim)
+            if count == size:
+                return flat(view)
+            with self._parked(count):
+                received = bytearray(view[:count])
+                del view
+                claim.release()
+                received += await self.read(min(size - count, SMALL))
+                await claim.acquire()
+        return flat(received)
+
+    async def _fill(self, view: memoryview, count: int, claim: Claim) -> int:
+        """Read on from `count` to the end, or until the client has kept others waiting. Returns how far it got."""
+        grace_ends = self._patience - _GRACE_SECONDS
+        while count < len(view):
+            if more := self._receive(view[count:]):
+                count += more
+            elif self._patience <= grace_ends and claim.is_contended:
+                break
             else:
-                await self._readable(_GRACE_SECONDS)
-                since_claim += monotonic() - began
-                waited += monotonic() - began
-            if waited >= STALL_SECONDS:
-                raise _stall()
-        return flat(buffer)
+                await self._wait(_GRACE_SECONDS)
+        return count
 
-    async def _park(self, claim: Claim, received: int, timeout: float) -> float:
-        """Hold only what has come until more does. Returns how long that took."""
-        claim.release()
-        if self._stalled.used + received > self._stalled.limit:
+    @contextlib.contextmanager
+    def _parked(self, size: int) -> Iterator[None]:
+        """Count bytes that a stalled client makes us hold, or drop the client if there is no room for them."""
+        if self._stalled.used + size > self._stalled.limit:
             raise Disconnected  # a sound writer reconnects and sends the batch again
-        self._stalled.used += received
+        self._stalled.used += size
         try:
-            began = monotonic()
-            if not await self._readable(timeout):
-                raise _stall()
-            waited = monotonic() - began
-            await claim.acquire()
-            return waited
+            yield
         finally:
-            self._stalled.release(received)
+            self._stalled.release(size)
 
-    async def _readable(self, timeout: float) -> bool:
-        with anyio.move_on_after(timeout):
+    async def _wait(self, timeout: float) -> None:
+        if self._patience <= 0:
+            raise ProtocolError(f"the client stalled in mid-frame for {STALL_SECONDS:.0f} s")
+        began = monotonic()
+        with anyio.move_on_after(min(timeout, self._patience)):
             await anyio.wait_readable(self._socket)
-            return True
-        return False
+        self._patience -= monotonic() - began
 
     def has_hung_up(self) -> bool:
         poll = select.poll()
@@ -142,18 +148,32 @@ class Wire:
                 await anyio.sleep_forever()
 
     async def write(self, data: bytes) -> None:
-        view = memoryview(data)
-        while view:
-            try:
-                view = view[self._socket.send(view) :]
-            except BlockingIOError:
-                with anyio.move_on_after(STALL_SECONDS) as waiting:
-                    await anyio.wait_writable(self._socket)
-                if waiting.cancelled_caught:
-                    raise Disconnected from None
-            except ConnectionError:
-                raise Disconnected from None
+        if self._is_torn:
+            raise Disconnected  # after half a frame, the client could make nothing of another
+        if not (rest := self._send(memoryview(data))):
+            return
+        self._is_torn = True
+        try:
+            if rest := await self._send_within(rest, _REPLY_GRACE_SECONDS):
+                with self._parked(len(data)) if len(data) > SMALL else contextlib.nullcontext():
+                    if await self._send_within(rest, STALL_SECONDS):
+                        raise Disconnected
+        except Disconnected:
+            self._socket.shutdown(socket.SHUT_RDWR)  # which ends the reading task too
+            raise
+        self._is_torn = False
 
+    async def _send_within(self, view: memoryview, timeout: float) -> memoryview:
+        with anyio.move_on_after(timeout):
+            while view := self._send(view):
+                await anyio.wait_writable(self._socket)
+        return view
 
-def _stall() -> ProtocolError:
-    return ProtocolError(f"the client stalled in mid-frame for {STALL_SECONDS:.0f} s")
+    def _send(self, view: memoryview) -> memoryview:
+        """Returns what the socket had no room for."""
+        try:
+            return view[self._socket.send(view) :]
+        except BlockingIOError:
+            return view
+        except ConnectionError:
+            raise Disconnected from None
