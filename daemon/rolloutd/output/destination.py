@@ -3,16 +3,17 @@
 import os
 from collections.abc import Callable, Collection
 from logging import getLogger
-from typing import Any
 
 from rolloutd import names
 from rolloutd.columns.layout import Layout, difference
 from rolloutd.config import Output, redact_url
 from rolloutd.disk import Disk
-from rolloutd.errors import ConfigError, DatasetError, RefusedError, VersionError
+from rolloutd.errors import DatasetError, RefusedError, StoreError, VersionError
 from rolloutd.formats.metadata import FileMetadata, ForeignFileError
 from rolloutd.formats.parquet import SUFFIX, ParquetReader
 from rolloutd.output.local import LocalStore
+from rolloutd.output.opening import check_output as check_output
+from rolloutd.output.opening import open_store, options_for
 from rolloutd.output.staging import StagedFile
 from rolloutd.output.store import StagedFileError, Store
 
@@ -27,31 +28,6 @@ class Redirected(Exception):
 
     def __init__(self, url: str) -> None:
         self.url = url
-
-
-def open_store(root: str, storage_options: dict[str, Any], timeout: float, owner: str, disk: Disk) -> Store:
-    if "://" not in root:
-        return LocalStore(root, owner, disk)
-    from rolloutd.output.remote import RemoteStore
-
-    return RemoteStore(root, storage_options, timeout)
-
-
-def check_output(output: Output) -> None:
-    """Refuse at the start what no waiting can mend: a missing driver, or a folder that we may not write to."""
-    if "://" in output.path:
-        from rolloutd.output.remote import check_driver
-
-        check_driver(output.path)
-        return
-    nearest = output.path
-    while not os.path.lexists(nearest):
-        nearest = os.path.dirname(nearest)
-    if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
-        raise ConfigError(
-            f"cannot publish to {output.path}: {nearest} is no folder that this user may write to; "
-            "give access there, or set output.path"
-        )
 
 
 class Destination:
@@ -69,13 +45,16 @@ class Destination:
     def _store(self, root: str) -> Store:
         """A cut from before a restart names its own root, which may no longer be the configured one."""
         if root not in self._stores:
-            same_kind = root.partition("://")[0] == self.root.partition("://")[0]
-            options = self._output.storage_options if same_kind else {}
-            store = open_store(root, options, self._output.timeout, self._spool_id, self._disk)
+            store = open_store(root, options_for(root, self._output), self._output.timeout, self._spool_id, self._disk)
             if isinstance(store, LocalStore):
                 store.sweep(self._log_id)
             self._stores[root] = store
         return self._stores[root]
+
+    def place(self, root: str | None = None) -> int:
+        """Equal for streams that hang together. Does not block."""
+        root = root or self.root
+        return hash((root, repr(options_for(root, self._output))))
 
     def folder(self, table: str = names.MAIN) -> str:
         return f"{self.root.removesuffix('/')}/{names.table_folder(self._stream, table)}"
@@ -151,7 +130,19 @@ class Destination:
         self, file: StagedFile, root: str, url: str, digests: Collection[str], progress: Callable[[int], None]
     ) -> bool:
         """Put the file at `url`. False if it is there already, as one of `digests` shows. Can be repeated."""
-        store = self._store(root)
+        try:
+            return self._publish(self._store(root), file, url, digests, progress)
+        except StoreError as error:
+            if root == self.root:
+                raise
+            raise StoreError(
+                f"{error}; the file was cut for this earlier output.path, "
+                "so start once with its storage_options, or with its credentials in the environment"
+            ) from error
+
+    def _publish(
+        self, store: Store, file: StagedFile, url: str, digests: Collection[str], progress: Callable[[int], None]
+    ) -> bool:
         folder = url.rpartition("/")[0]
         with store.guard(folder):
             is_new = not self._holds(store, url, digests)

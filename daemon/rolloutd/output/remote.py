@@ -1,48 +1,163 @@
-"""Publishing to an object store through fsspec."""
+"""Publishing to a URL: the `Store` contract over a driver, with a limit on every wait."""
 
-from collections.abc import Callable
+import asyncio
+import concurrent.futures
+import errno
+import io
+import os
+import threading
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import partial
+from time import monotonic
+from typing import Any, TypeVar
 
-import fsspec
+from rolloutd.config import redact_url
+from rolloutd.errors import StoreError
+from rolloutd.output import drivers
+from rolloutd.output.causes import Causes
+from rolloutd.output.drivers.base import Driver, Settings, Taken
+from rolloutd.output.drivers.upload import Upload
+from rolloutd.output.store import Listing, StagedFileError
+from rolloutd.output.threads import DetachedExecutor
 
-from rolloutd.errors import ConfigError
-from rolloutd.output.store import Listing
+_T = TypeVar("_T")
+
+# Each request of a long read is a sign of life.
+_READ_STEP = 1 << 20
 
 
-def check_driver(url: str) -> None:
-    protocol = url.partition("://")[0]
-    try:
-        fsspec.get_filesystem_class(protocol)
-    except (ImportError, ValueError) as error:
-        raise ConfigError(f"output.path needs an fsspec driver for {protocol}://: {error}") from error
+class _Pulse:
+    """When a call last made progress."""
+
+    def __init__(self) -> None:
+        self.beat()
+
+    def beat(self) -> None:
+        self.at = monotonic()
 
 
 class RemoteStore:
-    def __init__(self, root: str, storage_options: dict[str, Any], timeout: float) -> None:
-        options = {"use_listings_cache": False, "skip_instance_cache": True} | storage_options
-        self._fs = fsspec.url_to_fs(root, **options)[0]
+    """Reaches nothing until it is used. Any thread may use it."""
+
+    def __init__(self, root: str, storage_options: dict[str, Any], timeout: float, owner: str) -> None:
+        self._settings = Settings(root, storage_options, timeout, owner)
+        self._causes = Causes(root, storage_options)
+        self._driver: Driver | None = None
+        self._connecting = asyncio.Lock()
+        # Not fsspec's common loop: a driver that blocks this one holds up no other store.
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(DetachedExecutor())
+        threading.Thread(target=self._loop.run_forever, name="rolloutd-store", daemon=True).start()
 
     def list(self, folder: str) -> Listing:
-        listing = Listing([], [])
-        try:
-            entries = self._fs.ls(folder, detail=True)
-        except FileNotFoundError:
+        pulse = _Pulse()
+
+        async def gather(driver: Driver) -> Listing:
+            listing = Listing([], [])
+            async for entry in driver.names(folder):
+                pulse.beat()
+                # Some tools mark a folder with an object of the folder's own name.
+                if name := entry.removesuffix("/"):
+                    (listing.files if name == entry else listing.folders).append(name)
             return listing
-        for entry in entries:
-            name = entry["name"].rstrip("/").rpartition("/")[2]
-            (listing.folders if entry["type"] == "directory" else listing.files).append(name)
-        return listing
+
+        return self._run("listing", folder, gather, pulse)
 
     def open(self, url: str) -> AbstractContextManager[Any]:
-        file: AbstractContextManager[Any] = self._fs.open(url, "rb")
-        return file
+        size = self._size(url)
+        if size is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), redact_url(url))
+        return _Object(size, partial(self._read, url))
+
+    def _size(self, url: str) -> int | None:
+        size = self._run("looking for", url, lambda driver: driver.size(url))
+        if size is None:
+            # Only a listing tells a missing object from a missing bucket.
+            self.list(url)
+        return size
+
+    def _read(self, url: str, start: int, stop: int) -> bytes:
+        data = self._run("reading", url, lambda driver: driver.read(url, start, stop))
+        if len(data) != stop - start:
+            # It would pass for a damaged file, and so for someone else's, and ours would be published again.
+            raise StoreError(f"reading {redact_url(url)} gave {len(data)} bytes in place of {stop - start}")
+        return data
 
     def put(self, staged: str, url: str, progress: Callable[[int], None]) -> None:
-        self._fs.put_file(staged, url, mode="create")
+        pulse = _Pulse()
+
+        async def create(driver: Driver) -> None:
+            try:
+                file = await asyncio.to_thread(open, staged, "rb")
+            except FileNotFoundError:
+                raise StagedFileError(f"{staged} has been deleted") from None
+            with file:
+                upload = Upload(file, progress, pulse.beat)
+                await driver.create(url, upload)
+                upload.reached(upload.size)
+
+        try:
+            # For the stores that ignore an upload's condition.
+            if self._size(url) is not None:
+                raise Taken
+            self._run("uploading", url, create, pulse)
+        except Taken:
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), redact_url(url)) from None
 
     def settle(self, url: str) -> None:
         """An object that can be seen is durable."""
 
     def guard(self, folder: str) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def _run(self, doing: str, url: str, work: Callable[[Driver], Awaitable[_T]], pulse: _Pulse | None = None) -> _T:
+        """The clock is kept in the caller's thread, where it runs even if the driver blocks its loop."""
+        pulse, timeout = pulse or _Pulse(), self._settings.timeout
+        pulse.beat()
+        call = asyncio.run_coroutine_threadsafe(self._call(work, pulse), self._loop)
+        while not call.done():
+            left = pulse.at + timeout - monotonic()
+            if left <= 0 and call.cancel():
+                raise StoreError(f"{doing} {redact_url(url)} made no progress for {timeout:g} s (output.timeout)")
+            concurrent.futures.wait([call], min(left, threading.TIMEOUT_MAX))
+        try:
+            return call.result()
+        except (Taken, StagedFileError):
+            raise
+        except Exception as error:  # noqa: BLE001 (each driver has its own family of errors)
+            # Never an `OSError`, which has a meaning to callers, and with no chain, which could show a secret.
+            raise StoreError(f"{doing} {redact_url(url)} failed: {self._causes.of(error)}") from None
+
+    async def _call(self, work: Callable[[Driver], Awaitable[_T]], pulse: _Pulse) -> _T:
+        async with self._connecting:
+            if self._driver is None:
+                self._driver = await drivers.connect(self._settings)
+                pulse.beat()
+        return await work(self._driver)
+
+
+class _Object(io.RawIOBase):
+    """An object as a file, which fetches only what is read."""
+
+    def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
+        self._size = size
+        self._fetch = fetch
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        stop = self._size if size is None or size < 0 else min(self._position + size, self._size)
+        starts = range(self._position, stop, _READ_STEP)
+        data = b"".join(self._fetch(start, min(start + _READ_STEP, stop)) for start in starts)
+        self._position += len(data)
+        return data

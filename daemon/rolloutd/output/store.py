@@ -15,7 +15,10 @@ class Listing(NamedTuple):
 
 
 class Store(Protocol):
-    """Takes whole paths or URLs. Every method blocks, and raises `OSError` or `StoreError` on failure."""
+    """Takes whole paths or URLs. Every method blocks, and raises `OSError` or `StoreError` on failure.
+
+    An error's text is one line with no secret in it. A missing bucket is a failure, and is never created.
+    """
 
     def list(self, folder: str) -> Listing:
         """The names in a folder; none if it does not exist."""

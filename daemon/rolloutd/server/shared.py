@@ -1,5 +1,8 @@
 """What all streams of a daemon share."""
 
+import asyncio
+import contextlib
+from collections import defaultdict
 from collections.abc import Callable
 from time import monotonic
 from typing import TypeVar
@@ -9,6 +12,7 @@ import anyio.to_thread
 
 from rolloutd.config import Config
 from rolloutd.disk import Disk
+from rolloutd.output.threads import detach
 from rolloutd.server.budget import Budget
 from rolloutd.server.cache import BodyCache
 from rolloutd.server.metrics import Metrics
@@ -42,8 +46,10 @@ class Shared:
         self.syncs = anyio.CapacityLimiter(_SYNC_THREADS)
         self.compressors = anyio.CapacityLimiter(max(1, config.workers // 2))
         self.encoders = anyio.CapacityLimiter(config.workers)
-        self.uploads = anyio.CapacityLimiter(_UPLOAD_THREADS)
         self.lookups = anyio.CapacityLimiter(_LOOKUP_THREADS)
+        # And each `Destination.place`, or it would hold up the streams that publish elsewhere.
+        self.uploads = _by_place(_UPLOAD_THREADS)
+        self.surveys = _by_place(_LOOKUP_THREADS)
         # Notified when rows have been published.
         self.published = Signal()
         self.progressed_at = monotonic()
@@ -53,6 +59,34 @@ class Shared:
         self.progressed_at = monotonic()
 
 
+def _by_place(threads: int) -> defaultdict[int, anyio.CapacityLimiter]:
+    return defaultdict(lambda: anyio.CapacityLimiter(threads))
+
+
 async def in_thread(limiter: anyio.CapacityLimiter, work: Callable[[], _T], abandon: bool = False) -> _T:
-    """A call that may hang is one to `abandon` when its task is cancelled."""
-    return await anyio.to_thread.run_sync(work, limiter=limiter, abandon_on_cancel=abandon)
+    """A call that may hang is one to `abandon` when its task is cancelled.
+
+    Its thread then does not keep the process from ending, and counts against the limiter until it returns.
+    """
+    if not abandon:
+        return await anyio.to_thread.run_sync(work, limiter=limiter)
+    loop, done = asyncio.get_running_loop(), anyio.Event()
+
+    def finish() -> None:
+        limiter.release_on_behalf_of(done)
+        done.set()
+
+    def report(_: object) -> None:
+        # The loop is closed if the daemon has stopped meanwhile, and then nobody waits.
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(finish)
+
+    await limiter.acquire_on_behalf_of(done)
+    try:
+        call = detach(work)
+    except BaseException:
+        finish()
+        raise
+    call.add_done_callback(report)
+    await done.wait()
+    return call.result()

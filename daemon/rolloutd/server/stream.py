@@ -167,7 +167,8 @@ class Stream:
     async def _survey(self, name: str) -> FileMetadata | None:
         try:
             with anyio.fail_after(_SURVEY_SECONDS):
-                return await in_thread(self._shared.lookups, partial(self.destination.survey, name), abandon=True)
+                threads = self._shared.surveys[self.destination.place()]
+                return await in_thread(threads, partial(self.destination.survey, name), abandon=True)
         except (OSError, StoreError) as error:
             logger.warning(
                 "%s: cannot look at %s (%s); its columns are checked against it before publishing",

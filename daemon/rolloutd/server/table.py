@@ -241,13 +241,14 @@ class Table:
     async def _publish(self, file: StagedFile, stop: int, cut: Cut | None) -> None:
         destination, digest = self._route.destination, file.metadata.digest
         if cut is None:
-            url = await self._persist("publish", partial(self._upload, partial(destination.choose, file)))
+            choose = partial(destination.choose, file)
+            url = await self._persist("publish", partial(self._upload, destination.root, choose))
             cut = self._logged_cut = Cut(self.name, stop, destination.root, url, self._route.output.format, digest)
             await self._route.record(cut)
         while True:
             put = partial(destination.publish, file, cut.root, cut.url, {cut.digest, digest}, self._uploaded)
             try:
-                is_new = await self._persist("publish", partial(self._upload, put))
+                is_new = await self._persist("publish", partial(self._upload, cut.root, put))
                 break
             except Redirected as redirected:
                 cut = self._logged_cut = msgspec.structs.replace(cut, url=redirected.url, digest=digest)
@@ -266,8 +267,8 @@ class Table:
         self._staged.remove(file)
         self._shared.room.staged_bytes -= file.size
 
-    async def _upload(self, work: Callable[[], _T]) -> _T:
-        return await in_thread(self._shared.uploads, work, abandon=True)
+    async def _upload(self, root: str, work: Callable[[], _T]) -> _T:
+        return await in_thread(self._shared.uploads[self._route.destination.place(root)], work, abandon=True)
 
     def _count(self, file: StagedFile, url: str, is_new: bool) -> None:
         rows, verb = file.metadata.rows, "published" if is_new else "had published"

@@ -1,0 +1,68 @@
+"""Azure Blob Storage, through adlfs's client."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator
+from typing import Any
+
+from rolloutd.output.drivers.base import CONTENT_TYPE, Driver, Settings, Taken
+from rolloutd.output.drivers.upload import Part, Upload
+
+
+async def connect(settings: Settings) -> Driver:
+    return Azure(await asyncio.to_thread(settings.filesystem, loop=asyncio.get_running_loop()), settings.timeout)
+
+
+class Azure:
+    def __init__(self, fs: Any, timeout: float) -> None:
+        self._fs = fs
+        # The client's first retry would come after 15 s. The daemon tries again by itself, and says why meanwhile.
+        self._limits = {"retry_total": 0, "read_timeout": 2 * timeout}
+
+    def _blob(self, url: str) -> Any:
+        container, key, _ = self._fs.split_path(url)
+        return self._fs.service_client.get_blob_client(container, key)
+
+    async def names(self, folder: str) -> AsyncIterator[str]:
+        container, key, _ = self._fs.split_path(folder)
+        prefix = f"{key}/" if key else ""
+        client = self._fs.service_client.get_container_client(container)
+        async for entry in client.walk_blobs(name_starts_with=prefix, delimiter="/", **self._limits):
+            yield entry.name.removeprefix(prefix)
+
+    async def size(self, url: str) -> int | None:
+        from azure.core.exceptions import ResourceNotFoundError
+
+        try:
+            return int((await self._blob(url).get_blob_properties(**self._limits)).size)
+        except ResourceNotFoundError:
+            return None
+
+    async def read(self, url: str, start: int, stop: int) -> bytes:
+        download = await self._blob(url).download_blob(start, stop - start, **self._limits)
+        return bytes(await download.readall())
+
+    async def create(self, url: str, upload: Upload) -> None:
+        """Blocks cannot be aborted. They are invisible, and go at the name's next commit or after a week."""
+        from azure.core import MatchConditions
+        from azure.core.exceptions import HttpResponseError
+        from azure.storage.blob import BlobBlock, ContentSettings
+
+        blob = self._blob(url)
+        # All uploads to a name share its block ids, so each attempt takes its own.
+        attempt = secrets.token_hex(8)
+
+        async def send(number: int, part: Part) -> Any:
+            block = f"{attempt}{number:08d}"
+            checksum = {"Content-MD5": await part.md5()}
+            await blob.stage_block(block, part, part.size, headers=checksum, **self._limits)
+            return BlobBlock(block)
+
+        blocks = await upload.send_parts(send)
+        try:
+            content = ContentSettings(content_type=CONTENT_TYPE)
+            await blob.commit_block_list(blocks, content, match_condition=MatchConditions.IfMissing, **self._limits)
+        except HttpResponseError as error:
+            if getattr(error, "error_code", None) in ("BlobAlreadyExists", "ConditionNotMet"):
+                raise Taken from error
+            raise

@@ -1,0 +1,46 @@
+"""What `RemoteStore` needs of a driver."""
+
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import fsspec
+
+from rolloutd.output.drivers.upload import Upload
+
+CONTENT_TYPE = "application/vnd.apache.parquet"
+
+
+class Taken(Exception):
+    """There is an object at the URL of an upload."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`owner` tells this daemon's unfinished uploads from those of others."""
+
+    root: str
+    options: Mapping[str, Any]
+    timeout: float
+    owner: str
+
+    def filesystem(self, **overrides: Any) -> Any:
+        """A new fsspec filesystem that caches nothing. Blocks, since some look for credentials at once."""
+        options = {**self.options, **overrides, "use_listings_cache": False, "skip_instance_cache": True}
+        return fsspec.url_to_fs(self.root, **options)[0]
+
+
+class Driver(Protocol):
+    """Runs on one asyncio loop. A call may be cancelled at any point, and may raise anything."""
+
+    def names(self, folder: str) -> AsyncIterator[str]:
+        """The names in a folder, those of folders with a slash at the end. Raises if there is no such bucket."""
+
+    async def size(self, url: str) -> int | None:
+        """None if there is no such object, or no such bucket."""
+
+    async def read(self, url: str, start: int, stop: int) -> bytes:
+        """A range of an object, which is not empty."""
+
+    async def create(self, url: str, upload: Upload) -> None:
+        """Make the whole object visible, or nothing. Raises `Taken` rather than replace one."""

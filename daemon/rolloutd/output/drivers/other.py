@@ -1,0 +1,115 @@
+"""Any other fsspec protocol. Its uploads may be neither atomic nor conditional: upload aside, look, move."""
+
+import asyncio
+import contextlib
+import posixpath
+import secrets
+from collections.abc import AsyncIterator, Callable
+from logging import getLogger
+from typing import Any, TypeVar
+
+from fsspec.callbacks import Callback
+
+from rolloutd.output.drivers.base import Driver, Settings, Taken
+from rolloutd.output.drivers.upload import Upload
+from rolloutd.output.local import INCOMING
+
+logger = getLogger(__name__)
+
+_T = TypeVar("_T")
+
+
+async def connect(settings: Settings) -> Driver:
+    return Other(settings)
+
+
+class Other:
+    """A blocking call cannot be cancelled, only left behind. So each step is one call, and none follows a late one."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._idle: list[Any] = []
+        self._mark = f"{settings.owner}-{secrets.token_hex(4)}-"
+        self._is_swept = False
+
+    async def _step(self, work: Callable[[Any], _T]) -> _T:
+        """Many filesystems are one connection, which cannot be shared, and is of no use after a failure."""
+        fs = self._idle.pop() if self._idle else await asyncio.to_thread(self._settings.filesystem)
+        result = await asyncio.to_thread(work, fs)
+        self._idle.append(fs)
+        return result
+
+    async def names(self, folder: str) -> AsyncIterator[str]:
+        for name in await self._step(lambda fs: self._names(fs, _path(fs, folder))):
+            yield name
+
+    def _names(self, fs: Any, folder: str) -> list[str]:
+        try:
+            entries = fs.ls(folder, detail=True)
+        except FileNotFoundError:
+            entries = []
+        if not entries:
+            # The first part of the path may be a bucket, which making the folders would create.
+            root = _path(fs, self._settings.root)
+            top = root.removesuffix(root.lstrip("/")) + root.lstrip("/").partition("/")[0]
+            if top.strip("/") and not fs.exists(top):
+                raise OSError(f"{top} does not exist, and is never created")
+        return [
+            posixpath.basename(entry["name"].rstrip("/")) + ("/" if entry["type"] == "directory" else "")
+            for entry in entries
+            if entry["name"].strip("/") != folder.strip("/")
+        ]
+
+    async def size(self, url: str) -> int | None:
+        return await self._step(lambda fs: _size(fs, _path(fs, url)))
+
+    async def read(self, url: str, start: int, stop: int) -> bytes:
+        return bytes(await self._step(lambda fs: fs.cat_file(_path(fs, url), start=start, end=stop)))
+
+    async def create(self, url: str, upload: Upload) -> None:
+        incoming = f"{self._settings.root}/{INCOMING}"
+        copy = f"{incoming}/{self._mark}{secrets.token_hex(8)}"
+        callback = Callback(hooks={"progress": lambda size, value, **_: upload.reached(value)})
+        for folder in (incoming, posixpath.dirname(url)):
+            await self._make(folder)
+        await self._sweep(incoming)
+        try:
+            await self._step(lambda fs: fs.put_file(upload.path, _path(fs, copy), callback=callback))
+            if (size := await self.size(copy)) != upload.size:
+                raise OSError(f"{size} of {upload.size} bytes have arrived")
+            if await self.size(url) is not None:
+                raise Taken
+            await self._step(lambda fs: fs.mv(_path(fs, copy), _path(fs, url)))
+        except BaseException:
+            await self._discard(copy)
+            raise
+
+    async def _make(self, folder: str) -> None:
+        await self._step(lambda fs: fs.makedirs(_path(fs, folder), exist_ok=True))
+
+    async def _sweep(self, incoming: str) -> None:
+        """Delete the copies that earlier starts of this daemon left unfinished."""
+        if not self._is_swept:
+            async for name in self.names(incoming):
+                if name.startswith(f"{self._settings.owner}-") and not name.startswith(self._mark):
+                    await self._discard(f"{incoming}/{name}")
+            self._is_swept = True
+
+    async def _discard(self, copy: str) -> None:
+        try:
+            async with asyncio.timeout(self._settings.timeout):
+                with contextlib.suppress(FileNotFoundError):
+                    await self._step(lambda fs: fs.rm(_path(fs, copy)))
+        except Exception as error:  # noqa: BLE001 (the upload's own outcome is the one to report)
+            logger.warning("an unfinished copy stays in %s until the next start (%s)", INCOMING, type(error).__name__)
+
+
+def _path(fs: Any, url: str) -> str:
+    return str(fs._strip_protocol(url.rpartition("::")[2]))
+
+
+def _size(fs: Any, path: str) -> int | None:
+    try:
+        return int(fs.info(path)["size"])
+    except FileNotFoundError:
+        return None

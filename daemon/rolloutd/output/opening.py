@@ -1,0 +1,72 @@
+"""The store for an output path, and what can be said of that path at the start."""
+
+import concurrent.futures
+import os
+import threading
+from functools import partial
+from logging import getLogger
+from typing import Any
+
+from rolloutd.config import Output
+from rolloutd.disk import Disk
+from rolloutd.errors import ConfigError
+from rolloutd.output.local import LocalStore
+from rolloutd.output.store import Store
+from rolloutd.output.threads import detach
+
+logger = getLogger(__name__)
+
+# A folder on a network may hang, and the daemon can record without it.
+_LOOK_SECONDS = 3.0
+
+# A driver takes tens of megabytes and has its own connections, so streams with equal settings share one.
+_remote: dict[str, Store] = {}
+_opening = threading.Lock()
+
+
+def open_store(root: str, storage_options: dict[str, Any], timeout: float, owner: str, disk: Disk) -> Store:
+    if "://" not in root:
+        return LocalStore(root, owner, disk)
+    from rolloutd.output.remote import RemoteStore
+
+    key = repr((root, storage_options, timeout, owner))
+    with _opening:
+        if key not in _remote:
+            _remote[key] = RemoteStore(root, storage_options, timeout, owner)
+        return _remote[key]
+
+
+def options_for(root: str, output: Output) -> dict[str, Any]:
+    """The options for `root`, which may be an earlier output path. They are never another driver's."""
+    if "://" not in root:
+        return {}
+    if root == output.path or "://" not in output.path:
+        return output.storage_options
+    from rolloutd.output.drivers import kind
+
+    return output.storage_options if kind(root) == kind(output.path) else {}
+
+
+def check_output(output: Output) -> None:
+    """Refuse at the start what no waiting can mend: a missing driver, or a folder that we may not write to."""
+    if "://" in output.path:
+        from rolloutd.output.drivers import check_driver
+
+        check_driver(output.path)
+        return
+    look = detach(partial(_check_folder, output.path))
+    if concurrent.futures.wait([look], _LOOK_SECONDS).done:
+        look.result()
+    else:
+        logger.warning("%s does not answer; samples wait in the spool until it does", output.path)
+
+
+def _check_folder(path: str) -> None:
+    nearest = path
+    while not os.path.lexists(nearest):
+        nearest = os.path.dirname(nearest)
+    if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
+        raise ConfigError(
+            f"cannot publish to {path}: {nearest} is no folder that this user may write to; "
+            "give access there, or set output.path"
+        )
