@@ -1,0 +1,142 @@
+"""Fuzzes recovery: a damaged log never stops it, never yields a wrong row, and keeps each record that is intact.
+
+python -m tests.fuzz.spool -max_total_time=120
+"""
+
+import logging
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from rolloutd.columns.batch import flat
+from rolloutd.columns.layout import Array, Field, Struct
+from rolloutd.disk import Disk
+from rolloutd.protocol.messages import Data
+from rolloutd.server import ledger
+from rolloutd.server.backlog import Backlog, Bounds, Cursor
+from rolloutd.server.cache import BodyCache
+from rolloutd.server.journal import Journal
+from rolloutd.server.payloads import Arrival
+from rolloutd.spool.log import START, Log
+from rolloutd.spool.records import NO_PAYLOAD, Position, Record, SegmentReader, header
+from tests.fuzz.choices import Choices, fuzz
+
+_LAYOUT = Struct((Field("row", Array("int64")),))
+
+
+class _UnsyncedDisk(Disk):
+    """Nothing crashes here, and syncs would take most of the time."""
+
+    def sync(self, fd):
+        pass
+
+    def sync_folder(self, path):
+        pass
+
+
+def run(data):
+    """Returns how many rows were recovered."""
+    choices = Choices(data)
+    with tempfile.TemporaryDirectory(prefix="rolloutd-fuzz-") as name:
+        folder = Path(name)
+        _write(choices, folder)
+        before = _batches(folder)
+        for _ in range(choices.below(4)):
+            if files := sorted(folder.iterdir()):
+                _damage(choices, choices.one_of(files))
+        intact = _batches(folder)
+        rows, has_table = _recover(folder)
+        assert rows == sorted(set(rows))
+        assert set(rows) <= {row for span in before.values() for row in span}
+        # Damage to the last segment may pass for a torn tail, which is trimmed with all that follows it.
+        last = max((path.name for path in folder.glob("*.seg")), default="")
+        kept = {row for position, span in intact.items() if position.segment < last or intact == before for row in span}
+        assert kept <= set(rows) or not has_table
+        assert _recover(folder)[0] == rows
+    return len(rows)
+
+
+def _journal(folder, start):
+    return Journal(Log(_UnsyncedDisk(), str(folder), f"{start:020x}", 1000, lambda damage, data: None))
+
+
+def _write(choices, folder):
+    journal = _journal(folder, 1)
+    with closing(journal.log):
+        journal.commit([ledger.Declared("", _LAYOUT, {}), ledger.Joined(1, 0)], [])
+        row = 0
+        for sequence in range(1, 2 + choices.below(8)):
+            count = choices.one_of([1, 3, 40])
+            body = flat(np.arange(row, row + count))
+            journal.commit([], [Arrival(1, b"{}", Data("", sequence, count, 1, [len(body)]), _LAYOUT, body)])
+            row += count
+            if choices.below(4) == 3:
+                journal.checkpoint({1})
+
+
+def _damage(choices, path):
+    data = path.read_bytes()
+    match choices.below(8):
+        case 5:
+            path.unlink()
+        case 6:
+            start = choices.below(len(data) + 1)
+            path.write_bytes(data + data[start:])
+        case 7:
+            # Sound checksums around what is no entry.
+            entry = choices.damage(ledger.encode(ledger.Declared("", _LAYOUT, {})))
+            if not _is_entry(entry):
+                path.write_bytes(data + header(Position(path.name, len(data)), 0, entry, NO_PAYLOAD) + entry)
+        case _:
+            path.write_bytes(choices.damage(data))
+
+
+def _is_entry(data):
+    try:
+        ledger.decode_entry(data)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return False
+    return True
+
+
+def _batches(folder):
+    """The rows of each intact batch, by its position. A scan must account for every byte, once."""
+    batches = {}
+    for path in folder.glob("*.seg"):
+        with closing(SegmentReader(str(path))) as reader:
+            end = 0
+            for item in reader.scan():
+                assert end == item.position.offset < item.end
+                end = item.end
+                if isinstance(item, Record) and item.payload_size and reader.payload(item) is not None:
+                    entry = ledger.decode_entry(item.entry)
+                    batches[item.position] = range(entry.first_row, entry.first_row + entry.rows)
+            assert end == reader.size
+    return batches
+
+
+def _recover(folder):
+    """The rows that would be published, and whether any copy of their layout is left."""
+    journal = _journal(folder, 2)
+    journal.recover()
+    if (table := journal.ledger.tables.get("")) is None:
+        return [], False
+    backlog = Backlog(journal.log, "", table.layout, BodyCache(1 << 20))
+    rows, cursor = [], Cursor(table.published, START)
+    while cursor.row < table.next_row:
+        group = backlog.read(cursor, Bounds(table.next_row, journal.log.end, None, 25, 1 << 20))
+        assert group.cursor.row > cursor.row
+        cursor = group.cursor
+        for piece in group.pieces:
+            values = piece.batch.buffers[0].view(np.int64).tolist()
+            assert values == list(range(piece.first_row, piece.first_row + piece.batch.rows))
+            rows += values
+    return rows, True
+
+
+if __name__ == "__main__":
+    logging.disable()
+    fuzz(run)
