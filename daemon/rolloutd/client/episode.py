@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from rolloutd.columns.encode import length_of
+from rolloutd.columns.numbers import is_scalar
 from rolloutd.errors import ColumnError
 
 if TYPE_CHECKING:
@@ -25,7 +26,8 @@ class Numbers:
         return self._numbered(sample, module_id, None if agent is None else str(agent), None)
 
     def batch(self, columns: Mapping[str, Any], module_id: str | None) -> AbstractContextManager[dict[str, Any]]:
-        agents = set(map(str, _checked(columns).get("agent_id", ())))
+        given = _checked(columns).get("agent_id", ())
+        agents = set() if is_scalar(given) else set(map(str, given))  # a scalar is for the writer to refuse
         if len(agents) > 1:
             raise ColumnError("column 'agent_id': expected one agent in a call, since its steps are numbered")
         return self._numbered(columns, module_id, next(iter(agents), None), length_of(columns))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rolloutd.columns.decode import select
 from rolloutd.columns.layout import join_path
-from rolloutd.columns.numbers import Mismatch, as_array, summary
+from rolloutd.columns.numbers import Mismatch, as_array, is_scalar, summary
 from rolloutd.errors import ColumnError
 
 Numbering = tuple[NDArray[np.int64], NDArray[np.int64]]
@@ -19,6 +19,8 @@ class _Flattener:
         self.shape: tuple[int, ...] | None = None
 
     def __call__(self, values: Any, path: str) -> Any:
+        if isinstance(values, list):
+            values = _by_field(values)
         if isinstance(values, Mapping):
             return {key: self(value, join_path(path, key)) for key, value in values.items()}
         if isinstance(values, tuple):
@@ -43,6 +45,25 @@ class _Flattener:
         return np.stack(found)
 
 
+def _by_field(steps: list[Any]) -> Any:
+    """Steps that are each a dict or a tuple of batches, as one dict or tuple of lists. Others stay as they are."""
+    if steps and all(isinstance(step, Mapping) and step.keys() == steps[0].keys() for step in steps):
+        return {key: [step[key] for step in steps] for key in steps[0]}
+    if steps and all(_is_fields(step) and len(step) == len(steps[0]) for step in steps):
+        return tuple(map(list, zip(*steps, strict=True)))
+    return steps
+
+
+def _is_fields(step: Any) -> bool:
+    """gymnasium also uses a tuple for one text or graph an environment."""
+    return isinstance(step, tuple) and not all(is_scalar(item) or hasattr(item, "_fields") for item in step)
+
+
+def _rows(column: Any) -> Any:
+    """Python's values in a list, as `write` would have been given them."""
+    return column.tolist() if isinstance(column, np.ndarray) and column.dtype == object else column
+
+
 def flatten(
     columns: Mapping[str, Any], keep: Any, previous: Numbering | None, new_id: Callable[[], int]
 ) -> tuple[dict[str, Any], Numbering | None]:
@@ -63,7 +84,7 @@ def flatten(
         rows |= {"eps_id": ids.reshape(-1), "t": ts.reshape(-1)}
     if keep is not None:
         rows = select(rows, kept)
-    return rows, numbering
+    return {name: _rows(column) for name, column in rows.items()}, numbering
 
 
 def _flags(values: Any, name: str) -> NDArray[np.bool_]:

@@ -21,6 +21,7 @@ from rolloutd.columns import declared, tagged
 from rolloutd.columns import layout as layouts
 from rolloutd.columns.batch import split
 from rolloutd.columns.encode import TableEncoder
+from rolloutd.columns.foreign import to_numpy
 from rolloutd.columns.infer import infer
 from rolloutd.columns.labels import DISCARD, LABELS_LAYOUT
 from rolloutd.errors import ColumnError, LimitError, UnavailableError, UsageError
@@ -219,11 +220,12 @@ class Writer:
         """Attach values to an episode, at any time. `discard=True` hides it from readers."""
         if not labels:
             raise UsageError("give at least one label, as in label(episode.id, success=True)")
-        if not isinstance(labels.get(DISCARD, False), bool | np.bool_):
+        if not isinstance(_as_python(episode_id), int):
+            raise UsageError(f"label one episode, by its 'eps_id'; got {names.shorten(episode_id)}")
+        labels = {name: _as_python(value) for name, value in labels.items()}
+        if not isinstance(labels.get(DISCARD, False), bool):
             raise UsageError(f"discard is True or False; got {names.shorten(labels[DISCARD])}")
-        # Labels are for queries, where `true` serves better than a tagged NumPy scalar.
-        values = [value.item() if isinstance(value, np.generic) else value for value in labels.values()]
-        columns = {"eps_id": [episode_id] * len(labels), "name": list(labels), "value": values}
+        columns = {"eps_id": [episode_id] * len(labels), "name": list(labels), "value": list(labels.values())}
         # Every daemon has the same layout for labels, so there is nothing to agree on.
         batch = self._producer.make_encoder(LABELS_LAYOUT).batch(columns)
         self._check_size(batch.nbytes, len(batch.buffers))
@@ -301,6 +303,12 @@ def _as_dict(columns: Any) -> Mapping[str, Any]:
 
 def as_batch(sample: Any) -> dict[str, Any]:
     return {name: [value] for name, value in _as_dict(sample).items()}
+
+
+def _as_python(value: Any) -> Any:
+    """Labels are for queries, where `true` serves better than a tagged scalar of NumPy's, PyTorch's or JAX's."""
+    array = to_numpy(value) if getattr(value, "ndim", None) == 0 else None
+    return value if array is None else array.item()
 
 
 def _check_number(name: str, value: object, least: float, most: float = float("inf")) -> None:

@@ -27,7 +27,7 @@ from rolloutd.columns.layout import (
     describe,
     join_path,
 )
-from rolloutd.columns.numbers import EXACT_IN_FLOAT, Mismatch, as_array, as_numbers, cast, summary
+from rolloutd.columns.numbers import EXACT_IN_FLOAT, Mismatch, as_array, as_numbers, cast, is_scalar, summary
 from rolloutd.errors import ColumnError
 from rolloutd.names import shorten
 
@@ -58,7 +58,7 @@ def length_of(columns: Any) -> int:
     """The rows of a batch, as its first column tells them."""
     if isinstance(columns, Mapping):
         return next((rows for rows in map(length_of, columns.values()) if rows), 0)
-    if isinstance(columns, tuple) and columns and not np.isscalar(columns[0]):
+    if isinstance(columns, tuple) and columns and not is_scalar(columns[0]):
         return next((rows for rows in map(length_of, columns) if rows), 0)
     try:
         return len(columns)
@@ -288,7 +288,7 @@ class _StructEncoder(Encoder):
                     "so leave it out or record to another stream"
                 )
         for key, encoder in self._fields.items():
-            if key not in value and not isinstance(encoder.node, Optional):
+            if key not in value and (not _holds_none(encoder.node) or encoder.path in INFO_COLUMNS):
                 raise ColumnError(
                     f"column {encoder.path!r} is missing: expected {describe(encoder.node)}, "
                     f"got only {shorten(list(value), 400)}; add it, or record to another stream"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rolloutd.columns.declared import Column
+from rolloutd.columns.declared import Column, is_space
 from rolloutd.columns.encode import INFO_COLUMNS, as_column
 from rolloutd.columns.layout import (
     ARROW_DTYPES,
@@ -26,11 +26,9 @@ from rolloutd.columns.layout import (
     array,
     join_path,
 )
-from rolloutd.columns.numbers import Mismatch, as_array, as_numbers, summary
+from rolloutd.columns.numbers import Mismatch, as_array, as_numbers, is_scalar, summary
 from rolloutd.errors import ColumnError, LimitError
 from rolloutd.names import shorten
-
-_SCALARS = (int, float, complex, np.generic, str, bytes, type(None))
 
 
 def infer(columns: Mapping[str, Any], hints: Mapping[str, Any]) -> Layout:
@@ -42,7 +40,24 @@ def infer(columns: Mapping[str, Any], hints: Mapping[str, Any]) -> Layout:
     if "rewards" not in hints and _are_python_numbers(columns.get("rewards")):
         # Environments return 0 for "no reward" and 0.5 later on.
         hints["rewards"] = Column(np.float64)
-    return _dict(columns, hints, "", 0)
+    layout = _dict(columns, hints, "", 0)
+    if is_space(hints.get("obs")) and hints["obs"] is hints.get("new_obs"):
+        # Each new_obs is the next obs, and many environments give float32 from reset() and float64 from step().
+        nodes = layout.nodes()
+        wider = {"obs": _widened(nodes["obs"], nodes["new_obs"]), "new_obs": _widened(nodes["new_obs"], nodes["obs"])}
+        layout = Struct(tuple(Field(key, wider.get(str(key), node)) for key, node in nodes.items()))
+    return layout
+
+
+def _widened(node: Node, other: Node) -> Node:
+    """`node`, with dtypes that also hold the values of `other`."""
+    if isinstance(node, Array) and isinstance(other, Array):
+        return array(np.result_type(node.dtype, other.dtype), node.shape)
+    if isinstance(node, Struct) and isinstance(other, Struct):
+        others = other.nodes()
+        fields = (Field(key, _widened(own, others.get(key, own))) for key, own in node.nodes().items())
+        return Struct(tuple(fields), node.form)
+    return node
 
 
 def _are_python_numbers(values: Any) -> bool:
@@ -57,7 +72,7 @@ def _node(values: Any, hint: Any, path: str, depth: int) -> Node:
         return Json()
     try:
         values = as_column([None] if values is None else values)
-        if isinstance(values, tuple) and values and all(isinstance(value, _SCALARS) for value in values):
+        if isinstance(values, tuple) and values and all(map(is_scalar, values)):
             values = list(values)  # as from zip(*samples)
         declared_optional = isinstance(hint, Column) and hint.optional
         if declared_optional or (isinstance(values, list) and any(value is None for value in values)):
@@ -256,8 +271,9 @@ def _space_array(values: Any, space: Any) -> Array:
     if len(values) and not isinstance(values, Mapping):
         seen, seen_shape = _numbers(values[:1])
         # Policies give float64 actions for float32 boxes all the time. Store what they gave.
-        if seen.kind == "f" and not np.can_cast(seen, dtype):
-            dtype = np.result_type(seen, dtype)
+        for given in {as_numbers(row).dtype for row in values} if isinstance(values, list) else {seen}:
+            if given.kind == "f" and not np.can_cast(given, dtype):
+                dtype = np.result_type(given, dtype)
         if np.prod(seen_shape) == np.prod(shape) == 1:
             shape = seen_shape
     return array(dtype, shape)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd.columns.foreign import to_numpy, widen
+from rolloutd.errors import ColumnError
 from rolloutd.names import shorten
 
 NUMERIC_KINDS = "biufc"
@@ -26,13 +27,21 @@ def summary(value: object) -> str:
     return "None" if value is None else f"{type(value).__name__} {shorten(value, 40)}"
 
 
+def is_scalar(value: object) -> bool:
+    """A number, text, None or any library's array of no dimensions. A tuple of these is rows, and not columns."""
+    return value is None or np.isscalar(value) or getattr(value, "ndim", None) == 0
+
+
 def as_array(value: object) -> NDArray[Any] | None:
     """`value` as an ndarray, if it is an array or an array scalar of any library."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise Mismatch("a masked array, whose mask would be lost; store the mask as a column of its own")
     if isinstance(value, np.ndarray | np.generic):
         return widen(np.asarray(value))
-    return None if isinstance(value, int | float | str | bytes | list | tuple | dict) else to_numpy(value)
+    try:
+        return None if isinstance(value, int | float | str | bytes | list | tuple | dict) else to_numpy(value)
+    except ColumnError as error:
+        raise Mismatch(f"an unreadable array: {error}") from error
 
 
 def as_numbers(value: object) -> NDArray[Any]:
