@@ -13,11 +13,6 @@ import rolloutd
 from tests.support.samples import assert_same
 
 
-@pytest.fixture
-def record(daemon, stream):
-    return lambda env: rolloutd.record(env, stream, address=daemon.address)
-
-
 def stacked(values):
     if isinstance(values[0], dict):
         return {key: stacked([value[key] for value in values]) for key in values[0]}

@@ -6,7 +6,6 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 from pettingzoo import ParallelEnv
 
-import rolloutd
 from rolloutd import names
 from rolloutd.errors import ColumnError, RecordingWarning, UsageError
 from rolloutd.integrations.pettingzoo.roster import default_module
@@ -47,18 +46,12 @@ class Field(ParallelEnv):
 
 
 @pytest.fixture
-def record(daemon, stream):
-    return lambda env, **options: rolloutd.record(env, stream, address=daemon.address, **options)
-
-
-@pytest.fixture
-def rows(daemon, stream):
-    def read(env):
-        env.close()
-        tables = daemon.dataset(stream).read()
+def rows(read):
+    def as_lists(env):
+        tables = read(env)
         return {module: {k: np.ravel(v).tolist() for k, v in table.items()} for module, table in tables.items()}
 
-    return read
+    return as_lists
 
 
 def act(env, steps=1, agents=None):
@@ -162,7 +155,7 @@ def test_a_missing_observation_is_flagged_and_never_acted_on(record, rows):
     assert ["new_obs_missing" in str(warning.message) for warning in caught] == [True, False]
     a = rows(env)["a"]
     assert (a["t"], a["obs"], a["new_obs_missing"]) == ([0, 1, 3], [0, 1, 3], [False, True, True])
-    assert a["terminateds"] == [False, False, True]
+    assert (a["new_obs"], a["terminateds"]) == ([1, 0, 0], [False, False, True])
 
 
 def test_an_agent_that_sits_a_step_out_keeps_its_reward(record, rows):

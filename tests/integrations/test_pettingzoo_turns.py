@@ -5,7 +5,6 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 from pettingzoo import AECEnv
 
-import rolloutd
 from rolloutd.errors import ColumnError, RecordingWarning
 
 pytestmark = pytest.mark.filterwarnings("error::rolloutd.errors.RecordingWarning")
@@ -62,21 +61,15 @@ class Table(AECEnv):
 
 
 @pytest.fixture
-def record(daemon, stream):
-    return lambda env, **options: rolloutd.record(env, stream, address=daemon.address, **options)
-
-
-@pytest.fixture
-def rows(daemon, stream):
-    def read(env):
-        env.close()
-        tables = daemon.dataset(stream).read()
+def rows(read):
+    def as_lists(env):
+        tables = read(env)
         for table in tables.values():
             table["seen"] = table["obs"]
             table["obs"], table["new_obs"] = table["obs"][:, 0], table["new_obs"][:, 0]
         return {module: {k: np.asarray(v).tolist() for k, v in table.items()} for module, table in tables.items()}
 
-    return read
+    return as_lists
 
 
 def play(env, turns=99):

@@ -12,20 +12,6 @@ gymnasium.register_envs(ale_py)
 pytestmark = pytest.mark.filterwarnings("error::rolloutd.errors.RecordingWarning")
 
 
-@pytest.fixture
-def record(daemon, stream):
-    return lambda env, **options: rolloutd.record(env, stream, address=daemon.address, **options)
-
-
-@pytest.fixture
-def read(daemon, stream):
-    def close_and_read(env):
-        env.close()
-        return daemon.dataset(stream).read()
-
-    return close_and_read
-
-
 def play(env, steps):
     env.action_space.seed(0)
     env.reset(seed=0)
@@ -71,6 +57,18 @@ def test_an_action_is_stored_as_it_was_before_the_environment_clipped_it(record,
     env.reset()
     env.step(np.float32([5]))
     assert read(env)["actions"].tolist() == [[5]]
+
+
+def test_observations_may_be_wider_from_step_than_from_reset(record, read):
+    class Drifting(Counting):
+        def step(self, action):
+            obs, *rest = super().step(action)
+            return obs + np.float64(0.1), *rest
+
+    logged = Logged(Drifting())
+    env = record(logged)
+    play(env, 5)
+    assert_logged(read(env), [logged.log])
 
 
 def test_the_reset_step_of_an_autoreset_wrapper_is_no_transition(record, read):

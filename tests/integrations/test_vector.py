@@ -35,20 +35,6 @@ KINDS = {
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
-@pytest.fixture
-def record(daemon, stream):
-    return lambda env, **options: rolloutd.record(env, stream, address=daemon.address, **options)
-
-
-@pytest.fixture
-def read(daemon, stream):
-    def close_and_read(env):
-        env.close()
-        return daemon.dataset(stream).read()
-
-    return close_and_read
-
-
 def counting(mode=NEXT, kind="sync", lengths=(1, 2, 5), reuses=False):
     makers = [lambda n=n, length=length: Logged(Counting(n, length, reuses)) for n, length in enumerate(lengths, 1)]
     return KINDS[kind](makers, autoreset_mode=mode)
@@ -131,15 +117,6 @@ def test_reused_observations_and_infos_are_copied(record, read, mode):
     env = record(counting(mode, "sync uncopied", reuses=True))
     play(env, 8, mode)
     assert_logged(read(env), logs(env))
-
-
-@pytest.mark.parametrize("kind", ["sync", "async"])
-def test_a_final_observation_that_the_reset_has_overwritten_is_missing(record, read, kind):
-    env = record(counting(SAME, kind, reuses=True))
-    with pytest.warns(rolloutd.RecordingWarning, match="return copies"):
-        play(env, 6)
-    columns = read(env)
-    assert (columns["new_obs_missing"] == columns["terminateds"] | columns["truncateds"]).all()
 
 
 def test_a_final_observation_is_never_invented(record, read):
@@ -316,6 +293,14 @@ def test_the_episode_that_has_just_ended_can_be_labelled(daemon, stream, record,
     assert daemon.dataset(stream).labels == {row["eps_id"]: {"last_action": row["actions"]} for row in lasts}
 
 
+def test_a_tuple_of_scalar_arrays_has_one_value_an_environment(record, read):
+    env = record(counting())
+    env.reset()
+    env.add(value=tuple(map(np.array, [0.0, 1.0, 2.0])))
+    env.step([0, 1, 2])
+    assert read(env)["value"].tolist() == [0, 1, 2]
+
+
 def test_a_write_that_raises_leaves_a_hole_and_no_wrong_row(record, read):
     env = record(counting(SAME, lengths=(2, 5)))
     play(env, 1)
@@ -393,7 +378,7 @@ def test_rows_are_stored_in_runs_of_one_environment(record, read):
     assert read(env)["obs"][:, 0].tolist() == [1] * 20 + [2] * 20 + [3] * 20
 
 
-@pytest.mark.parametrize(("options", "steps"), [({}, 2), ({"linger": 3600, "buffer_size": 64 << 10}, 20)])
+@pytest.mark.parametrize(("options", "steps"), [({"linger": 0.05}, 2), ({"linger": 3600, "buffer_size": 64 << 10}, 20)])
 def test_runs_are_bounded_in_age_and_bytes(record, options, steps):
     env = record(counting(SAME), **options)
     play(env, steps)

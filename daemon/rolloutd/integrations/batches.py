@@ -13,6 +13,7 @@ from gymnasium.vector.utils import create_empty_array
 from numpy.typing import NDArray
 
 from rolloutd.columns.foreign import to_numpy
+from rolloutd.columns.numbers import is_scalar
 from rolloutd.errors import UsageError
 from rolloutd.integrations.recording import snapshot
 
@@ -32,7 +33,7 @@ def spread(name: str, value: Any, count: int) -> Any:
     """The batch for an extra column, given one value an environment or one scalar for all."""
     if isinstance(value, Mapping):
         return {key: spread(f"{name}.{key}", item, count) for key, item in value.items()}
-    if isinstance(value, tuple) and not all(map(np.isscalar, value)):
+    if isinstance(value, tuple) and not all(map(is_scalar, value)):
         return tuple(spread(f"{name}.{index}", item, count) for index, item in enumerate(value))
     if not isinstance(value, list | tuple):
         array = np.asarray(value) if isinstance(value, int | float) else to_numpy(value)

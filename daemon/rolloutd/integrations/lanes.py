@@ -7,17 +7,25 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutd.client.writer import Writer
 from rolloutd.errors import UsageError
 from rolloutd.integrations import batches
 from rolloutd.integrations.recording import Recording, snapshot
+from rolloutd.integrations.reuse import Reuse
 
 Mask: TypeAlias = NDArray[np.bool_]
 
-_MISSING = "so such rows have new_obs_missing set and zeros for new_obs"
-_NO_FINAL = f"an environment reset itself and gave no final observation that is like its others, {_MISSING}"
+_NO_FINAL = (
+    "an environment reset itself and gave no final observation that is like its others, "
+    "so such rows have new_obs_missing set and zeros for new_obs"
+)
 _OVERWRITTEN = (
-    "a final observation equals the first of the next episode, as when reset() overwrites the array that step() "
-    f"returned, {_MISSING}; have the environment return copies"
+    "an environment's reset() overwrites the final observation that its step() returned, "
+    "so such rows have new_obs_missing set; have the environment return copies"
+)
+_SUSPECT = (
+    "a final observation equals the first of the next episode, and is stored as it came; "
+    "if reset() overwrites the array that step() returned, it is wrong: have the environment return copies"
 )
 _ADRIFT = "an environment was stepped after its episode had ended or a call had raised; its next episode is recorded"
 
@@ -47,7 +55,8 @@ class Lanes:
     environments may have moved and others not, and no lane is live again before its next episode.
     """
 
-    def __init__(self, recording: Recording, count: int, observation_space: Any) -> None:
+    def __init__(self, recording: Recording, count: int, observation_space: Any, base: Any = None) -> None:
+        """`base` is the unwrapped environment, where it resets in the step that ends an episode."""
         self._recording = recording
         self._count = count
         self._space = observation_space
@@ -62,7 +71,7 @@ class Lanes:
         # Replaced and never changed, since rows and `episode_ids` keep the ids from before a restart.
         self._ids = self._last_ids = np.zeros(count, np.int64)
         self._run_id = recording.writer.run_id
-        self._finals_survive = False
+        self._reuse = Reuse(base)
 
     @property
     def episode_ids(self) -> NDArray[np.int64]:
@@ -90,6 +99,7 @@ class Lanes:
     def before_step(self, actions: Any) -> None:
         """`actions` is a batch of our own, because environments clip theirs in place."""
         self._given = {"actions": actions, **self._recording.take_extras()}
+        self._reuse.before_step()
         self.suspend()
 
     def after_step(self, step: Step) -> None:
@@ -138,27 +148,19 @@ class Lanes:
             return obs, self._none
         new_obs, missing = batches.select(obs, self._all), self._none.copy()
         for index in np.flatnonzero(replaced).tolist():
-            final, first = snapshot(step.finals.get(index)), batches.entry(obs, index)
-            if final is None or not batches.put(new_obs, index, final):
+            given, first = step.finals.get(index), batches.entry(obs, index)
+            if given is None or not batches.put(new_obs, index, snapshot(given)):
+                batches.put(new_obs, index, batches.blank(first, self._space))
+                missing[index] = True
                 problems.append(_NO_FINAL)
-            elif step.finals_are_borrowed and self._is_overwritten(final, batches.entry(new_obs, index), first):
-                problems.append(_OVERWRITTEN)
-            else:
-                continue
-            batches.put(new_obs, index, batches.blank(first, self._space))
-            missing[index] = True
+            elif step.finals_are_borrowed:
+                previous = batches.entry(self._obs, index)
+                if self._reuse.is_overwritten(index, given, previous):
+                    missing[index] = True
+                    problems.append(_OVERWRITTEN)
+                elif self._reuse.is_suspect(given, batches.entry(new_obs, index), first, previous):
+                    problems.append(_SUSPECT)
         return new_obs, missing
-
-    def _is_overwritten(self, given: Any, final: Any, first: Any) -> bool:
-        """Neither gymnasium nor SB3 copies a final observation before it resets the environment.
-
-        One that reuses its array therefore shows the next episode's first observation at every end. A single
-        end that differs proves that it does not, and that equal ones are chance.
-        """
-        if self._finals_survive or not _is_mutable(given):
-            return False
-        self._finals_survive = not batches.are_equal(final, first)
-        return not self._finals_survive
 
     def _restart(self, which: Mask, infos: Sequence[Any] | None) -> None:
         self._ids, self._reset_infos = self._ids.copy(), list(self._reset_infos)
@@ -179,12 +181,26 @@ class Lanes:
             raise UsageError("reset the recorded environment first, so that it sees the first obs")
 
 
+class LaneRecorder:
+    """What every recorder of a vectorised environment shows its callers."""
+
+    _recording: Recording
+    _lanes: Lanes
+
+    @property
+    def writer(self) -> Writer:
+        return self._recording.writer
+
+    @property
+    def episode_ids(self) -> NDArray[np.int64]:
+        """For each environment, the `eps_id` of its last step or reset: after an end, the episode that has ended."""
+        return self._lanes.episode_ids
+
+    def add(self, **columns: Any) -> None:
+        """Extra columns for the next step: one value an environment each, or one scalar for all."""
+        self._lanes.add(columns)
+
+
 def as_mask(flags: Any) -> Mask:
     """A copy of one flag an environment, from any library's array."""
     return np.asarray(snapshot(flags), bool).reshape(-1)
-
-
-def _is_mutable(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_is_mutable, value))
-    return isinstance(value, np.ndarray | Mapping | list)

@@ -4,12 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
-from rolloutd.client.writer import Writer
 from rolloutd.integrations.batches import copy_batch
-from rolloutd.integrations.lanes import Lanes, Step, as_mask
+from rolloutd.integrations.lanes import LaneRecorder, Lanes, Step, as_mask
 from rolloutd.integrations.recording import Recording
 from rolloutd.integrations.wrapping import with_env_id
 
@@ -17,7 +15,7 @@ _FINAL_OBS = "terminal_observation"
 _TRUNCATED = "TimeLimit.truncated"
 
 
-class RecordedVecEnv(VecEnvWrapper):  # type: ignore[misc]
+class RecordedVecEnv(LaneRecorder, VecEnvWrapper):  # type: ignore[misc]
     """A `VecEnv` resets in the step that ends an episode.
 
     SB3's wrappers normalise, stack and transpose the final observation as they do the others, so it is taken
@@ -33,19 +31,6 @@ class RecordedVecEnv(VecEnvWrapper):  # type: ignore[misc]
             options = with_env_id(options, base.env_method("__str__", indices=0)[0])
         self._recording = Recording(stream, spec, infos, options, venv.observation_space, venv.action_space)
         self._lanes = Lanes(self._recording, venv.num_envs, venv.observation_space)
-
-    @property
-    def writer(self) -> Writer:
-        return self._recording.writer
-
-    @property
-    def episode_ids(self) -> NDArray[np.int64]:
-        """For each environment, the `eps_id` of its last step or reset: after an end, the episode that has ended."""
-        return self._lanes.episode_ids
-
-    def add(self, **columns: Any) -> None:
-        """Extra columns for the next step: one value an environment each, or one scalar for all."""
-        self._lanes.add(columns)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `env.training = False` has to reach a `VecNormalize` beneath, as it did without the recorder.

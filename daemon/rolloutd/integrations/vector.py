@@ -5,13 +5,11 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
-from numpy.typing import NDArray
 
-from rolloutd.client.writer import Writer
 from rolloutd.errors import UsageError
 from rolloutd.integrations import autoreset
 from rolloutd.integrations.batches import copy_batch
-from rolloutd.integrations.lanes import Lanes, Mask, Step, as_mask
+from rolloutd.integrations.lanes import LaneRecorder, Lanes, Mask, Step, as_mask
 from rolloutd.integrations.recording import Recording
 from rolloutd.integrations.vector_infos import (
     FINAL_INFO_KEY,
@@ -28,7 +26,7 @@ _FIRST_HALVES = {"step_async": "_before_step", "send": "_before_step", "reset_as
 _SECOND_HALVES = {"step_wait": "_after_step", "recv": "_after_step", "reset_wait": "_after_reset"}
 
 
-class RecordedVectorEnv(Transparent, VectorWrapper):
+class RecordedVectorEnv(LaneRecorder, Transparent, VectorWrapper):
     """Each step is queued before it returns, so a reset or a close in mid-episode has none to lose."""
 
     def __init__(
@@ -49,26 +47,14 @@ class RecordedVectorEnv(Transparent, VectorWrapper):
         elif spec is None and isinstance(base, AsyncVectorEnv):
             options = with_env_id(options, base.call("__str__")[0])
         self._recording = Recording(stream, spec, infos, options, env.single_observation_space, env.single_action_space)
-        self._lanes = Lanes(self._recording, count, env.single_observation_space)
+        resets_at_once = self._mode is AutoresetMode.SAME_STEP
+        self._lanes = Lanes(self._recording, count, env.single_observation_space, base if resets_at_once else None)
         # `RecordEpisodeStatistics` puts its figures beside the next episode's reset info, not into `final_info`.
         self._statistics_keys = {vars(layer)["_stats_key"] for layer in layers(env) if "_stats_key" in vars(layer)}
         self._none = np.zeros(count, bool)
         # The environments for which the next step is a reset, and the same as it was before the call under way.
         self._due = self._was_due = self._none
         self._reset_request: tuple[Mask, Mapping[str, Any]] = ~self._none, {}
-
-    @property
-    def writer(self) -> Writer:
-        return self._recording.writer
-
-    @property
-    def episode_ids(self) -> NDArray[np.int64]:
-        """For each environment, the `eps_id` of its last step or reset: after an end, the episode that has ended."""
-        return self._lanes.episode_ids
-
-    def add(self, **columns: Any) -> None:
-        """Extra columns for the next step: one value an environment each, or one scalar for all."""
-        self._lanes.add(columns)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         self._before_reset(seed, options)

@@ -15,13 +15,14 @@ import numpy as np
 
 from rolloutd.columns.declared import Column
 from rolloutd.errors import ColumnError, LimitError, RecordingWarning, UsageError
+from rolloutd.integrations.batches import blank
 from rolloutd.integrations.pettingzoo.roster import Member, Roster
 from rolloutd.integrations.recording import Recording, snapshot
 from rolloutd.names import shorten
 
 _TYPES = {"agent_id": Column(str), "module_id": Column(str), "env_t": Column(np.int64, ())}
 
-_NO_NEW_OBS = "acted and got no observation back; such rows have new_obs_missing set, and repeat obs as new_obs"
+_NO_NEW_OBS = "acted and got no observation back; such rows have new_obs_missing set and zeros for new_obs"
 _NO_OBS = "acted without an observation; such a step has no row, and leaves a hole in t"
 _LOST_REWARD = "got a reward with no action of its own to store it with; such rewards are not recorded"
 _LOST_END = "ended in a step in which it had no action under way; the last row of such an agent has no end flag"
@@ -148,7 +149,7 @@ class Ledger:
             "obs": move["obs"],
             "actions": move["actions"],
             "rewards": rewards,
-            "new_obs": move["obs"] if is_missing else outcome.obs,
+            "new_obs": blank(move["obs"], self.roster.observation_space(account.member)) if is_missing else outcome.obs,
             "terminateds": outcome.terminated,
             "truncateds": outcome.truncated,
             "eps_id": self.episode_id,

@@ -7,12 +7,13 @@ from pettingzoo import ParallelEnv  # type: ignore[import-untyped]
 from pettingzoo.utils.wrappers import BaseParallelWrapper  # type: ignore[import-untyped]
 
 from rolloutd.integrations.pettingzoo.ledger import Ledger
+from rolloutd.integrations.pettingzoo.recorder import AgentRecorder
 from rolloutd.integrations.recording import snapshot
 
 _ByAgent = dict[Any, Any]
 
 
-class RecordedParallelEnv(BaseParallelWrapper[Any, Any, Any]):  # type: ignore[misc]
+class RecordedParallelEnv(AgentRecorder, BaseParallelWrapper[Any, Any, Any]):  # type: ignore[misc]
     """A step makes a row for each live agent that is given an action, and queues them before it returns.
 
     A reward from a step in which an agent did not act, such as the one that it joined in, is added to its next row.
@@ -21,20 +22,11 @@ class RecordedParallelEnv(BaseParallelWrapper[Any, Any, Any]):  # type: ignore[m
     def __init__(self, env: ParallelEnv[Any, Any, Any], ledger: Ledger) -> None:
         super().__init__(env)
         self._ledger = ledger
-        self.writer = ledger.writer
         # Not `env.agents`, where some environments keep an agent that has ended.
         self._live: list[Any] = []
         self._listed: set[Any] = set()
         # The observation that each agent has been given and has not acted on yet.
         self._obs: _ByAgent = {}
-
-    def __str__(self) -> str:
-        return str(self.env)
-
-    @property
-    def episode_id(self) -> int | None:
-        """The `eps_id` of the episode that the last reset began, for `writer.label`."""
-        return self._ledger.episode_id
 
     def add(self, **columns: Any) -> None:
         """Extra columns for the next step: each a dict by agent, or one value for all agents."""

@@ -77,6 +77,10 @@ class Roster:
                 )
         return member
 
+    def observation_space(self, member: Member) -> Any:
+        """Of an agent that has been admitted."""
+        return self._spaces[member.module_id][1]["observation_space"]
+
     def _enrol(self, agent: Any) -> Member:
         agent_id, module_id = str(agent), self._module(agent)
         if (other := self._agents_by_id.setdefault(agent_id, agent)) != agent:

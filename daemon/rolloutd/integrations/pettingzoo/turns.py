@@ -6,10 +6,11 @@ from pettingzoo import AECEnv  # type: ignore[import-untyped]
 from pettingzoo.utils.wrappers import BaseWrapper  # type: ignore[import-untyped]
 
 from rolloutd.integrations.pettingzoo.ledger import Ledger, Outcome
+from rolloutd.integrations.pettingzoo.recorder import AgentRecorder
 from rolloutd.integrations.recording import snapshot
 
 
-class RecordedAECEnv(BaseWrapper[Any, Any, Any]):  # type: ignore[misc]
+class RecordedAECEnv(AgentRecorder, BaseWrapper[Any, Any, Any]):  # type: ignore[misc]
     """A row runs from an agent's turn to its next, and is queued by that next turn's step, a reset or a close.
 
     Rewards that come before an agent's first action are added to its first row, so that its rows add up to
@@ -22,17 +23,8 @@ class RecordedAECEnv(BaseWrapper[Any, Any, Any]):  # type: ignore[misc]
     def __init__(self, env: AECEnv[Any, Any, Any], ledger: Ledger) -> None:
         super().__init__(env)
         self._ledger = ledger
-        self.writer = ledger.writer
         # What the caller has observed since the last step, by agent.
         self._seen: dict[Any, Any] = {}
-
-    def __str__(self) -> str:
-        return str(self.env)
-
-    @property
-    def episode_id(self) -> int | None:
-        """The `eps_id` of the episode that the last reset began, for `writer.label`."""
-        return self._ledger.episode_id
 
     def add(self, **columns: Any) -> None:
         """Extra columns for the row of the agent that steps next."""
