@@ -47,13 +47,11 @@ def run(data):
         for _ in range(choices.below(4)):
             if files := sorted(folder.iterdir()):
                 _damage(choices, choices.one_of(files))
-        intact = _batches(folder)
+        tear = _tear(folder)
+        kept = {row for position, span in _batches(folder).items() if position < tear for row in span}
         rows, has_table = _recover(folder)
         assert rows == sorted(set(rows))
         assert set(rows) <= {row for span in before.values() for row in span}
-        # Damage to the last segment may pass for a torn tail, which is trimmed with all that follows it.
-        last = max((path.name for path in folder.glob("*.seg")), default="")
-        kept = {row for position, span in intact.items() if position.segment < last or intact == before for row in span}
         assert kept <= set(rows) or not has_table
         assert _recover(folder)[0] == rows
     return len(rows)
@@ -116,6 +114,17 @@ def _batches(folder):
                     batches[item.position] = range(entry.first_row, entry.first_row + entry.rows)
             assert end == reader.size
     return batches
+
+
+def _tear(folder):
+    """Where the log may be trimmed: at the first bad bytes of its last segment that no record says were synced."""
+    if (path := max(folder.glob("*.seg"), default=None)) is None:
+        return START
+    with closing(SegmentReader(str(path))) as reader:
+        items = list(reader.scan())
+        synced = max((item.synced for item in items if isinstance(item, Record)), default=0)
+        bad = [item.position for item in items if not isinstance(item, Record) or reader.payload(item) is None]
+        return next((position for position in bad if position.offset >= synced), Position(path.name, reader.size))
 
 
 def _recover(folder):
