@@ -49,7 +49,7 @@ def test_kills_at_random_moments_with_other_settings_each_time(make_daemon):
     print(f"{ROUNDS} kills, {len(dataset)} samples in {len(dataset.files)} files")
 
 
-@pytest.mark.parametrize("rotation", [10])
+@pytest.mark.parametrize("rotation", [10, 7])
 def test_two_daemons_from_copies_of_one_spool_lose_nothing(make_daemon, rotation):
     original = make_daemon().start()
     with original.writer("s") as writer:

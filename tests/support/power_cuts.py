@@ -131,7 +131,7 @@ async def _serve(root, config, disk, world, totals):
                     disk.note("visible", rows_in(read_output(root)))
             await streams.drain()
             disk.note("visible", rows_in(read_output(root)))
-        assert not Path(spool.damaged).exists(), "a torn tail was taken for damage"
+        assert not stream.metrics.spool_damage.value, "a torn tail was taken for damage"
 
 
 async def _send(stream, disk, producer, sequence):
@@ -231,8 +231,9 @@ def fail_a_sync(root, world, module, stride):
         events = live(root, world, BATCHES, failing_sync=(module, number))
         failure = next((step for step, event in enumerate(events) if event[0] == "failed sync"), None)
         if failure is None:
-            return checked
+            break
         checked += _recover_from_each(root, power_cuts(world, events, 0, start=failure))
         now = next(now for step, now in steps(world, events) if step == failure)
         killed = now.after(now.platter.after_kill(), f"a kill when sync {number} of {module} had failed")
         checked += _recover_from_each(root, power_cuts(killed, live(root, killed), 0))
+    return checked

@@ -94,7 +94,7 @@ def _graphs():
 
 def _containers(children):
     # As pairs, so that gymnasium leaves the keys unsorted.
-    pairs = st.lists(st.tuples(_KEYS, children), max_size=3, unique_by=lambda pair: pair[0])
+    pairs = st.lists(st.tuples(_KEYS, children), max_size=3, unique_by=lambda pair: str(pair[0]))
     return st.one_of(
         st.builds(gym.Dict, pairs),
         st.builds(gym.Tuple, st.lists(children, max_size=3)),

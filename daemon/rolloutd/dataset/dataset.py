@@ -1,30 +1,42 @@
 """`Dataset`: published files as NumPy columns."""
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
+import os
+import re
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-import msgspec
+import numpy as np
 
 from rolloutd import names
-from rolloutd.columns import tagged
-from rolloutd.columns.labels import DISCARD
-from rolloutd.dataset.files import DataFile, Paths, find, load, resolve
-from rolloutd.dataset.labels import read_labels
-from rolloutd.dataset.table import Table
+from rolloutd.dataset import filters
+from rolloutd.dataset.batches import SHUFFLE_BYTES, Batches, Plan
+from rolloutd.dataset.catalog import Catalog, Labels
+from rolloutd.dataset.episodes import Episodes, RecordedEpisode, Summary, summarize
+from rolloutd.dataset.following import Follower
+from rolloutd.dataset.modules import ModuleBatch
+from rolloutd.dataset.places import Paths, Place, resolve
+from rolloutd.dataset.table import Names, Table
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.metadata import Run
 
+# How many of `sample`'s ways to go through the data are remembered, each with its place and its memory.
+_MAX_SAMPLERS = 8
+_MODULE_FOLDER = re.compile(rf"/{names.MODULE_PREFIX}([\w.-]+)(?:/[^/]*(?:\*|\.parquet))?$")
+
 
 class Dataset:
-    """The files that a stream's folder holds at this moment.
+    """The files that some paths hold at this moment. It needs no daemon, and it can be pickled.
 
     Args:
-        paths: A stream's folder, a file or a URL, or a list of them.
-        storage_options: For fsspec, where the paths are URLs.
+        paths: A stream's folder, a file, a glob or a URL, or a list of them.
+        storage_options: For fsspec, where the paths are URLs or `filesystem` is a name.
+        filesystem: An fsspec or pyarrow filesystem, or "s3", "gcs" or "abs".
         include_discarded: Keep the episodes that are labelled `discard=True`.
+        allow_empty: Take a path with no files yet, to `follow` it.
 
-    For multi-agent data, `read`, `columns` and the spaces give a dict by module, and `dataset[module]` is
+    For multi-agent data, reads, `columns` and the spaces come as a dict by module, and `dataset[module]` is
     one module's dataset.
     """
 
@@ -33,54 +45,74 @@ class Dataset:
         paths: Paths,
         storage_options: Mapping[str, Any] | None = None,
         *,
+        filesystem: Any = None,
         include_discarded: bool = False,
+        allow_empty: bool = False,
     ) -> None:
-        found = load([file for place in resolve(paths, storage_options) for file in find(place)])
-        #: For each labelled episode, by `eps_id`, the latest value of each label.
-        self.labels = read_labels(found)
-        hidden = [] if include_discarded else [id_ for id_, labels in self.labels.items() if labels.get(DISCARD)]
-        by_table: dict[str, list[DataFile]] = {}
-        for file in found:
-            by_table.setdefault(file.metadata.table, []).append(file)
-        if len(by_table) > 1 and not all(map(names.is_module, by_table)):
-            one, other = (by_table[name][0].place for name in sorted(by_table)[:2])
-            raise DatasetError(f"{one} and {other} are tables of different kinds; open them as two datasets")
-        self._tables = {name: Table(by_table[name], hidden) for name in sorted(by_table)}
-        # One module's own folder is a plain table, as `dataset[module]` is.
-        self._by_module = all(map(names.is_module, by_table)) and not _names_one_module(paths, len(by_table))
+        sources = resolve(paths, storage_options, filesystem)
+        self._catalog = Catalog(sources).refreshed(allow_empty)
+        self._module = _module_of(sources)
+        self._filters: tuple[filters.Filter, ...] | None = () if include_discarded else (filters.without_discarded,)
+        self._samplers: dict[tuple[Any, ...], Batches] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With its rows chosen, and without the filters that chose them, which may hold any function."""
+        kept = self._filters if self._filters in ((), (filters.without_discarded,)) else None
+        return {**vars(self), "tables": self.tables, "_filters": kept, "_samplers": {}}
+
+    @cached_property
+    def tables(self) -> dict[str, Table]:
+        """The chosen rows, by table. For rolloutd's own readers."""
+        tables = {name: t for name, t in self._catalog.tables().items() if self._module in (None, name)}
+        for narrow in self._filters or ():
+            tables = {name: narrow(table, self.labels) for name, table in tables.items()}
+        return tables
+
+    def _with(self, tables: dict[str, Table], *added: filters.Filter) -> "Dataset":
+        other = object.__new__(Dataset)
+        other._catalog, other._module, other._samplers = self._catalog, self._module, {}
+        other._filters = None if self._filters is None else (*self._filters, *added)
+        other.tables = tables
+        return other
 
     def _each(self, get: Callable[[Table], Any]) -> Any:
-        results = {name: get(table) for name, table in self._tables.items()}
-        return results if self._by_module else next(iter(results.values()))
+        results = {name: get(table) for name, table in self._filled().items()}
+        return results if self.modules else next(iter(results.values()))
+
+    def _filled(self) -> dict[str, Table]:
+        if not self.tables:
+            raise self._catalog.sources[0].why_empty()
+        return self.tables
 
     def __len__(self) -> int:
-        return sum(map(len, self._tables.values()))
+        """From the files' metadata; but once an episode is discarded, `eps_id` is read to count its rows."""
+        return sum(map(len, self.tables.values()))
 
     def __repr__(self) -> str:
-        modules = f", modules {self.modules}" if self._by_module else ""
+        modules = f", modules {self.modules}" if self.modules else ""
         return f"<rolloutd.Dataset of {len(self)} samples in {len(self.files)} files{modules}>"
 
     @property
     def modules(self) -> list[str]:
         """The module ids of multi-agent data; none otherwise."""
-        return list(self._tables) if self._by_module else []
+        return [] if self._module is not None else [name for name in self.tables if names.is_module(name)]
 
     def __getitem__(self, module_id: str) -> "Dataset":
         if module_id not in self.modules:
             known = f"its modules are {self.modules}" if self.modules else "for columns, use read()"
             raise UsageError(f"the dataset has no module {names.shorten(module_id)}; {known}")
-        module = copy.copy(self)
-        module._tables, module._by_module = {module_id: self._tables[module_id]}, False
+        module = self._with({module_id: self.tables[module_id]})
+        module._module = module_id
         return module
 
     @property
     def files(self) -> list[str]:
-        return [str(file.place) for table in self._tables.values() for file in table.files]
+        return [str(file.place) for table in self.tables.values() for file in table.files]
 
     @property
     def columns(self) -> Any:
         """The columns' names."""
-        return self._each(lambda table: table.narrow(None))
+        return self._each(Table.names)
 
     @property
     def observation_space(self) -> Any:
@@ -92,20 +124,216 @@ class Dataset:
         return self._each(lambda table: table.space("action"))
 
     @property
+    def labels(self) -> Labels:
+        """For each labelled episode, by `eps_id`, the latest value of each label."""
+        return self._catalog.labels
+
+    @cached_property
     def runs(self) -> dict[int, Run]:
         """Each writer that has rows here, by the `run_id` of those rows, oldest first."""
-        runs = {run.id: run for table in self._tables.values() for file in table.files for run in file.metadata.runs}
-        return {
-            run.id: msgspec.structs.replace(run, metadata=tagged.from_plain(run.metadata))
-            for run in sorted(runs.values(), key=lambda run: run.started_at)
-        }
+        runs: dict[int, Run] = {}
+        for table in self.tables.values():
+            counts = dict.fromkeys(table.files, 0)
+            for chunk in table.chunks:
+                counts[chunk.file] += chunk.rows
+            # Only where a filter has taken some of a file's rows does its footer not tell.
+            partial = table.only([chunk for chunk in table.chunks if counts[chunk.file] < chunk.file.metadata.rows])
+            present = set(np.unique(partial.read("run_id")["run_id"]).tolist())
+            for file, rows in counts.items():
+                runs |= {run.id: run for run in file.metadata.runs if rows == file.metadata.rows or run.id in present}
+        return {run.id: filters.readable(run) for run in sorted(runs.values(), key=lambda run: run.started_at)}
 
-    def read(self, columns: str | Sequence[str] | None = None) -> dict[str, Any]:
+    def filter(
+        self,
+        where: Mapping[str, Any] | None = None,
+        /,
+        *,
+        run: Any = None,
+        metadata: Any = None,
+        label: Any = None,
+        **columns: Any,
+    ) -> "Dataset":
+        """The rows that meet every condition. A wanted value may also be a list of choices, or a function.
+
+        Args:
+            where, columns: Wanted values by column. A function gets many rows of it, and gives a bool for each.
+            run: A run, its id, a list of those, or a function of a run.
+            metadata: Wanted values by key of the run's metadata, or a function of all of it.
+            label: Wanted values by name of the episode's labels, or a function of all of them.
+        """
+        if not isinstance(where, Mapping | None):
+            raise UsageError(f"give conditions by column, as in filter(rewards=lambda r: r > 0); got {where!r}")
+        added = [filters.by_run(run, metadata)] if run is not None or metadata is not None else []
+        added += [filters.by_label(label)] if label is not None else []
+        added += [filters.by_column(name, wanted) for name, wanted in {**(where or {}), **columns}.items()]
+        tables = self.tables
+        for narrow in added:
+            tables = {name: narrow(table, self.labels) for name, table in tables.items()}
+        return self._with(tables, *added)
+
+    def read(self, columns: Names = None) -> dict[str, Any]:
         """Every row: for each column an array, or a dict or tuple of arrays."""
         result: dict[str, Any] = self._each(lambda table: table.read(columns))
-        return result
+        return ModuleBatch(result) if self.modules else result
+
+    def batches(
+        self,
+        batch_size: int,
+        shuffle: bool = False,
+        seed: int | None = None,
+        *,
+        columns: Names = None,
+        drop_last: bool = False,
+        transform: Any = None,
+        shuffle_bytes: int = SHUFFLE_BYTES,
+    ) -> Batches:
+        """One pass over the rows, in bounded memory.
+
+        Args:
+            batch_size: Rows in a batch; for multi-agent data, of each module that has some left.
+            shuffle: Read row groups in random order from all files, and mix the rows of several at a time.
+            seed: The same seed gives the same batches from the same files.
+            transform: Maps each batch: a function, a class (built once a process), or the dotted path of either.
+            shuffle_bytes: The memory for mixing rows. With more, a batch draws from more of the data.
+        """
+        _check_count("batch_size", batch_size)
+        _check_count("shuffle_bytes", shuffle_bytes)
+        if seed is not None:
+            _check_count("seed", seed, least=0)
+        chosen = {name: table.names(columns) for name, table in self._filled().items()}
+        seed = int.from_bytes(os.urandom(8), "little") if seed is None else int(seed)
+        plan = Plan(self.tables, chosen, bool(self.modules), int(batch_size), shuffle, seed, drop_last)
+        return Batches(replace(plan, transform=transform, shuffle_bytes=shuffle_bytes))
+
+    def sample(
+        self,
+        num_samples: int,
+        return_iterator: bool = False,
+        num_shards: int = 1,
+        *,
+        columns: Names = None,
+        shuffle: bool = True,
+        seed: int | None = None,
+        transform: Any = None,
+        materialize: bool | str = False,
+        epochs: int | None = 1,
+    ) -> Any:
+        """Full batches of `num_samples` rows. `batches` explains the arguments that it shares.
+
+        By default each call gives the next batch, and the data starts over when it runs out. With
+        `return_iterator` the result is an iterator. With several shards it is a list of that many iterators,
+        disjoint and of equal length, which can be pickled.
+
+        Args:
+            materialize: Keep the "raw" rows in memory after the first pass (also True), or the "transformed" batches.
+            epochs: How many passes an iterator makes; None for no end.
+        """
+        _check_count("num_samples", num_samples)
+        _check_count("num_shards", num_shards)
+        if epochs is not None:
+            _check_count("epochs", epochs)
+        if materialize not in (False, None, True, "raw", "transformed"):
+            raise UsageError(f'materialize is False, "raw" or "transformed"; got {names.shorten(materialize)}')
+        is_single = num_shards == 1 and not return_iterator
+        key = (num_samples, repr(columns), shuffle, seed, _identity(transform, materialize), materialize)
+        if is_single and key in self._samplers:
+            self._samplers[key] = sampler = self._samplers.pop(key)
+            sampler.use_transform(transform)
+            return next(sampler)
+        plan = self.batches(num_samples, shuffle, seed, columns=columns, drop_last=True, transform=transform).plan
+        kept: Any = "raw" if materialize is True else materialize or None
+        plan = replace(plan, shards=num_shards, epochs=None if is_single else epochs, materialize=kept)
+        if max(map(plan.rows, self.tables.values())) < (1 if plan.epochs is None else num_samples):
+            raise DatasetError(
+                f"the dataset has {len(self)} samples, too few for {num_shards} x {num_samples}; ask for fewer"
+            )
+        if is_single:
+            self._samplers[key] = Batches(plan)
+            if len(self._samplers) > _MAX_SAMPLERS:
+                del self._samplers[next(iter(self._samplers))]
+            return next(self._samplers[key])
+        shards = [Batches(replace(plan, shard=shard)) for shard in range(num_shards)]
+        return shards if num_shards > 1 else shards[0]
+
+    @cached_property
+    def _summaries(self) -> list[Summary]:
+        return summarize(self._filled())
+
+    def episodes(
+        self,
+        columns: Names = None,
+        *,
+        finished: bool | None = None,
+        min_return: float = -np.inf,
+        max_return: float = np.inf,
+        min_length: float = 0,
+        max_length: float = np.inf,
+    ) -> Episodes:
+        """The episodes within the bounds, which are inclusive; with `finished`, only those that are, or are not."""
+        is_bounded = (min_return, max_return) != (-np.inf, np.inf)
+        if is_bounded:
+            self._each(lambda table: table.names("rewards"))
+        chosen = [
+            summary
+            for summary in self._summaries
+            if finished in (None, summary.finished)
+            and min_length <= summary.length <= max_length
+            and (not is_bounded or min_return <= summary.total_reward <= max_return)
+        ]
+        by_table = {name: table.names(columns) for name, table in self.tables.items()}
+        return Episodes(chosen, self.tables, by_table, bool(self.modules), self.labels)
+
+    @cached_property
+    def _all_episodes(self) -> Episodes:
+        return self.episodes()
+
+    def episode(self, episode_id: Any) -> RecordedEpisode:
+        """The episode with this `eps_id`."""
+        return self._all_episodes.get(episode_id)
+
+    def follow(
+        self,
+        cursor: str | None = None,
+        *,
+        columns: Names = None,
+        last: int | None = None,
+        poll: float = 1.0,
+        timeout: float | None = None,
+    ) -> Follower:
+        """Batches of the rows that are there, and then of each file as it is published, by whichever host.
+
+        Args:
+            cursor: An earlier follower's `cursor`, to go on after its last batch.
+            last: With no cursor, begin with about the newest `last` rows; 0 for only those still to come.
+            poll: Seconds between looks for new files.
+            timeout: End once nothing new has come for this many seconds. 0 gives only what is there.
+        """
+        if self._filters is None:
+            raise UsageError("a filtered dataset cannot be followed after pickling; filter it in this process")
+        if poll <= 0:
+            raise UsageError(f"poll is a positive number of seconds; got {poll!r}")
+        return Follower(self._catalog, self._module, self._filters, columns, cursor, last, poll, timeout)
 
 
-def _names_one_module(paths: Any, tables: int) -> bool:
-    listed = paths if isinstance(paths, list | tuple) else [paths]
-    return tables == 1 and all(names.MODULE_PREFIX in str(path) for path in listed)
+def _module_of(sources: list[Place]) -> str | None:
+    """Paths that all lie in one module's folder are that module's dataset."""
+    found = {(match := _MODULE_FOLDER.search(source.path)) and match[1] for source in sources}
+    return found.pop() if len(found) == 1 else None
+
+
+def _identity(transform: Any, materialize: bool | str) -> Any:
+    """A lambda that is written in a training loop is a new object at each call, and goes on with the same pass.
+
+    Batches that are kept transformed are given again only for a transform that is certainly the same.
+    """
+    if isinstance(transform, str | type):
+        return transform
+    code = getattr(transform, "__code__", None)
+    if materialize == "transformed" and (code is None or transform.__closure__ or hasattr(transform, "__self__")):
+        return transform if isinstance(transform, Hashable) else id(transform)
+    return code or type(transform)
+
+
+def _check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise UsageError(f"{name} is a whole number, at least {least}; got {names.shorten(value)}")

@@ -1,124 +1,67 @@
-"""Finding a dataset's files, and opening them."""
+"""A dataset's files, their row groups, and the row numbers that tell a row from every other."""
 
-import os
-import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import fsspec
-import pyarrow as pa
-from fsspec.implementations.local import LocalFileSystem
+import numpy as np
+from numpy.typing import NDArray
 
-from rolloutd import names
-from rolloutd.errors import DatasetError, UsageError
-from rolloutd.formats.metadata import FileMetadata
-from rolloutd.formats.parquet import SUFFIX, ParquetReader
+from rolloutd.dataset.places import Place
+from rolloutd.formats.metadata import FileMetadata, RowRange
 
-PathLike: TypeAlias = str | os.PathLike[str]
-Paths: TypeAlias = PathLike | Sequence[PathLike]
+Mask: TypeAlias = NDArray[np.bool_]
 
 # Footers are read many at a time, since on an object store each is a round trip.
 _FOOTER_THREADS = 16
 
 
-@dataclass(frozen=True)
-class Place:
-    """A file or folder on some filesystem."""
-
-    fs: Any
-    path: str
-
-    def __str__(self) -> str:
-        return self.path if isinstance(self.fs, LocalFileSystem) else str(self.fs.unstrip_protocol(self.path))
-
-    @contextmanager
-    def reader(self) -> Iterator[ParquetReader]:
-        try:
-            is_local = isinstance(self.fs, LocalFileSystem)
-            with pa.OSFile(self.path) if is_local else self.fs.open(self.path, "rb", cache_type="none") as source:
-                yield ParquetReader(source, str(self))
-        except OSError as error:
-            raise DatasetError(f"cannot read {self}: {error}") from error
-
-    def entries(self) -> tuple[list["Place"], list["Place"]]:
-        """The data files and the folders in a folder; none if it does not exist."""
-        try:
-            self.fs.invalidate_cache(self.path)
-            listed = self.fs.ls(self.path, detail=True)
-        except FileNotFoundError:
-            return [], []
-        except OSError as error:
-            raise DatasetError(f"cannot list {self}: {error}") from error
-        files, folders = [], []
-        for entry in sorted(listed, key=lambda entry: str(entry["name"])):
-            place = Place(self.fs, entry["name"].rstrip("/"))
-            if entry["type"] == "directory" or (entry.get("islink") and self.fs.isdir(place.path)):
-                folders += [place] if place.path != self.path else []
-            elif place.name.endswith(SUFFIX) and not place.name.startswith("."):
-                files.append(place)
-        return files, folders
-
-    @property
-    def name(self) -> str:
-        return posixpath.basename(self.path)
-
-    def labels_folder(self) -> "Place":
-        """Where the labels of this file's stream are: beside its folder, whatever that is called by now."""
-        folder = posixpath.dirname(self.path)
-        if posixpath.basename(folder).startswith(names.MODULE_PREFIX):
-            folder = posixpath.dirname(folder)
-        return Place(self.fs, folder + names.LABELS)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DataFile:
     place: Place
     metadata: FileMetadata
     group_rows: list[int]
 
-
-def resolve(paths: Paths, storage_options: Mapping[str, Any] | None) -> list[Place]:
-    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-    if not isinstance(listed, Sequence) or not listed or not all(isinstance(p, str | os.PathLike) for p in listed):
-        raise UsageError(f"a dataset is a path, a URL or a list of them; got {names.shorten(paths)}")
-    places = []
-    for path in [os.fspath(path) for path in listed]:
-        if "://" not in path:
-            # Not through fsspec's URL parser, to which "::" in a folder's name means something.
-            places.append(Place(LocalFileSystem(), os.path.abspath(os.path.expanduser(path))))
-            continue
-        try:
-            fs, inner = fsspec.url_to_fs(path, **(storage_options or {}))
-        except (ImportError, ValueError) as error:
-            raise DatasetError(f"cannot open {path.partition('://')[0]}:// paths: {error}") from error
-        places.append(Place(fs, inner.rstrip("/")))
-    return places
+    def chunks(self) -> Iterator["Chunk"]:
+        start = 0
+        for group, rows in enumerate(self.group_rows):
+            yield Chunk(self, group, start, rows)
+            start += rows
 
 
-def find(place: Place) -> list[Place]:
-    """The data files that a path stands for."""
-    if place.fs.isfile(place.path):
-        return [place]
-    files, folders = place.entries()
-    for folder in folders:
-        if folder.name.startswith(names.MODULE_PREFIX):
-            files += folder.entries()[0]
-    if files:
-        return files
-    if not folders and not place.fs.exists(place.path):
-        raise DatasetError(f"{place} does not exist. {_WHEN}")
-    if streams := [folder.name for folder in folders if not folder.name.startswith(".") and "@" not in folder.name]:
-        raise DatasetError(f"{place} is not a stream's folder; open one in it: {names.shorten(streams, 300)}")
-    raise DatasetError(f"{place} holds no data files. {_WHEN}")
+@dataclass(frozen=True, eq=False, slots=True)
+class Chunk:
+    """A row group, which starts at row `start` of its file; or, with a `mask`, some of its rows."""
+
+    file: DataFile
+    group: int
+    start: int
+    rows: int
+    mask: Mask | None = None
+
+    def narrowed(self, keep: Mask) -> "Chunk":
+        """`keep` has a flag for each row that the chunk has now."""
+        if keep.all():
+            return self
+        mask = keep
+        if self.mask is not None:
+            mask = np.zeros_like(self.mask)
+            mask[self.mask] = keep
+        return Chunk(self.file, self.group, self.start, int(np.count_nonzero(keep)), mask)
+
+    def spans(self) -> Iterator[tuple[int, RowRange]]:
+        """The row numbers of the whole group, each run of them with its place in the group."""
+        size, offset = self.file.group_rows[self.group], -self.start
+        for span in self.file.metadata.ranges:
+            first, last = max(offset, 0), min(offset + span.stop - span.start, size)
+            if first < last:
+                yield first, RowRange(span.log, span.start + first - offset, span.start + last - offset)
+            offset += span.stop - span.start
 
 
-_WHEN = "A stream's files appear when they are full or old enough, or on `writer.publish()` or `rolloutd publish`"
-
-
-def load(places: Sequence[Place]) -> list[DataFile]:
+def load(places: Iterable[Place]) -> list[DataFile]:
     """The files with their footers, in the order in which their rows were acknowledged."""
     with ThreadPoolExecutor(_FOOTER_THREADS) as pool:
         files = list(pool.map(_load, dict.fromkeys(places)))
@@ -128,3 +71,25 @@ def load(places: Sequence[Place]) -> list[DataFile]:
 def _load(place: Place) -> DataFile:
     with place.reader() as reader:
         return DataFile(place, reader.metadata, reader.group_rows)
+
+
+class Seen:
+    """A set of rows, by stream, table, log and number. Consecutive rows take the room of one."""
+
+    def __init__(self, edges: dict[str, Any] | None = None) -> None:
+        # For each log, the sorted starts and stops of its runs.
+        self.edges: dict[str, list[int]] = edges or {}
+
+    def add(self, chunk: Chunk) -> Chunk:
+        """Note the rows of a whole row group, and return it without those that were noted before."""
+        metadata, is_new = chunk.file.metadata, None
+        for offset, span in chunk.spans():
+            edges = self.edges.setdefault(f"{metadata.stream}:{metadata.table}:{span.log}", [])
+            low, high = bisect_right(edges, span.start), bisect_left(edges, span.stop)
+            if low % 2 or low != high:
+                is_new = np.ones(chunk.rows, bool) if is_new is None else is_new
+                inside = np.searchsorted(edges, np.arange(span.start, span.stop), side="right") % 2
+                is_new[offset : offset + len(inside)] = inside == 0
+            low, high = bisect_left(edges, span.start), bisect_right(edges, span.stop)
+            edges[low:high] = [span.start] * (low % 2 == 0) + [span.stop] * (high % 2 == 0)
+        return chunk if is_new is None else chunk.narrowed(is_new)

@@ -1,0 +1,199 @@
+"""`Batches`: an iterator over a dataset that can be sent to another process."""
+
+import itertools
+import os
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from rolloutd.dataset import passes
+from rolloutd.dataset.modules import ModuleBatch
+from rolloutd.dataset.passes import Columns, Rows
+from rolloutd.dataset.scanning import OPEN_FILES
+from rolloutd.dataset.table import Table
+from rolloutd.errors import UsageError
+from rolloutd.names import shorten
+
+Materialize = Literal["raw", "transformed"] | None
+
+SHUFFLE_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that decides the batches. Equal plans give equal batches in any process."""
+
+    tables: Mapping[str, Table]
+    columns: Mapping[str, list[str]]
+    by_module: bool
+    batch_size: int
+    shuffle: bool
+    seed: int
+    drop_last: bool = False
+    # None goes round for ever, and fills a pass's last batch from the next pass.
+    epochs: int | None = 1
+    first_epoch: int = 0
+    shard: int = 0
+    shards: int = 1
+    shuffle_bytes: int = SHUFFLE_BYTES
+    transform: Any = None
+    materialize: Materialize = None
+
+    def rows(self, table: Table) -> int:
+        """A shard's rows in one pass. The few that would make shards unequal are left out."""
+        return len(table) // self.shards
+
+    def batches_a_pass(self) -> int:
+        counts = [divmod(self.rows(table), self.batch_size) for table in self.tables.values()]
+        return max((full + bool(rest and not self.drop_last) for full, rest in counts), default=0)
+
+
+def build_transform(transform: Any) -> Callable[[Any], Any]:
+    """A function as it is, a class's instance, or either of these by its dotted path."""
+    if isinstance(transform, str):
+        try:
+            transform = pkgutil.resolve_name(transform)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise UsageError(f"cannot find the transform {shorten(transform)}: {error}") from error
+    built = transform() if isinstance(transform, type) else transform
+    if not callable(built):
+        raise UsageError(f"transform is a function, a callable class or the dotted path of one; got {shorten(built)}")
+    result: Callable[[Any], Any] = built
+    return result
+
+
+class _Transform:
+    """Built at its first use, so in the process that uses it."""
+
+    def __init__(self, given: Any) -> None:
+        self._given = given
+        self._built: Callable[[Any], Any] | None = None
+
+    def replace(self, given: Any) -> None:
+        if given is not self._given and not isinstance(given, str):
+            self._given, self._built = given, None
+
+    def __call__(self, batch: Any) -> Any:
+        if self._given is None:
+            return batch
+        self._built = self._built or build_transform(self._given)
+        return self._built(batch)
+
+
+class Batches(Iterator[Any]):
+    """It reads ahead in threads from its first batch on. A pickled copy goes on from the same batch."""
+
+    def __init__(self, plan: Plan, position: int = 0) -> None:
+        self.plan = plan
+        self._position = position
+        self._pid = os.getpid()
+        self._transform = _Transform(plan.transform)
+        self._running: Iterator[Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batches, (self.plan, self._position)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        # A fork leaves the reading threads behind.
+        if self._running is None or self._pid != os.getpid():
+            self._pid = os.getpid()
+            self._running = itertools.islice(_Run(self.plan, self._transform).batches(), self._position, None)
+        try:
+            batch = next(self._running)
+        except StopIteration:
+            raise
+        except BaseException:
+            self._running = None  # so that a retry takes up from this batch, and does not pass for the end
+            raise
+        self._position += 1
+        return batch
+
+    def __len__(self) -> int:
+        """The batches in all, those already given included."""
+        if self.plan.epochs is None:
+            raise TypeError("these batches have no end")
+        return self.plan.epochs * self.plan.batches_a_pass()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def use_transform(self, transform: Any) -> None:
+        """Map the batches from here on with this one, such as the same lambda over other variables."""
+        self._transform.replace(transform)
+
+    def epoch(self, number: int) -> "Batches":
+        """The same shard in another pass, shuffled anew. All shards of one pass are disjoint."""
+        return Batches(replace(self.plan, first_epoch=number))
+
+
+class _Run:
+    """A plan being carried out in this process."""
+
+    def __init__(self, plan: Plan, transform: _Transform) -> None:
+        self._plan = plan
+        self._transform = transform
+        self._in_memory: dict[str, Rows] = {}
+
+    def batches(self) -> Iterator[Any]:
+        plan = self._plan
+        epochs = itertools.islice(itertools.count(plan.first_epoch), plan.epochs)
+        if plan.materialize == "transformed":
+            yield from self._replayed(epochs)
+        elif plan.epochs is None:
+            yield from self._over(plan.first_epoch, endless=True)
+        else:
+            for epoch in epochs:
+                yield from self._over(epoch, endless=False)
+
+    def _replayed(self, epochs: Iterator[int]) -> Iterator[Any]:
+        """The transform runs on the first pass. Later ones give the same batches, shuffled as wholes."""
+        plan, kept = self._plan, []
+        count = replace(plan, drop_last=plan.drop_last and plan.epochs is not None).batches_a_pass()
+        for batch in itertools.islice(self._over(next(epochs), endless=plan.epochs is None), count):
+            kept.append(batch)
+            yield batch
+        for epoch in epochs:
+            order = np.random.default_rng([plan.seed, epoch]).permutation(count) if plan.shuffle else range(count)
+            yield from (kept[index] for index in order)
+
+    def _over(self, epoch: int, endless: bool) -> Iterator[Any]:
+        plan, streams = self._plan, {}
+        for number, (name, table) in enumerate(plan.tables.items()):
+            if plan.rows(table):
+                epochs = itertools.count(epoch) if endless else [epoch]
+                parts = itertools.chain.from_iterable(map(self._pass, *map(itertools.repeat, (name, number)), epochs))
+                streams[name] = passes.rebatched(parts, plan.batch_size, plan.drop_last)
+        for batches in itertools.zip_longest(*streams.values()):
+            found: dict[str, Columns] = {
+                n: batch for n, batch in zip(streams, batches, strict=True) if batch is not None
+            }
+            yield self._transform(ModuleBatch(found) if plan.by_module else batches[0])
+
+    def _pass(self, name: str, number: int, epoch: int) -> Iterator[Rows]:
+        plan = self._plan
+        table, columns, is_kept = plan.tables[name], plan.columns[name], plan.materialize == "raw"
+        chunks = table.chunks
+        if plan.shuffle:
+            # Shards that stay in memory keep the rows of their first pass, so they stay disjoint.
+            chunks = passes.shuffled_order(
+                chunks, np.random.default_rng([plan.seed, number, plan.first_epoch if is_kept else epoch])
+            )
+        rows = plan.rows(table)
+        chunks = passes.between(chunks, plan.shard * rows, (plan.shard + 1) * rows)
+        parts = passes.read(chunks, columns, OPEN_FILES if plan.shuffle else 1)
+        rng = np.random.default_rng([plan.seed, number, epoch, plan.shard + 1])
+        if is_kept:
+            if name not in self._in_memory:
+                self._in_memory[name] = passes.joined([part for part, _ in parts])
+            order = rng.permutation(rows) if plan.shuffle else np.arange(rows)
+            return passes.taken(self._in_memory[name][1], order, plan.batch_size)
+        if plan.shuffle:
+            # Joining a window holds it twice for a moment.
+            return passes.shuffled(parts, plan.shuffle_bytes // 2, plan.batch_size * 8, rng)
+        return (part for part, _ in parts)

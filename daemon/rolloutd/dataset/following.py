@@ -1,0 +1,147 @@
+"""`Follower`: rows as their files are published."""
+
+import json
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from rolloutd import names
+from rolloutd.dataset import passes
+from rolloutd.dataset.catalog import Catalog, Labels
+from rolloutd.dataset.files import Chunk, DataFile, Seen
+from rolloutd.dataset.filters import Filter
+from rolloutd.dataset.modules import ModuleBatch
+from rolloutd.dataset.table import Names, Table
+from rolloutd.errors import UsageError
+
+_CURSOR_VERSION = 1
+
+
+class Follower(Iterator[Any]):
+    """Gives each row once, a row group at a time. After a timeout has ended a loop, another loop goes on.
+
+    Rows are told apart by their log and number, not by file name or time, so a file that appears late, from
+    whichever host, is still found.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        module: str | None,
+        filters: Sequence[Filter],
+        columns: Names,
+        cursor: str | None,
+        last: int | None,
+        poll: float,
+        timeout: float | None,
+    ) -> None:
+        self._catalog = catalog
+        self._module = module
+        self._filters = filters
+        self._columns = columns
+        self._poll = poll
+        self._timeout = timeout
+        # The rows that the caller has had, and those with the ones that are on their way to it.
+        self._given, self._planned = _parse(cursor), _parse(cursor)
+        self._known = 0
+        self._waiting: deque[Chunk] = deque()
+        self._reading: Iterator[tuple[Chunk, Any]] | None = None
+        if last is not None and cursor is None:
+            self._look()
+            self._skip_all_but(last)
+
+    @property
+    def cursor(self) -> str:
+        """Text to save. A follower that starts from it gives the rows after the last batch that this one gave."""
+        return json.dumps({"version": _CURSOR_VERSION, "rows": self._given.edges}, separators=(",", ":"))
+
+    @property
+    def labels(self) -> Labels:
+        """The labels as of the last look for files."""
+        return self._catalog.labels
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        deadline = None if self._timeout is None else time.monotonic() + self._timeout
+        while True:
+            while self._waiting:
+                if (batch := self._advance()) is not None:
+                    return batch
+            self._look()
+            if not self._waiting:
+                left = self._poll if deadline is None else deadline - time.monotonic()
+                if left <= 0:
+                    raise StopIteration
+                time.sleep(min(self._poll, left))
+
+    def _look(self) -> None:
+        self._catalog = self._catalog.refreshed()
+        files, self._known = self._catalog.files[self._known :], len(self._catalog.files)
+        for file in files:
+            if self._module in (None, file.metadata.table):
+                self._waiting += (new for chunk in file.chunks() if (new := self._planned.add(chunk)).rows)
+
+    def _skip_all_but(self, last: int) -> None:
+        """Keep whole row groups: as few of each table's newest as have `last` rows."""
+        counts: dict[str, int] = {}
+        kept: deque[Chunk] = deque()
+        for chunk in reversed(self._waiting):
+            table = chunk.file.metadata.table
+            if counts.get(table, 0) < last:
+                counts[table] = counts.get(table, 0) + chunk.rows
+                kept.appendleft(chunk)
+            else:
+                self._note(chunk)
+        self._waiting = kept
+
+    def _advance(self) -> Any:
+        """The next row group's rows; None where the filters leave none."""
+        if self._reading is None:
+            self._reading = self._read_file(self._waiting[0].file)
+        try:
+            chunk, batch = next(self._reading)
+        except BaseException:
+            self._reading = None  # so that a retry starts from the same rows
+            raise
+        self._note(self._waiting.popleft())
+        if not self._waiting or self._waiting[0].file is not chunk.file:
+            self._reading = None
+        return batch
+
+    def _note(self, chunk: Chunk) -> None:
+        self._given.add(Chunk(chunk.file, chunk.group, chunk.start, chunk.file.group_rows[chunk.group]))
+
+    def _read_file(self, file: DataFile) -> Iterator[tuple[Chunk, Any]]:
+        chunks = []
+        for chunk in self._waiting:
+            if chunk.file is not file:
+                break
+            chunks.append(chunk)
+        table = Table([file], chunks)
+        for narrow in self._filters:
+            table = narrow(table, self._catalog.labels)
+        parts = passes.read(table.chunks, table.names(self._columns))
+        kept = {chunk.group for chunk in table.chunks}
+        module = file.metadata.table if self._module is None and names.is_module(file.metadata.table) else None
+        for chunk in chunks:
+            columns = next(parts)[0][1] if chunk.group in kept else None
+            yield chunk, columns if columns is None or module is None else ModuleBatch({module: columns})
+
+
+def _parse(cursor: str | None) -> Seen:
+    if cursor is None:
+        return Seen()
+    try:
+        parsed = json.loads(cursor)
+        rows = parsed["rows"]
+        is_sound = parsed["version"] == _CURSOR_VERSION and all(
+            len(edges) % 2 == 0 and edges == sorted(set(map(int, edges))) for edges in rows.values()
+        )
+    except (TypeError, ValueError, KeyError, AttributeError):
+        is_sound = False
+    if not is_sound:
+        raise UsageError(f"{names.shorten(cursor)} is no cursor; give the text that `follower.cursor` had")
+    return Seen(rows)

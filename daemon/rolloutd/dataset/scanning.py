@@ -1,0 +1,93 @@
+"""Reading chunks ahead of their use, in threads and in order."""
+
+import os
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+from rolloutd.columns.batch import Batch
+from rolloutd.columns.decode import decode
+from rolloutd.dataset.files import Chunk, DataFile
+from rolloutd.errors import DatasetError
+from rolloutd.formats.parquet import ParquetReader
+
+_T = TypeVar("_T")
+
+# A shuffled pass draws from this many files at a time, and a thread keeps them open, to read each footer once.
+OPEN_FILES = 16
+_MAX_THREADS = 4
+
+
+def scan(
+    chunks: Iterable[Chunk], columns: Collection[str], finish: Callable[[Batch], _T], open_files: int = 1
+) -> Iterator[_T]:
+    """Each chunk's rows, passed through `finish` in the thread that read them."""
+    threads = min(_MAX_THREADS, len(os.sched_getaffinity(0)))
+    by_thread: dict[int, _Readers] = {}
+
+    def read(chunk: Chunk) -> _T:
+        readers = by_thread.setdefault(threading.get_ident(), _Readers(open_files))
+        batch = readers.read(chunk, columns)
+        try:
+            return finish(batch)
+        except (DatasetError, UnicodeDecodeError) as error:
+            raise DatasetError(f"{chunk.file.place} is damaged: {error}") from error
+
+    pool, pid = ThreadPoolExecutor(threads, "rolloutd reader"), os.getpid()
+    ahead: deque[Future[_T]] = deque()
+    try:
+        for chunk in chunks:
+            ahead.append(pool.submit(read, chunk))
+            if len(ahead) > 2 * threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+    finally:
+        # A collected generator may be closed in a forked child, or in one of the pool's own threads.
+        if os.getpid() == pid:
+            can_wait = threading.get_ident() not in by_thread
+            pool.shutdown(wait=can_wait, cancel_futures=True)
+            for readers in by_thread.values() if can_wait else ():
+                readers.close()
+
+
+def writable_columns(batch: Batch) -> dict[str, Any]:
+    buffers = [np.require(buffer, requirements="W") for buffer in batch.buffers]
+    return decode(Batch(batch.layout, batch.rows, buffers))
+
+
+class _Readers:
+    """One thread's open files."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._open: OrderedDict[DataFile, tuple[Any, ParquetReader]] = OrderedDict()
+
+    def read(self, chunk: Chunk, columns: Collection[str]) -> Batch:
+        with chunk.file.place.reaching():
+            batch = self._reader(chunk.file).read(chunk.group, columns)
+        return batch if chunk.mask is None else batch.select(np.flatnonzero(chunk.mask))
+
+    def _reader(self, file: DataFile) -> ParquetReader:
+        if file not in self._open:
+            if len(self._open) >= self._limit:
+                self._open.popitem(last=False)[1][0].close()
+            source = file.place.open()
+            try:
+                reader = ParquetReader(source, str(file.place))
+                if (reader.metadata.digest, reader.group_rows) != (file.metadata.digest, file.group_rows):
+                    raise DatasetError(f"{file.place} has been replaced since the dataset was opened; open it again")
+            except BaseException:
+                source.close()
+                raise
+            self._open[file] = source, reader
+        self._open.move_to_end(file)
+        return self._open[file][1]
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1][0].close()
