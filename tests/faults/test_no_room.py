@@ -99,3 +99,12 @@ def test_shutdown_ends_though_a_file_can_never_be_encoded(make_daemon):
     assert daemon.stop() == 0
     assert "20 rows stay in the spool" in daemon.log
     assert len(daemon.start().dataset("s")) == 20
+
+
+def test_more_streams_than_descriptors(make_daemon):
+    daemon = make_daemon().start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48)))
+    for number in range(60):
+        with daemon.writer(f"s{number}") as writer:
+            writer.append({"x": number})
+    assert daemon.stop() == 0
+    assert [daemon.dataset(f"s{number}").read()["x"].item() for number in range(60)] == list(range(60))

@@ -8,7 +8,6 @@ from functools import reduce
 import numpy as np
 import pytest
 
-from rolloutd.errors import DatasetError
 from tests.support.daemons import Daemon
 from tests.support.raw_client import (
     BYTES,
@@ -356,7 +355,6 @@ def test_odd_but_sound_input_is_read_back(daemon, client, stream):
     assert dataset.action_space.shape == (2,)
 
 
-@pytest.mark.xfail(strict=True, raises=DatasetError, reason="Arrow cannot build an empty array that holds a tensor")
 def test_a_list_of_matrices_that_is_absent_in_every_row_is_read_back(daemon, client, stream):
     client.join(stream, {"x": optional(ragged(array("int64", 3, 2)))}).send(batch([b"\0", b"", b""]))
     assert client.receive() == {"type": "ack", "sequence": 1}

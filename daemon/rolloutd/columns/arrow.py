@@ -160,7 +160,9 @@ def _buffers(node: Node, array: pa.Array) -> list[Flat]:
     if isinstance(node, Optional):
         if not array.null_count:
             return [np.ones(len(array), np.uint8), *_buffers(node.item, array)]
-        return [_unpacked(array, 0), *_buffers(node.item, array.drop_null())]
+        # Arrow cannot build an empty array that holds a tensor, and can slice one.
+        present = array.drop_null() if array.null_count < len(array) else array.slice(0, 0)
+        return [_unpacked(array, 0), *_buffers(node.item, present)]
     if array.null_count and not isinstance(node, Json):
         raise ValueError("a column that is not optional has nulls")
     if isinstance(node, Struct):

@@ -65,8 +65,17 @@ def describe(space: object) -> dict[str, Any]:
 
 def rebuild(description: object) -> Space[Any]:
     """The space that `describe` was given. A malformed or huge description raises `DatasetError`."""
+    return _build(description, _Builder(is_trial=False))
+
+
+def check(description: object) -> None:
+    """Raise where `rebuild` would, without the memory that an image's bounds take."""
+    _build(description, _Builder(is_trial=True))
+
+
+def _build(description: object, builder: "_Builder") -> Space[Any]:
     try:
-        return _Builder().build(description, 0, 1)
+        return builder.build(description, 0, 1)
     # Older gymnasium checks its arguments with `assert`.
     except (ValueError, TypeError, ArithmeticError, AssertionError, zlib.error) as error:
         raise DatasetError(f"a stored space cannot be rebuilt: {error}") from error
@@ -193,8 +202,9 @@ class _Builder:
     children, so nesting them doubles it at each level.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_trial: bool) -> None:
         self._bytes = 0
+        self._is_trial = is_trial
 
     def build(self, fields: Any, depth: int, copies: int) -> Space[Any]:
         if not isinstance(fields, dict):
@@ -231,7 +241,12 @@ class _Builder:
                 dtype = _dtype(fields, "dtype", "biuf")
                 # Two bounds and two flags an element.
                 shape = self._shape(_field(fields, "shape", list), (2 * dtype.itemsize + 2) * copies)
-                return _build_box(fields, shape, dtype)
+                is_uniform = not any(
+                    isinstance(value, dict | list) for name, value in fields.items() if name != "shape"
+                )
+                return _build_box(
+                    fields, tuple(min(n, 1) for n in shape) if self._is_trial and is_uniform else shape, dtype
+                )
             case "discrete":
                 return _build_discrete(fields)
             case "multi_discrete":

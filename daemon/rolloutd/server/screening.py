@@ -34,13 +34,13 @@ def check_metadata(metadata: dict[str, Any]) -> None:
 
 
 def check_spaces(descriptions: dict[str, dict[str, Any]]) -> None:
-    """It blocks, and holds each space for a moment, which may take `spaces.MAX_REBUILT_BYTES`."""
+    """It blocks. Bounds that differ by element are unpacked for a moment, up to `spaces.MAX_REBUILT_BYTES`."""
     if not descriptions.keys() <= {"observation", "action"}:
         raise UsageError("a table has an observation space and an action space, and no other")
     _check_json(descriptions)
     for role, description in descriptions.items():
         try:
-            spaces.rebuild(description)
+            spaces.check(description)
         except DatasetError as error:
             raise UsageError(f"the {role} space could not be read back: {_cause(error)}") from None
 

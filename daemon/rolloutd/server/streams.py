@@ -174,7 +174,6 @@ async def open_streams(config: Config, spool: Spool, disk: Disk) -> AsyncIterato
         finally:
             tasks.cancel_scope.cancel()
     for stream in streams.by_name.values():
-        stream.journal.log.close()
         if rows := stream.unpublished():
             logger.warning(
                 "stream %r: %d rows stay in the spool %s (%s); the next start, or `rolloutd drain`, publishes them",

@@ -5,7 +5,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from logging import getLogger
 
 from rolloutd.disk import Disk
@@ -68,7 +68,8 @@ class Log:
         # Everything before this is on disk.
         self.end = START
         self._count = 0
-        self._fd: int | None = None
+        # Whether `end` is in a segment that takes more records. No descriptor is kept, so idle streams cost none.
+        self._is_open = False
         self._failed = False
 
     @property
@@ -122,14 +123,11 @@ class Log:
 
     def _settle(self, name: str, reader: SegmentReader, synced: int, end: int) -> None:
         """Make the records that follow the last mark durable, since they count as stored from now on."""
-        fd = self._disk.open(self.path(name))
-        try:
+        with self._opened(name) as fd:
             self._disk.truncate(fd, end)
             # After a failed sync the kernel shows bytes that it will never write. Writing them again mends that.
             self._disk.write(fd, synced, [reader.read(synced, end - synced)])
             self._disk.sync(fd)
-        finally:
-            os.close(fd)
 
     def report(self, reader: SegmentReader, damage: Record | Damage) -> None:
         position = damage.position
@@ -143,9 +141,7 @@ class Log:
         `opening` gives the entry with which a new segment starts.
         """
         self._repair()
-        if self._fd is not None and self.end.offset >= self._segment_size:
-            self.close()
-        is_new = self._fd is None
+        is_new = not self._is_open or self.end.offset >= self._segment_size
         name, offset = (f"{self._log_id}-{self._count:08d}.seg", 0) if is_new else self.end
         start, synced = offset, self._synced(offset)
         parts: list[object] = []
@@ -154,18 +150,20 @@ class Log:
             positions.append(Position(name, offset))
             parts += (header(positions[-1], synced, entry, payload), entry, payload.data)
             offset += HEADER_SIZE + len(entry) + len(payload.data)
-        if self._fd is None:
+        if is_new:
             self._disk.make_folder(self.folder)
-            self._fd = self._disk.create(self.path(name))
+            os.close(self._disk.create(self.path(name)))
             self._count += 1
+            self._is_open = True
             self._advance(Position(name, 0))
         self._failed = True
-        self._disk.write(self._fd, start, parts)
-        self._disk.sync(self._fd)
-        if is_new:
-            self._disk.sync_folder(self.folder)
-        # The mark is not synced. It lets recovery tell damage to these records from a torn tail.
-        self._disk.write(self._fd, offset, [header(Position(name, offset), offset, b"", NO_PAYLOAD)])
+        with self._opened(name) as fd:
+            self._disk.write(fd, start, parts)
+            self._disk.sync(fd)
+            if is_new:
+                self._disk.sync_folder(self.folder)
+            # The mark is not synced. It lets recovery tell damage to these records from a torn tail.
+            self._disk.write(fd, offset, [header(Position(name, offset), offset, b"", NO_PAYLOAD)])
         self._failed = False
         self._advance(Position(name, offset + HEADER_SIZE))
         return positions[is_new:]
@@ -184,27 +182,30 @@ class Log:
 
         A sync that has failed once proves nothing when it passes later, so this file takes no more records.
         """
-        if self._failed and self._fd is not None:
-            size = self._synced(self.end.offset)
-            self._disk.truncate(self._fd, size)
-            self._disk.sync(self._fd)
-            self._failed = False
-            self._advance(Position(self.end.segment, size))
-            self.close()
+        if self._failed:
+            name, size = self.end.segment, self._synced(self.end.offset)
+            # A segment that someone has deleted needs no repair. Its readers count its rows as lost.
+            with suppress(FileNotFoundError), self._opened(name) as fd:
+                self._disk.truncate(fd, size)
+                self._disk.sync(fd)
+            self._failed = self._is_open = False
+            self._advance(Position(name, size))
             if not size:
-                self.delete(self.end.segment)
+                self.delete(name)
 
-    def close(self) -> None:
-        """Close the newest segment. The next record starts another."""
-        if self._fd is not None:
-            fd, self._fd = self._fd, None
+    @contextmanager
+    def _opened(self, segment: str) -> Iterator[int]:
+        fd = self._disk.open(self.path(segment))
+        try:
+            yield fd
+        finally:
             os.close(fd)
 
     def delete(self, segment: str) -> None:
         """The caller has written a checkpoint that makes the segment needless, should a crash bring it back."""
         if segment == self.end.segment:
             self._repair()
-            self.close()
+            self._is_open = False
         self._disk.unlink(self.path(segment))
         self.segments = {name: size for name, size in self.segments.items() if name != segment}
 
@@ -224,7 +225,6 @@ class Log:
 
     def remove(self) -> None:
         """Delete all of the log, the checkpoint last."""
-        self.close()
         if os.path.isdir(self.folder):
             for name in sorted(os.listdir(self.folder), key=lambda name: (name == _CHECKPOINT, name)):
                 self._disk.unlink(self.path(name))

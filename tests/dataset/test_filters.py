@@ -1,0 +1,67 @@
+import pickle
+
+import numpy as np
+import pytest
+
+import rolloutd
+
+
+@pytest.fixture(scope="module")
+def dataset(daemon):
+    """Three runs of two episodes of four rows; `x` counts the rows. The last episode is discarded."""
+    for seed in range(3):
+        with daemon.writer("ten/filters", metadata={"seed": seed, "sizes": [64, seed]}) as writer:
+            for number in range(2):
+                x = np.arange(4) + 8 * seed + 4 * number
+                episode = writer.episode()
+                episode.write({"x": x, "r": (x / 10).astype("f4"), "run": list("abab"), "obs": {"v": np.c_[x, x]}})
+                if seed:
+                    episode.label(success=not number, score=x[0], discard=(seed, number) == (2, 1))
+    return daemon.dataset("ten/filters")
+
+
+CASES = {
+    "nothing": (lambda d: d.filter(), range(20)),
+    "a run's id": (lambda d: d.filter(run=list(d.runs)[1]), range(8, 16)),
+    "runs": (lambda d: d.filter(run=list(d.runs.values())[::2]), [*range(8), *range(16, 20)]),
+    "a function of a run": (lambda d: d.filter(run=lambda run: run.metadata["seed"] > 0), range(8, 20)),
+    "metadata": (lambda d: d.filter(metadata={"seed": [0, 1]}), range(16)),
+    "a list in metadata": (lambda d: d.filter(metadata={"sizes": [64, 1]}), range(8, 16)),
+    "absent metadata": (lambda d: d.filter(metadata={"lr": 1}), []),
+    "a label": (lambda d: d.filter(label={"success": True}), [*range(8, 12), *range(16, 20)]),
+    "a function of a label": (lambda d: d.filter(label={"score": lambda score: score > 10}), range(12, 20)),
+    "no labels": (lambda d: d.filter(label=lambda labels: not labels), range(8)),
+    "a value": (lambda d: d.filter(x=3), [3]),
+    "a float32": (lambda d: d.filter(r=0.1), [1]),
+    "choices": (lambda d: d.filter(x=[1, 12, 22]), [1, 12]),
+    "text in a column with a taken name": (lambda d: d.filter({"run": "b"}), range(1, 20, 2)),
+    "a function of a nested column": (lambda d: d.filter(obs=lambda obs: obs["v"][:, 1] < 3), range(3)),
+    "several in turn": (lambda d: d.filter(x=lambda x: x % 3 == 0).filter({"run": "a"}, metadata={"seed": 1}), [12]),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_filter_keeps_exactly_its_rows(dataset, case):
+    narrow, expected = CASES[case]
+    narrowed = pickle.loads(pickle.dumps(narrow(dataset)))
+    assert narrowed.read()["x"].tolist() == list(expected)
+    assert len(narrowed) == len(expected)
+    assert [x for batch in narrowed.batches(3) for x in batch["x"]] == list(expected)
+    assert [run.metadata["seed"] for run in narrowed.runs.values()] == sorted({x // 8 for x in expected})
+    assert len(dataset) == 20
+
+
+@pytest.mark.parametrize(
+    ("conditions", "message"),
+    [
+        ({"y": 1}, "no column 'y'"),
+        ({"x": "three"}, "holds int64, which cannot equal 'three'"),
+        ({"x": lambda x: x.sum()}, "must give one bool a row"),
+        ({"obs": 1}, "several values a row"),
+        ({"label": "success"}, "label is a dict"),
+        ({"run": "first"}, "run is a run"),
+    ],
+)
+def test_a_wrong_condition_is_explained(dataset, conditions, message):
+    with pytest.raises(rolloutd.UsageError, match=message):
+        dataset.filter(**conditions)

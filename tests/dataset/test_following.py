@@ -1,0 +1,89 @@
+import shutil
+import threading
+
+import pytest
+
+import rolloutd
+from rolloutd.columns import trees
+from tests.support.samples import assert_numbered, numbered
+
+
+def flat(batches):
+    return [index for batch in batches for index in batch["index"].tolist()]
+
+
+def test_a_learner_follows_two_hosts_from_before_their_first_file(make_daemon, tmp_path):
+    settings = {"path": str(tmp_path / "shared"), "max_num_samples_per_file": 7}
+    hosts = [make_daemon(output=settings).start(wait=False) for _ in range(2)]
+    dataset = rolloutd.Dataset(tmp_path / "shared/s", allow_empty=True)
+    assert len(dataset) == 0
+
+    def produce(source):
+        with hosts[source].writer("s") as writer:
+            for start in range(0, 50, 10):
+                writer.write(numbered(start, start + 10, source))
+                writer.publish()
+
+    threads = [threading.Thread(target=produce, args=[source]) for source in range(2)]
+    for thread in threads:
+        thread.start()
+    follower, got = dataset.follow(poll=0.01), []
+    while len(flat(got)) < 100:
+        got.append(next(follower))
+    for thread in threads:
+        thread.join()
+    assert_numbered(trees.concat(got), {0: 50, 1: 50})
+    assert not list(dataset.follow(follower.cursor, timeout=0))
+    assert len(follower.cursor) < 200
+
+
+@pytest.mark.parametrize("taken", [0, 1, 4, 10])
+def test_a_cursor_resumes_after_the_last_batch_given(hundred, taken):
+    follower = rolloutd.Dataset(hundred).follow(timeout=0)
+    before = [next(follower) for _ in range(taken)]
+    assert flat(before) + flat(rolloutd.Dataset(hundred).follow(follower.cursor, timeout=0)) == list(range(100))
+
+
+def test_a_file_that_appears_late_is_found_and_a_second_copy_is_not_given(hundred, tmp_path):
+    first, second, third, *_ = sorted(hundred.iterdir())
+    shutil.copy(third, tmp_path)
+    follower = rolloutd.Dataset(tmp_path).follow(timeout=0)
+    assert flat(follower) == list(range(20, 30))
+    shutil.copy(first, tmp_path)
+    shutil.copy(third, tmp_path / "again.parquet")
+    assert flat(follower) == list(range(10))
+    (tmp_path / first.name).unlink()
+    shutil.copy(second, tmp_path)
+    assert flat(follower) == list(range(10, 20))
+
+
+def test_last_begins_with_the_newest_rows(hundred):
+    assert flat(rolloutd.Dataset(hundred).follow(last=15, timeout=0)) == list(range(80, 100))
+    follower = rolloutd.Dataset(hundred).follow(last=0, timeout=0)
+    assert not list(follower)
+    assert not list(rolloutd.Dataset(hundred).follow(follower.cursor, timeout=0))
+
+
+def test_filters_discards_and_modules_hold_for_new_files(daemon, stream):
+    with daemon.writer(stream) as writer:
+        writer.write({"eps_id": [1], "index": [0]}, module_id="a")
+        writer.publish()
+        dataset = rolloutd.Dataset(daemon.output / stream)
+        everything, odd = dataset.follow(timeout=0), dataset["a"].filter(index=lambda i: i % 2 == 1).follow(timeout=0)
+        assert [list(batch) for batch in everything] == [["a"]]
+        writer.write({"eps_id": [1, 1, 2], "index": [1, 2, 3]}, module_id="a")
+        writer.write({"eps_id": [1], "index": [5]}, module_id="b")
+        writer.label(2, discard=True)
+        writer.publish()
+    assert {module: c["index"].tolist() for batch in everything for module, c in batch.items()} == {
+        "a": [1, 2],
+        "b": [5],
+    }
+    assert flat(odd) == [1]
+    assert odd.labels == {2: {"discard": True}}
+
+
+@pytest.mark.parametrize("cursor", ["", "{}", "[]", '{"version":1,"rows":{"a":[2,1]}}', '{"version":2,"rows":{}}', 3])
+def test_a_wrong_cursor_is_refused(hundred, cursor):
+    with pytest.raises(rolloutd.UsageError, match="is no cursor"):
+        rolloutd.Dataset(hundred).follow(cursor)
