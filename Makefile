@@ -12,7 +12,7 @@ test: .venv/.test
 	.venv/bin/pytest $(PYTEST_FLAGS) --ignore tests/full
 
 # What needs outside servers, heavy libraries or a build of the package. It installs and starts them itself.
-test-full: .venv-full/.ready
+test-full: .venv-full/.ready .tools/seaweedfs/.ready .tools/azurite/.ready .tools/gcs/.ready
 	.venv-full/bin/pytest $(PYTEST_FLAGS) tests/full
 
 lint: .venv/.lint
@@ -39,5 +39,22 @@ clean:
 
 .venv-full/.ready: pyproject.toml tests/full/requirements.txt
 	$(PYTHON) -m venv .venv-full
-	.venv-full/bin/python $(PIP) -e '.[test]' -r tests/full/requirements.txt
+	.venv-full/bin/python $(PIP) -e '.[test,s3,gcs,azure]' -r tests/full/requirements.txt
+	touch $@
+
+# The object stores that the tests publish to: S3, Azure and GCS.
+.tools/seaweedfs/.ready:
+	@command -v micromamba >/dev/null || { echo "make test-full needs micromamba on PATH, to install SeaweedFS" >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge 'seaweedfs>=4.18'
+	touch $@
+
+.tools/azurite/.ready:
+	@command -v npm >/dev/null || { echo "make test-full needs npm and Node.js 20 or later on PATH, to install Azurite" >&2; exit 1; }
+	npm install --prefix $(@D) --loglevel error --no-audit --no-fund --ignore-scripts azurite@3.35.0
+	touch $@
+
+.tools/gcs/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) 'gcp-storage-emulator>=2026.7'
 	touch $@
