@@ -137,7 +137,7 @@ class Destination:
                 raise
             raise StoreError(
                 f"{error}; the file was cut for this earlier output.path, "
-                "so start once with its storage_options, or with its credentials in the environment"
+                "which still needs its storage_options, or its endpoint and credentials in the environment"
             ) from error
 
     def _publish(
