@@ -10,7 +10,15 @@ def test_the_public_names():
     assert sorted(rolloutd.__all__) == [
         "AsyncWriter",
         *("Column", "ColumnError", "ConfigError", "Dataset", "DatasetError", "Episode", "Error", "InDoubtError"),
-        *("LimitError", "ProtocolError", "RecordingWarning", "RefusedError", "UnavailableError", "UsageError"),
+        *(
+            "LimitError",
+            "ProtocolError",
+            "RecordingWarning",
+            "RefusedError",
+            "Replay",
+            "UnavailableError",
+            "UsageError",
+        ),
         *("VersionError", "Writer", "record"),
     ]
     assert all(getattr(rolloutd, name).__name__ == name for name in rolloutd.__all__)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from rolloutd.client.writer import Writer
     from rolloutd.columns.declared import Column
     from rolloutd.dataset.dataset import Dataset
+    from rolloutd.dataset.replay.replay import Replay
     from rolloutd.integrations.record import record
 
 _HOMES = {
@@ -34,6 +35,7 @@ _HOMES = {
     "Column": "columns.declared",
     "Dataset": "dataset.dataset",
     "Episode": "client.episode",
+    "Replay": "dataset.replay.replay",
     "Writer": "client.writer",
     "record": "integrations.record",
 }
@@ -52,6 +54,7 @@ __all__ = [
     "ProtocolError",
     "RecordingWarning",
     "RefusedError",
+    "Replay",
     "UnavailableError",
     "UsageError",
     "VersionError",

@@ -1,0 +1,1 @@
+"""Random draws from recorded samples that are held in memory."""

@@ -1,0 +1,124 @@
+"""One table's newest samples.
+
+Samples are numbered as they come, and that id modulo the capacity is their slot. The arrays grow until they
+have `capacity` rows, and from then on each new sample replaces the oldest.
+"""
+
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutd.columns.decode import select
+from rolloutd.columns.layout import RUN_ID
+from rolloutd.dataset.modules import AGENT
+from rolloutd.dataset.passes import Columns
+from rolloutd.dataset.replay.column import Column
+from rolloutd.dataset.replay.links import Links
+from rolloutd.dataset.replay.priorities import Priorities
+from rolloutd.dataset.replay.reach import Reach
+from rolloutd.dataset.replay.schema import NEW_OBS, OBS, STEP, Schema, flags
+from rolloutd.dataset.replay.slots import NONE, Slots, grown
+from rolloutd.dataset.table import EPISODE
+
+_UNLIMITED = 1 << 62
+
+
+class Buffer:
+    """The arrays are meaningful in the first `used` slots. A discarded sample keeps its slot, with no id."""
+
+    def __init__(self, schema: Schema, example: Columns, capacity: int | None, alpha: float | None) -> None:
+        self.schema = schema
+        self.capacity = capacity or _UNLIMITED
+        self.added = 0
+        self.columns = {name: Column(example[name]) for name in schema.stored}
+        self.links = Links()
+        self.priorities = None if alpha is None else Priorities(alpha)
+        self.ids: NDArray[np.int64] = np.empty(0, np.int64)
+        self.times_drawn: NDArray[np.int64] = np.empty(0, np.int64)
+        self.ended: NDArray[np.bool_] = np.empty(0, bool)
+        self.terminated: NDArray[np.bool_] = np.empty(0, bool)
+        self._missing: NDArray[np.bool_] = np.empty(0, bool)
+
+    @property
+    def used(self) -> int:
+        return min(self.added, self.capacity)
+
+    def held(self) -> Slots:
+        """The slots that hold a sample, oldest first."""
+        slots = np.arange(self.added - self.used, self.added) % self.capacity
+        return slots[self.ids[slots] != NONE]
+
+    @cached_property
+    def reach(self) -> Reach:
+        used = self.used
+        is_held = self.ids[:used] != NONE
+        following = self.links.next[:used] if self.schema.has_steps else None
+        drawable = is_held
+        if NEW_OBS in self.schema.given:
+            lacks = following == NONE if self.schema.derives_new_obs else self._missing[:used]
+            drawable = is_held & (self.terminated[:used] | ~lacks)
+        return Reach(int(np.count_nonzero(is_held)), drawable, following)
+
+    def add(self, columns: Columns) -> None:
+        if len(columns[RUN_ID]) > self.capacity:
+            columns = select(columns, slice(-self.capacity, None))
+        rows = len(columns[RUN_ID])
+        ids = np.arange(self.added, self.added + rows)
+        slots = ids % self.capacity
+        vars(self).pop("reach", None)
+        self._make_room(min(self.added + rows, self.capacity))
+        self.ids[slots], self.times_drawn[slots] = ids, 0
+        self.ended[slots], self.terminated[slots], self._missing[slots] = flags(columns, rows)
+        if self.priorities is not None:
+            self.priorities.add(slots)
+        self._put(slots, columns, self._link(ids, slots, columns))
+        self.added += rows
+
+    def _link(self, ids: NDArray[np.int64], slots: Slots, columns: Columns) -> tuple[Slots, Slots]:
+        if not self.schema.has_steps:
+            # Only a guess at which images are the same, which is checked.
+            later = slots[ids > 0]
+            return (later - 1) % self.capacity, later
+        self.links.cut_out(slots[ids >= self.capacity])
+        agents = columns[AGENT] if AGENT in self.schema.keys else None
+        return self.links.add(slots, columns[EPISODE], agents, columns[STEP], self.ended[slots])
+
+    def _put(self, slots: Slots, columns: Columns, pairs: tuple[Slots, Slots]) -> None:
+        is_shared = OBS in self.columns and NEW_OBS in self.columns
+        for name, column in self.columns.items():
+            if not (is_shared and name == NEW_OBS):
+                column.put(slots, columns[name])
+        if is_shared:
+            self.columns[NEW_OBS].put_sharing(slots, columns[NEW_OBS], self.columns[OBS], columns[OBS], pairs)
+
+    def _make_room(self, needed: int) -> None:
+        if needed <= len(self.ids):
+            return
+        size = min(max(needed, len(self.ids) * 3 // 2), self.capacity)
+        for part in (*self.columns.values(), self.links, self.priorities):
+            if part is not None:
+                part.grow(size)
+        self.ended, self.terminated = grown(self.ended, size), grown(self.terminated, size)
+        self._missing, self.times_drawn = grown(self._missing, size), grown(self.times_drawn, size)
+        self.ids = grown(self.ids, size)
+
+    def discard(self, episode_ids: NDArray[np.int64]) -> bool:
+        """Returns whether any of them was here."""
+        if EPISODE not in self.schema.keys:
+            return False
+        slots = self.held()
+        episodes = self.columns[EPISODE].take(slots)
+        if episodes.dtype == object or not len(slots := slots[np.isin(episodes, episode_ids)]):
+            return False
+        vars(self).pop("reach", None)
+        self.ids[slots] = NONE
+        if self.schema.has_steps:
+            self.links.cut_out(slots)
+        return True
+
+    def find(self, ids: NDArray[np.int64]) -> tuple[Slots, NDArray[np.bool_]]:
+        """The slots of the samples that are still held, and which of `ids` those are."""
+        slots = ids % self.capacity
+        is_held = self.ids[slots] == ids
+        return slots[is_held], is_held

@@ -1,0 +1,48 @@
+"""One column in memory, which may be a dict or tuple of arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rolloutd.columns import trees
+from rolloutd.dataset.replay.leaves import Leaf, Packed, leaf_for
+from rolloutd.dataset.replay.slots import Slots, grown
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: mapped(function, inner) for key, inner in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(mapped(function, inner) for inner in tree)
+    return function(tree)
+
+
+class Column:
+    def __init__(self, example: Any) -> None:
+        self._tree = mapped(leaf_for, example)
+        self.leaves: list[Any] = list(trees.leaves(self._tree))
+        # A small batch takes about as long to gather as to walk a tree for.
+        self.take: Callable[[Slots], Any] = self._tree.take if isinstance(self._tree, Leaf) else self._take_nested
+
+    def _take_nested(self, slots: Slots) -> Any:
+        return mapped(lambda leaf: leaf.take(slots), self._tree)
+
+    def grow(self, size: int) -> None:
+        for leaf in self.leaves:
+            leaf.held = grown(leaf.held, size)
+
+    def put(self, slots: Slots, values: Any) -> None:
+        for leaf, array in zip(self.leaves, trees.leaves(values), strict=True):
+            leaf.put(slots, array)
+
+    def put_sharing(
+        self, slots: Slots, values: Any, obs: "Column", obs_values: Any, pairs: tuple[Slots, Slots]
+    ) -> None:
+        """Put `new_obs`, whose images in the first slot of a pair are likely those of `obs` in the second."""
+        twins = zip(obs.leaves, trees.leaves(obs_values), strict=True)
+        for leaf, array in zip(self.leaves, trees.leaves(values), strict=True):
+            twin, twin_array = next(twins, (None, array))
+            if isinstance(leaf, Packed) and isinstance(twin, Packed):
+                following = dict(zip(pairs[0].tolist(), pairs[1].tolist(), strict=True))
+                leaf.put_sharing(slots, array, twin, twin_array, following)
+            else:
+                leaf.put(slots, array)

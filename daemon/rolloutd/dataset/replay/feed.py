@@ -1,0 +1,53 @@
+"""A dataset's rows and discarded episodes, as they appear."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutd.columns.labels import DISCARD
+from rolloutd.dataset import filters
+from rolloutd.dataset.catalog import Labels
+from rolloutd.dataset.dataset import Dataset
+from rolloutd.dataset.modules import ModuleBatch
+from rolloutd.dataset.passes import Columns
+from rolloutd.dataset.replay.schema import to_read
+from rolloutd.dataset.table import Table
+
+# The key of the only table, in data that does not come by module.
+ONLY = ""
+
+
+class Feed:
+    def __init__(self, dataset: Dataset, capacity: int | None, wanted: Sequence[str] | None) -> None:
+        tables = list(dataset.tables.values())
+        # A table that is still to come has unknown columns, so all of them are read.
+        is_known = wanted is not None and tables and not dataset.modules
+        columns = to_read(wanted or (), tables[0].names()) if is_known else None
+        last = capacity and max([capacity, *(_rows_back(table, capacity) for table in tables)])
+        self._follower = dataset.follow(columns=columns, last=last, timeout=0)
+        self._hides_discarded = filters.without_discarded in (dataset._filters or ())
+        self._labels: Labels | None = None
+
+    def new_rows(self) -> Iterator[tuple[str, Columns]]:
+        for group in self._follower:
+            yield from group.items() if isinstance(group, ModuleBatch) else [(ONLY, group)]
+
+    def discarded(self) -> NDArray[np.int64]:
+        """The ids of the discarded episodes; none if no label has come since the last call."""
+        known, self._labels = self._labels, self._follower.labels
+        labels = self._labels if self._hides_discarded and self._labels is not known else {}
+        return np.array([episode for episode, given in labels.items() if given.get(DISCARD)], np.int64)
+
+
+def _rows_back(table: Table, wanted: int) -> int:
+    """How far back the newest `wanted` chosen rows go. `follow` counts rows before its filters."""
+    chosen = {(chunk.file, chunk.group): chunk.rows for chunk in table.chunks}
+    rows = 0
+    for file in reversed(table.files):
+        for group in reversed(range(len(file.group_rows))):
+            if wanted <= 0:
+                return rows
+            rows += file.group_rows[group]
+            wanted -= chosen.get((file, group), 0)
+    return rows

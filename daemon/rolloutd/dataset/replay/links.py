@@ -1,0 +1,95 @@
+"""Which row is the next step of which.
+
+A row links to the row of its trajectory whose `t` is one higher, unless it ends the episode. Rows may come
+interleaved, in any number of parts and in any order. Nothing links to or from a row that has been cut out.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutd.dataset.replay.slots import NONE, Slots, grown, numbered
+
+# A trajectory's episode and agent, and the `t` of the later of two rows.
+_Joint = tuple[Any, Any, int]
+
+
+class _LooseEnds:
+    """Rows that wait for a neighbour, at most one entry a slot."""
+
+    def __init__(self) -> None:
+        self._slots: dict[_Joint, int] = {}
+        self._joints: dict[int, _Joint] = {}
+
+    def add(self, joint: _Joint, slot: int) -> None:
+        self.pop(joint)
+        self._slots[joint], self._joints[slot] = slot, joint
+
+    def pop(self, joint: _Joint) -> int:
+        slot = self._slots.pop(joint, NONE)
+        self._joints.pop(slot, None)
+        return slot
+
+    def forget(self, slots: list[int]) -> None:
+        for slot in slots:
+            if slot in self._joints:
+                self.pop(self._joints[slot])
+
+
+class Links:
+    def __init__(self) -> None:
+        self.next: Slots = np.empty(0, np.int64)
+        self._previous: Slots = np.empty(0, np.int64)
+        self._tails, self._heads = _LooseEnds(), _LooseEnds()
+
+    def grow(self, size: int) -> None:
+        self.next, self._previous = grown(self.next, size), grown(self._previous, size)
+
+    def add(
+        self, slots: Slots, episodes: NDArray[Any], agents: NDArray[Any] | None, t: NDArray[Any], ended: NDArray[Any]
+    ) -> tuple[Slots, Slots]:
+        """Link new rows to each other and to the held ones. Returns the earlier and later slot of each new link."""
+        trajectories = numbered(episodes)
+        if agents is not None:
+            trajectories = trajectories * len(slots) + numbered(agents)
+        order = np.argsort(trajectories, kind="stable")
+        slots, t, ended = slots[order], t[order].astype(np.int64), ended[order]
+        joins = (np.diff(trajectories[order]) == 0) & (np.diff(t) == 1) & ~ended[:-1]
+
+        # That joins rows into runs. Only the runs' open ends are looked up one by one.
+        firsts, lasts = np.flatnonzero(np.r_[True, ~joins]), np.flatnonzero(np.r_[~joins, True])
+        is_open = (t[firsts] != 0) | ~ended[lasts]
+        firsts, lasts = firsts[is_open], lasts[is_open]
+        names = np.zeros(len(firsts)) if agents is None else agents[order[firsts]]
+        runs = (episodes[order[firsts]], names, slots[firsts], t[firsts], slots[lasts], t[lasts], ended[lasts])
+        found = [pair for run in zip(*(part.tolist() for part in runs), strict=True) for pair in self._attach(*run)]
+
+        across = np.array(found, np.int64).reshape(-1, 2)
+        earlier, later = np.r_[slots[:-1][joins], across[:, 0]], np.r_[slots[1:][joins], across[:, 1]]
+        self.next[slots] = self._previous[slots] = NONE
+        self.next[earlier], self._previous[later] = later, earlier
+        return earlier, later
+
+    def _attach(
+        self, episode: Any, agent: Any, head: int, head_t: int, tail: int, tail_t: int, ended: bool
+    ) -> list[tuple[int, int]]:
+        pairs = []
+        if head_t != 0:
+            if (before := self._tails.pop(joint := (episode, agent, head_t))) == NONE:
+                self._heads.add(joint, head)
+            else:
+                pairs.append((before, head))
+        if not ended:
+            if (after := self._heads.pop(joint := (episode, agent, tail_t + 1))) == NONE:
+                self._tails.add(joint, tail)
+            else:
+                pairs.append((tail, after))
+        return pairs
+
+    def cut_out(self, slots: Slots) -> None:
+        before, after = self._previous[slots], self.next[slots]
+        self._heads.forget(slots[before == NONE].tolist())
+        self._tails.forget(slots[after == NONE].tolist())
+        self.next[before[before != NONE]] = self._previous[after[after != NONE]] = NONE
+        self.next[slots] = self._previous[slots] = NONE

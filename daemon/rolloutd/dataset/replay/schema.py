@@ -1,0 +1,92 @@
+"""What a table's columns mean to a replay."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutd.columns import trees
+from rolloutd.columns.layout import RUN_ID
+from rolloutd.dataset.modules import AGENT, ENV_STEP
+from rolloutd.dataset.passes import Columns
+from rolloutd.dataset.table import EPISODE
+from rolloutd.errors import DatasetError, UsageError
+from rolloutd.names import shorten
+
+OBS, NEW_OBS, MISSING, REWARDS, STEP = "obs", "new_obs", "new_obs_missing", "rewards", "t"
+END_FLAGS = ("terminateds", "truncateds", "dones")
+_KEYS = (EPISODE, AGENT, STEP, ENV_STEP)
+
+
+def to_read(wanted: Sequence[str], known: Sequence[str]) -> list[str]:
+    """The columns that it takes to give the wanted ones. `run_id` is always there to count the rows by."""
+    needed = {*wanted, *_KEYS, *END_FLAGS, MISSING, RUN_ID}
+    if NEW_OBS in wanted and NEW_OBS not in known:
+        needed.add(OBS)
+    # Unknown names stay in, for the reader to refuse with a list of the known ones.
+    unknown = [name for name in wanted if name not in known and name not in (NEW_OBS, MISSING)]
+    return [name for name in known if name in needed] + unknown
+
+
+class Schema:
+    """Made from a table's first rows.
+
+    Attributes:
+        keys: Those of the columns that place a row in its episode which hold one value a row.
+        has_steps: Whether rows can be put in order within their trajectories.
+        derives_new_obs: Whether `new_obs` is to be taken from the next step.
+        given: The columns of a batch.
+        stored: The columns to hold.
+    """
+
+    def __init__(self, where: str, example: Columns, wanted: Sequence[str] | None) -> None:
+        self.where = where
+        self.keys = [name for name in _KEYS if _is_key(name, example.get(name))]
+        self.has_steps = EPISODE in self.keys and STEP in self.keys
+        can_derive = self.has_steps and OBS in example and NEW_OBS not in example
+        known = list(dict.fromkeys([*example, NEW_OBS, MISSING] if can_derive else example))
+        self.given = known if wanted is None else list(dict.fromkeys(wanted))
+        for name in self.given:
+            if name == NEW_OBS and name not in known:
+                raise UsageError(
+                    f"{where} has no column {NEW_OBS!r}, and to take it from the next step takes "
+                    f"{OBS!r}, {EPISODE!r} and {STEP!r}; leave it out of `columns`"
+                )
+            if name not in known:
+                raise UsageError(f"{where} has no column {shorten(name)}; it has {known}")
+        self.derives_new_obs = can_derive and (NEW_OBS in self.given or MISSING in self.given)
+        needed = {*self.given, *self.keys, *([OBS] if self.derives_new_obs else [])}
+        self.stored = [name for name in example if name in needed]
+        rewards = trees.leaves(example[REWARDS]) if REWARDS in self.given else ()
+        self.can_sum_rewards = all(leaf.dtype != object for leaf in rewards)
+
+    def require_steps(self, what: str) -> None:
+        if not self.has_steps:
+            raise DatasetError(
+                f"{what} takes the columns {EPISODE!r} and {STEP!r} (a whole number) to find a row's next step, and "
+                f"{self.where} lacks them; draw single steps, or record with rolloutd.record or writer.episode()"
+            )
+
+
+def flags(columns: Columns, rows: int) -> tuple[NDArray[np.bool_], ...]:
+    """For each row: whether it ends its episode, whether by termination, and whether its `new_obs` is missing."""
+    terminated, truncated, done, missing = (_flag(columns.get(name), rows) for name in (*END_FLAGS, MISSING))
+    # Older data says `dones` for `terminateds`.
+    return terminated | truncated | done, terminated if "terminateds" in columns else done & ~truncated, missing
+
+
+def _flag(column: Any, rows: int) -> NDArray[np.bool_]:
+    if not isinstance(column, np.ndarray):
+        return np.zeros(rows, bool)
+    if column.dtype == object:
+        return np.array([bool(np.any(value)) for value in column])
+    return np.asarray(column.reshape(rows, -1).any(axis=1))
+
+
+def _is_key(name: str, column: Any) -> bool:
+    if not isinstance(column, np.ndarray) or column.ndim != 1:
+        return False
+    if name in (STEP, ENV_STEP):
+        return column.dtype.kind in "iu"
+    return column.dtype != object or isinstance(column[0], str | bytes | int | np.integer | None)
