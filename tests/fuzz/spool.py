@@ -63,16 +63,15 @@ def _journal(folder, start):
 
 def _write(choices, folder):
     journal = _journal(folder, 1)
-    with closing(journal.log):
-        journal.commit([ledger.Declared("", _LAYOUT, {}), ledger.Joined(1, 0)], [])
-        row = 0
-        for sequence in range(1, 2 + choices.below(8)):
-            count = choices.one_of([1, 3, 40])
-            body = flat(np.arange(row, row + count))
-            journal.commit([], [Arrival(1, b"{}", Data("", sequence, count, 1, [len(body)]), _LAYOUT, body)])
-            row += count
-            if choices.below(4) == 3:
-                journal.checkpoint({1})
+    journal.commit([ledger.Declared("", _LAYOUT, {}), ledger.Joined(1, 0)], [])
+    row = 0
+    for sequence in range(1, 2 + choices.below(8)):
+        count = choices.one_of([1, 3, 40])
+        body = flat(np.arange(row, row + count))
+        journal.commit([], [Arrival(1, b"{}", Data("", sequence, count, 1, [len(body)]), _LAYOUT, body)])
+        row += count
+        if choices.below(4) == 3:
+            journal.checkpoint({1})
 
 
 def _damage(choices, path):

@@ -14,7 +14,7 @@ from rolloutd.formats.metadata import FileMetadata, RowRange
 
 Mask: TypeAlias = NDArray[np.bool_]
 
-# Footers are read many at a time, since on an object store each is a round trip.
+# On an object store each footer is a round trip. On a disk, threads would only contend for the GIL.
 _FOOTER_THREADS = 16
 
 
@@ -63,8 +63,9 @@ class Chunk:
 
 def load(places: Iterable[Place]) -> list[DataFile]:
     """The files with their footers, in the order in which their rows were acknowledged."""
-    with ThreadPoolExecutor(_FOOTER_THREADS) as pool:
-        files = list(pool.map(_load, dict.fromkeys(places)))
+    unique = list(dict.fromkeys(places))
+    with ThreadPoolExecutor(1 if all(place.filesystem.is_local for place in unique) else _FOOTER_THREADS) as pool:
+        files = list(pool.map(_load, unique))
     return sorted(files, key=lambda file: [(span.log, span.start) for span in file.metadata.ranges[:1]])
 
 

@@ -26,10 +26,17 @@ def scan(
     chunks: Iterable[Chunk], columns: Collection[str], finish: Callable[[Batch], _T], open_files: int = 1
 ) -> Iterator[_T]:
     """Each chunk's rows, passed through `finish` in the thread that read them."""
+    return scan_each(((chunk, finish) for chunk in chunks), columns, open_files)
+
+
+def scan_each(
+    jobs: Iterable[tuple[Chunk, Callable[[Batch], _T]]], columns: Collection[str], open_files: int = 1
+) -> Iterator[_T]:
+    """`scan`, with a function for each chunk."""
     threads = min(_MAX_THREADS, len(os.sched_getaffinity(0)))
     by_thread: dict[int, _Readers] = {}
 
-    def read(chunk: Chunk) -> _T:
+    def read(chunk: Chunk, finish: Callable[[Batch], _T]) -> _T:
         readers = by_thread.setdefault(threading.get_ident(), _Readers(open_files))
         batch = readers.read(chunk, columns)
         try:
@@ -40,8 +47,8 @@ def scan(
     pool, pid = ThreadPoolExecutor(threads, "rolloutd reader"), os.getpid()
     ahead: deque[Future[_T]] = deque()
     try:
-        for chunk in chunks:
-            ahead.append(pool.submit(read, chunk))
+        for job in jobs:
+            ahead.append(pool.submit(read, *job))
             if len(ahead) > 2 * threads:
                 yield ahead.popleft().result()
         while ahead:

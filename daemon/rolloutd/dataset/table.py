@@ -1,7 +1,9 @@
 """Chosen rows of one table's files, read as one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from rolloutd.columns.batch import Batch, Flat
 from rolloutd.columns.decode import decode
 from rolloutd.columns.layout import Array, Layout, Struct, buffer_count, difference, walk
 from rolloutd.dataset.files import Chunk, DataFile
-from rolloutd.dataset.scanning import scan
+from rolloutd.dataset.scanning import scan, scan_each
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.metadata import stored_layout
 
@@ -73,7 +75,7 @@ class Table:
     def read(self, columns: Names = None) -> dict[str, Any]:
         chosen = self.names(columns)
         layout = Struct(tuple(field for field in self.layout.fields if field.key in chosen))
-        whole = _gather(layout, len(self), scan(self.chunks, chosen, lambda batch: batch))
+        whole = _gather(layout, self.chunks)
         try:
             values = decode(whole)
         except (DatasetError, UnicodeDecodeError):
@@ -83,25 +85,30 @@ class Table:
         return {name: values[name] for name in chosen}
 
 
-def _gather(layout: Layout, rows: int, batches: Iterator[Batch]) -> Batch:
-    """Like `concat`, but columns of a fixed size are filled in place, so they are never in memory twice."""
+def _gather(layout: Layout, chunks: Sequence[Chunk]) -> Batch:
+    """Columns of a fixed size are filled in place by the reading threads, so they are never in memory twice."""
+    *starts, rows = accumulate((chunk.rows for chunk in chunks), initial=0)
     whole: dict[str | int, list[Flat]] = {}
-    parts: dict[str | int, list[list[Flat]]] = {}
     for field in layout.fields:
         nodes = list(walk(field.node))
         if all(isinstance(node, Array | Struct) for node in nodes):
             whole[field.key] = [np.empty(rows * node.nbytes, np.uint8) for node in nodes if isinstance(node, Array)]
+
+    def fill(start: int, batch: Batch) -> dict[str | int, list[Flat]]:
+        columns = batch.columns()
+        for key, targets in whole.items():
+            for target, buffer in zip(targets, columns.pop(key), strict=True):
+                offset = start * (len(target) // rows)
+                target[offset : offset + len(buffer)] = buffer
+        return columns
+
+    jobs = ((chunk, partial(fill, start)) for chunk, start in zip(chunks, starts, strict=True))
+    rest = list(scan_each(jobs, [str(field.key) for field in layout.fields]))
+    buffers = []
+    for field in layout.fields:
+        if field.key in whole:
+            buffers += whole[field.key]
         else:
-            parts[field.key] = [[np.empty(0, np.uint8)] * buffer_count(field.node)]
-    done = 0
-    for batch in batches:
-        for key, buffers in batch.columns().items():
-            if key in parts:
-                parts[key].append(buffers)
-                continue
-            for target, buffer in zip(whole[key], buffers, strict=True):
-                start = done * (len(target) // rows)
-                target[start : start + len(buffer)] = buffer
-        done += batch.rows
-    whole |= {key: [np.concatenate(part) for part in zip(*lists, strict=True)] for key, lists in parts.items()}
-    return Batch(layout, rows, [buffer for field in layout.fields for buffer in whole[field.key]])
+            empty = [np.empty(0, np.uint8)] * buffer_count(field.node)
+            buffers += map(np.concatenate, zip(empty, *(part.pop(field.key) for part in rest), strict=True))
+    return Batch(layout, rows, buffers)

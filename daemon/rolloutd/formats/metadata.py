@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -65,6 +66,7 @@ class FileMetadata(_Version):
         return {_KEY: text, _CHECKSUM_KEY: _checksum(text)}
 
 
+@lru_cache(maxsize=1024)
 def stored_layout(layout: Struct, sparse: bool) -> Struct:
     """A file's columns: the table's, and the two that the daemon adds."""
     added = (Field(RUN_ID, Array("int64")), Field(WRITTEN_AT, Array("int64")))

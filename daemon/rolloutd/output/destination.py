@@ -12,7 +12,6 @@ from rolloutd.errors import DatasetError, RefusedError, StoreError, VersionError
 from rolloutd.formats.metadata import FileMetadata, ForeignFileError
 from rolloutd.formats.parquet import SUFFIX, ParquetReader
 from rolloutd.output.local import LocalStore
-from rolloutd.output.opening import check_output as check_output
 from rolloutd.output.opening import open_store, options_for
 from rolloutd.output.staging import StagedFile
 from rolloutd.output.store import StagedFileError, Store

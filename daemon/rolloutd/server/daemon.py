@@ -13,7 +13,7 @@ import anyio
 
 from rolloutd.config import Config
 from rolloutd.disk import Disk
-from rolloutd.output.destination import check_output
+from rolloutd.output.opening import check_output
 from rolloutd.protocol.messages import Report
 from rolloutd.server.listener import Listener, bind
 from rolloutd.server.streams import open_streams
