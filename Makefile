@@ -3,7 +3,7 @@ PYTHON ?= python3
 PIP := -m pip install --quiet --disable-pip-version-check
 PYTEST_FLAGS ?= -n 2
 
-.PHONY: demo test test-full lint format clean
+.PHONY: demo test test-full soak fuzz lint format clean
 
 demo: .venv/.base
 	.venv/bin/rolloutd demo
@@ -14,6 +14,16 @@ test: .venv/.test
 # What needs outside servers, heavy libraries or a build of the package. It installs and starts them itself.
 test-full: .venv-full/.ready .tools/seaweedfs/.ready .tools/azurite/.ready .tools/gcs/.ready
 	.venv-full/bin/pytest $(PYTEST_FLAGS) tests/full
+
+# The crash and leak tests at full length. It prints what it has measured.
+soak: .venv/.test
+	ROLLOUTD_SOAK=1 .venv/bin/pytest -s -v tests/faults/test_kills.py tests/full/test_soak.py tests/full/test_power_loss.py
+
+FUZZ_SECONDS ?= 120
+fuzz: .venv/.test
+	.venv/bin/python $(PIP) atheris
+	.venv/bin/python -m tests.fuzz.frames -max_total_time=$(FUZZ_SECONDS)
+	.venv/bin/python -m tests.fuzz.spool -max_total_time=$(FUZZ_SECONDS)
 
 lint: .venv/.lint
 	.venv/bin/ruff check .
