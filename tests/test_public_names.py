@@ -2,6 +2,8 @@ import inspect
 import subprocess
 import sys
 
+import pytest
+
 import rolloutd
 from rolloutd import errors
 
@@ -22,6 +24,28 @@ def test_the_public_names():
         *("VersionError", "Writer", "record"),
     ]
     assert all(getattr(rolloutd, name).__name__ == name for name in rolloutd.__all__)
+
+
+@pytest.mark.parametrize(
+    ("use", "extra"),
+    [("rolloutd.TorchDataset", "torch"), ("dataset.to_ray()", "ray"), ("dataset.sample(1, ray=True)", "ray")],
+)
+def test_a_missing_extra_is_named_with_the_way_to_install_it(daemon, stream, use, extra):
+    with daemon.writer(stream) as writer:
+        writer.append({"x": 1})
+    script = f"""
+import sys
+sys.modules["torch"] = sys.modules["ray"] = None
+from rolloutd import *
+import rolloutd
+dataset = Dataset({daemon.dataset(stream).files!r})
+try:
+    {use}
+except Error as error:
+    print(error)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert f"pip install 'rolloutd[{extra}]'" in result.stdout
 
 
 def test_every_error_derives_from_ours():

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from rolloutd.dataset.dataset import Dataset
     from rolloutd.dataset.replay.replay import Replay
     from rolloutd.integrations.record import record
+    from rolloutd.integrations.torch import TorchDataset as TorchDataset
 
 _HOMES = {
     "AsyncWriter": "client.async_writer",
@@ -36,6 +37,8 @@ _HOMES = {
     "Dataset": "dataset.dataset",
     "Episode": "client.episode",
     "Replay": "dataset.replay.replay",
+    # Not in `__all__`, so that `import *` and `help` work without PyTorch.
+    "TorchDataset": "integrations.torch",
     "Writer": "client.writer",
     "record": "integrations.record",
 }

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from rolloutd.dataset import passes
+from rolloutd.dataset.files import Chunk
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.passes import Columns, Rows
 from rolloutd.dataset.scanning import OPEN_FILES
@@ -50,14 +51,39 @@ class Plan:
         counts = [divmod(self.rows(table), self.batch_size) for table in self.tables.values()]
         return max((full + bool(rest and not self.drop_last) for full, rest in counts), default=0)
 
+    def orders(self, epoch: int) -> dict[str, list[Chunk]]:
+        """Each table's rows in one pass, for readers that divide a pass into pieces themselves."""
+        orders = {name: list(table.chunks) for name, table in self.tables.items()}
+        rng = np.random.default_rng([self.seed, epoch])
+        for name, table in self.tables.items():
+            if self.shuffle and table.chunks:
+                # From a random row, so that the rows left over at the end are not always the last of a chunk.
+                order, first = passes.shuffled_order(table.chunks, rng), int(rng.integers(len(table)))
+                orders[name] = passes.between(order, first, len(table)) + passes.between(order, 0, first)
+        return orders
 
-def build_transform(transform: Any) -> Callable[[Any], Any]:
-    """A function as it is, a class's instance, or either of these by its dotted path."""
+    def piece(self, chunks: Mapping[str, list[Chunk]], *place: int) -> "Plan":
+        """One pass over these rows alone, with a shuffle of its own for each `place`. It is small to send."""
+        tables = {name: Table(self.tables[name].files[:1], part) for name, part in chunks.items()}
+        seed = int(np.random.default_rng([self.seed, *place]).integers(1 << 63))
+        return replace(self, tables=tables, seed=seed, epochs=1, first_epoch=0, shard=0, shards=1, materialize=None)
+
+
+def find_transform(transform: Any) -> Any:
+    """The function or class that a caller gave, perhaps by its dotted path; None for none."""
     if isinstance(transform, str):
         try:
             transform = pkgutil.resolve_name(transform)
         except (ImportError, AttributeError, ValueError) as error:
             raise UsageError(f"cannot find the transform {shorten(transform)}: {error}") from error
+    if transform is not None and not callable(transform):
+        raise UsageError(f"transform is a function, a class or the dotted path of one; got {shorten(transform)}")
+    return transform
+
+
+def build_transform(transform: Any) -> Callable[[Any], Any]:
+    """A function as it is, a class's instance, or either of these by its dotted path."""
+    transform = find_transform(transform) if isinstance(transform, str) else transform
     built = transform() if isinstance(transform, type) else transform
     if not callable(built):
         raise UsageError(f"transform is a function, a callable class or the dotted path of one; got {shorten(built)}")

@@ -53,7 +53,7 @@ class Dataset:
         self._catalog = Catalog(sources).refreshed(allow_empty)
         self._module = _module_of(sources)
         self._filters: tuple[filters.Filter, ...] | None = () if include_discarded else (filters.without_discarded,)
-        self._samplers: dict[tuple[Any, ...], Batches] = {}
+        self._samplers: dict[tuple[Any, ...], Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """With its rows chosen, and without the filters that chose them, which may hold any function."""
@@ -217,6 +217,7 @@ class Dataset:
         transform: Any = None,
         materialize: bool | str = False,
         epochs: int | None = 1,
+        ray: bool | Mapping[str, Any] = False,
     ) -> Any:
         """Full batches of `num_samples` rows. `batches` explains the arguments that it shares.
 
@@ -227,6 +228,8 @@ class Dataset:
         Args:
             materialize: Keep the "raw" rows in memory after the first pass (also True), or the "transformed" batches.
             epochs: How many passes an iterator makes; None for no end.
+            ray: Read and transform on Ray's workers. A dict passes options on to Ray: keyword arguments under
+                "read", "map" and "iterate", and a node id a shard under "locality_hints".
         """
         _check_count("num_samples", num_samples)
         _check_count("num_shards", num_shards)
@@ -235,7 +238,7 @@ class Dataset:
         if materialize not in (False, None, True, "raw", "transformed"):
             raise UsageError(f'materialize is False, "raw" or "transformed"; got {names.shorten(materialize)}')
         is_single = num_shards == 1 and not return_iterator
-        key = (num_samples, repr(columns), shuffle, seed, _identity(transform, materialize), materialize)
+        key = (num_samples, repr(columns), shuffle, seed, _identity(transform, materialize), materialize, repr(ray))
         if is_single and key in self._samplers:
             self._samplers[key] = sampler = self._samplers.pop(key)
             sampler.use_transform(transform)
@@ -247,13 +250,28 @@ class Dataset:
             raise DatasetError(
                 f"the dataset has {len(self)} samples, too few for {num_shards} x {num_samples}; ask for fewer"
             )
+        shards: list[Any]
+        if ray in (False, None):
+            shards = [Batches(replace(plan, shard=shard)) for shard in range(num_shards)]
+        else:
+            from rolloutd.dataset.on_ray import sampling
+
+            shards = sampling.shards(plan, ray)
         if is_single:
-            self._samplers[key] = Batches(plan)
+            self._samplers[key] = shards[0]
             if len(self._samplers) > _MAX_SAMPLERS:
                 del self._samplers[next(iter(self._samplers))]
             return next(self._samplers[key])
-        shards = [Batches(replace(plan, shard=shard)) for shard in range(num_shards)]
         return shards if num_shards > 1 else shards[0]
+
+    def to_ray(self, columns: Names = None, **read_options: Any) -> Any:
+        """A Ray Data dataset, read and decoded on the workers. The options are those of `ray.data.read_datasource`.
+
+        Arrays are tensors, and each leaf of a dict or tuple is a column of its own, such as `obs.image`.
+        """
+        from rolloutd.dataset.on_ray import rows
+
+        return self._each(lambda table: rows.read(table, columns, read_options))
 
     @cached_property
     def _summaries(self) -> list[Summary]:

@@ -1,0 +1,159 @@
+"""`Dataset.sample` on Ray: workers read and transform, and the caller gets finished batches."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import pyarrow as pa
+import ray
+import ray.data
+
+from rolloutd.dataset.batches import Plan, build_transform, find_transform
+from rolloutd.dataset.on_ray.options import Options, parse
+from rolloutd.dataset.on_ray.source import BatchesDatasource, batches_a_pass, pack, unpack
+from rolloutd.errors import UsageError
+
+
+def shards(plan: Plan, given: Any) -> list["RayBatches"]:
+    options = parse(given, plan.shards)
+    job = _Job(replace(plan, transform=find_transform(plan.transform)), options)
+    if plan.materialize:
+        job = job.materialized()
+    if plan.shards == 1:
+        return [RayBatches(job)]
+    # A streaming split runs one and the same dataset for every pass, so the pass's number comes from outside.
+    clock = ray.remote(num_cpus=0)(_Clock).remote()
+    whole = job.dataset(lambda: int(ray.get(clock.get.remote())))
+    splits = whole.streaming_split(plan.shards, equal=True, locality_hints=options.locality_hints)
+    return [RayShard(job, split, clock) for split in splits]
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self._epoch = 0
+
+    def set(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def get(self) -> int:
+        return self._epoch
+
+
+@dataclass(frozen=True)
+class _Job:
+    plan: Plan
+    options: Options
+    kept: Sequence[Any] = ()
+
+    def dataset(self, epoch: Callable[[], int]) -> Any:
+        source = BatchesDatasource(self.plan, epoch, self.options.read.get("override_num_blocks"), self.kept)
+        dataset = ray.data.read_datasource(source, **self.options.read)
+        dataset.context.execution_options.preserve_order = True
+        is_done = self.plan.transform is None or (self.kept and self.plan.materialize == "transformed")
+        return dataset if is_done else _mapped(dataset, self.plan.transform, self.options.map)
+
+    def materialized(self) -> "_Job":
+        first = (
+            self if self.plan.materialize == "transformed" else replace(self, plan=replace(self.plan, transform=None))
+        )
+        return replace(self, kept=first.dataset(lambda: 0).materialize().to_arrow_refs())
+
+    def batches(self, rows: Any) -> Iterator[Any]:
+        options = dict(self.options.iterate)
+        if samples := options.get("local_shuffle_buffer_size"):
+            options["local_shuffle_buffer_size"] = -(-samples // self.plan.batch_size)
+        for table in rows.iter_batches(batch_size=1, batch_format="pyarrow", **options):
+            yield from unpack(table)
+
+
+def _mapped(dataset: Any, transform: Any, options: Mapping[str, Any]) -> Any:
+    """A class runs in Ray's actors, each of which builds it once; a function in tasks, unless actors are asked for."""
+
+    class Transform:
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            self._built = build_transform(transform(*args, **kwargs) if isinstance(transform, type) else transform)
+
+        def __call__(self, table: pa.Table, *args: Any, **kwargs: Any) -> pa.Table:
+            return pack(self._built(batch, *args, **kwargs) for batch in unpack(table))
+
+    def apply(table: pa.Table, *args: Any, **kwargs: Any) -> pa.Table:
+        return Transform()(table, *args, **kwargs)
+
+    in_actors = isinstance(transform, type) or isinstance(options.get("compute"), ray.data.ActorPoolStrategy)
+    # Whole blocks let Ray read and map in one task, but for a GPU it insists on a size.
+    size = 1 if options.get("num_gpus") else None
+    return dataset.map_batches(Transform if in_actors else apply, batch_size=size, batch_format="pyarrow", **options)
+
+
+class RayBatches(Iterator[Any]):
+    """Each pass is a run of Ray Data. A copy that is sent to a task or an actor goes on from the same batch."""
+
+    def __init__(self, job: _Job) -> None:
+        self._job = job
+        self._position = 0
+        self._running: Iterator[Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_running": None}
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        self._running = self._running or self._rest()
+        try:
+            batch = next(self._running)
+        except StopIteration:
+            raise
+        except BaseException:
+            self._running = None  # so that a retry does not pass for the end
+            raise
+        self._position += 1
+        return batch
+
+    def __len__(self) -> int:
+        """The batches in all, those already given included."""
+        plan = self._job.plan
+        if plan.epochs is None:
+            raise TypeError("these batches have no end")
+        return plan.epochs * batches_a_pass(plan)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def use_transform(self, transform: Any) -> None:
+        """From the next pass on: the workers of this one have theirs already."""
+        self._job = replace(self._job, plan=replace(self._job.plan, transform=find_transform(transform)))
+
+    def _rest(self) -> Iterator[Any]:
+        plan = self._job.plan
+        first, given = divmod(self._position, batches_a_pass(plan))
+        for epoch in itertools.count(first) if plan.epochs is None else range(first, plan.epochs):
+            yield from itertools.islice(self._job.batches(self._pass(epoch)), given if epoch == first else 0, None)
+
+    def _pass(self, epoch: int) -> Any:
+        return self._job.dataset(partial(int, epoch))
+
+
+class RayShard(RayBatches):
+    """One of a streaming split. Ray begins a pass once every shard asks for it, so read them side by side."""
+
+    def __init__(self, job: _Job, split: Any, clock: Any) -> None:
+        super().__init__(job)
+        self._split, self._clock = split, clock
+        self._has_begun = False
+
+    def _rest(self) -> Iterator[Any]:
+        if self._has_begun:
+            raise UsageError(
+                "a shard on Ray cannot go on after an error, nor in another process once it has begun; "
+                "call sample() for new shards"
+            )
+        self._has_begun = True
+        return super()._rest()
+
+    def _pass(self, epoch: int) -> Any:
+        ray.get(self._clock.set.remote(epoch))
+        return self._split
