@@ -115,7 +115,8 @@ class Committer:
             if not (trouble or self._checkpoint_due):
                 pauses = backoff(1.0)
             elif not (self._changes and is_writable):
-                self._shared.room.cut_all()
+                self._cut_early()
+                self._shared.room.cut_larger()
                 await self._wake.wait(next(pauses), also=self._shared.published)
 
     async def _try_batches(self) -> str | None:

@@ -27,13 +27,13 @@ class Room:
         if size:
             self._logs[stream] = size, cut_early
         if size > before and self.log_bytes >= self._limit // 2:
-            for held, cut in self._logs.values():
-                if held * len(self._logs) >= self.log_bytes:
-                    cut()
+            self.cut_larger()
 
-    def cut_all(self) -> None:
-        for _, cut in self._logs.values():
-            cut()
+    def cut_larger(self) -> None:
+        """Cutting the others too would free little, and a long outage would leave them in crumbs."""
+        for held, cut in self._logs.values():
+            if held * len(self._logs) >= self.log_bytes:
+                cut()
 
     def refusal(self, stream: str) -> str | None:
         """Why the stream may store no batch now, if so.

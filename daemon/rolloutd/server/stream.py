@@ -23,8 +23,9 @@ from rolloutd.server.journal import Journal
 from rolloutd.server.ledger import Declared, Joined, Spaces
 from rolloutd.server.metrics import StreamMetrics
 from rolloutd.server.payloads import Arrival
+from rolloutd.server.route import Route
 from rolloutd.server.shared import Shared, in_thread
-from rolloutd.server.table import Route, Table
+from rolloutd.server.table import Table
 
 logger = getLogger(__name__)
 
@@ -100,7 +101,7 @@ class Stream:
 
     def _stored(self, arrival: Arrival) -> None:
         message = arrival.message
-        self.tables[message.table].stored(arrival)
+        self.tables[message.table].encoder.stored(arrival)
         (self.metrics.labels if message.table == names.LABELS else self.metrics.samples).add(message.rows)
         self.metrics.received_bytes.add(len(arrival.body))
 
@@ -125,14 +126,14 @@ class Stream:
     ) -> Layout | None:
         """The table's layout: the one that it has, or that its files have, or else the proposed one."""
         table = self.tables.get(name)
-        if table and spaces.keys() <= table.spaces.keys():
-            self._merge(name, table.spaces, spaces)
-            return table.layout
+        if table and spaces.keys() <= table.encoder.spaces.keys():
+            self._merge(name, table.encoder.spaces, spaces)
+            return table.encoder.layout
         async with self._declaring:
             if self._recording is not None:
                 await self._recording.wait()
             if table := self.tables.get(name):
-                layout, known = table.layout, table.spaces
+                layout, known = table.encoder.layout, table.encoder.spaces
             else:
                 self._check_new(name)
                 there = await self._survey(name)
@@ -151,7 +152,7 @@ class Stream:
         await self.committer.record(declared)
         if declared.table not in self.tables:
             self._add_table(declared.table)
-        self.tables[declared.table].spaces = declared.spaces
+        self.tables[declared.table].encoder.spaces = declared.spaces
         done.set()
 
     def _check_new(self, name: str) -> None:
@@ -212,7 +213,7 @@ class Stream:
 
     @property
     def trouble(self) -> str | None:
-        troubles = [trouble for table in self.tables.values() for trouble in table.troubles.values()]
+        troubles = [trouble for table in self.tables.values() for trouble in table.retries.troubles.values()]
         return "; ".join(filter(None, [*troubles[:1], self.committer.trouble])) or None
 
     def report(self) -> StreamReport:

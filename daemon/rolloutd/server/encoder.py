@@ -1,0 +1,160 @@
+"""A table's encoder: it turns acknowledged rows into staged files, and decides where each one is cut."""
+
+import errno
+import math
+import os
+import secrets
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+
+import anyio
+import msgspec
+
+from rolloutd.output.staging import OpenFile, StagedFile
+from rolloutd.server import payloads
+from rolloutd.server.backlog import BATCH_OVERHEAD, Backlog, Bounds, Cursor, Group
+from rolloutd.server.ledger import Cut, TableState
+from rolloutd.server.payloads import Arrival
+from rolloutd.server.route import Route
+from rolloutd.server.shared import in_thread
+from rolloutd.server.waiting import Signal
+from rolloutd.spool.log import START
+from rolloutd.spool.records import Position
+
+# Each turn costs a wait for the loop, and a long one keeps other tables from a thread.
+_TURN_SECONDS = 0.05
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LEAST_FILE_SIZE = 64 << 10
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The rows before `stop`. There is no file if damage took them all, and a cut if one was logged already."""
+
+    file: StagedFile | None
+    stop: int
+    cut: Cut | None
+
+
+class Encoder:
+    """Its marks are `cut <= encoded <= acknowledged`. Only the last is on disk."""
+
+    def __init__(self, name: str, state: TableState, route: Route) -> None:
+        self.name = name
+        self.layout = state.layout
+        self.spaces = state.spaces
+        self.acknowledged = state.next_row
+        self._route = route
+        self._shared = route.shared
+        self._backlog = Backlog(route.log, name, state.layout, route.shared.cache)
+        self._size_limit = route.output.max_file_size
+        # Only getting further than any earlier attempt is progress, or a shutdown would wait on retries for ever.
+        self._furthest_row = 0
+        self._unencoded_weight = 0
+        self._opened_at: float | None = None
+        # A file is cut as soon as it reaches one of these rows: for its age, and for a request.
+        self._aged = self.requested = 0
+        self._wake = Signal()
+        self.rewind(state.published, state.cut, state.last_file)
+
+    def rewind(self, row: int, cut: Cut | None, last_file: str | None) -> None:
+        """Start from what is on disk, and cut all the rows that wait. The first file is `cut`'s, if there is one."""
+        self._encoded = self._cut = Cursor(row, START)
+        self._recovered_cut, self._last_file = cut, last_file
+        self.request_cut()
+
+    def request_cut(self) -> None:
+        self.requested = self.acknowledged
+        self._wake.notify()
+
+    def stored(self, arrival: Arrival) -> None:
+        self.acknowledged += arrival.message.rows
+        self._unencoded_weight += payloads.weight(arrival.message, self.layout) + BATCH_OVERHEAD
+        if self._opened_at is None:
+            self._opened_at = monotonic()
+        self._wake.notify()
+
+    async def next_file(self) -> Finished:
+        """If this raises, nothing is left of the file, and the next call begins it anew."""
+        cut = self._recovered_cut
+        output = msgspec.structs.replace(self._route.output, max_file_size=self._size_limit)
+        if cut is not None:
+            output = msgspec.structs.replace(output, max_num_samples_per_file=1 << 62, max_file_size=1 << 62)
+        path = os.path.join(self._shared.spool.staging, f"{self._shared.spool.log_id}-{secrets.token_hex(8)}.tmp")
+        file = OpenFile(path, self.layout, output)
+        counted = 0
+        try:
+            while True:
+                await self._until_work(file)
+                stop = cut.stop if cut else self.acknowledged
+                turn = partial(self._add_groups, file, stop, self._route.log.end, self._unencoded_weight)
+                group = await in_thread(self._shared.encoders, turn)
+                self._shared.room.staged_bytes += file.size - counted
+                counted = file.size
+                self._advance(group)
+                if self._is_complete(file, group):
+                    break
+            finish = partial(file.finish, self._route.stream, self.name, self.spaces, self._last_file)
+            staged = await in_thread(self._shared.encoders, finish) if file.rows else None
+        except BaseException as error:
+            if isinstance(error, OSError) and error.errno in _NO_ROOM:
+                # A smaller file may fit, and publishing it makes room.
+                self._size_limit = min(self._size_limit, max(file.size // 2, _LEAST_FILE_SIZE))
+            self._encoded = self._cut
+            self.requested = self.acknowledged
+            with anyio.CancelScope(shield=True):
+                await in_thread(self._shared.encoders, file.discard)
+            raise
+        finally:
+            self._shared.room.staged_bytes -= counted
+        return self._close(staged)
+
+    async def _until_work(self, file: OpenFile) -> None:
+        while True:
+            deadline = math.inf if self._opened_at is None else self._opened_at + self._route.output.max_file_age
+            if monotonic() >= deadline:
+                self._aged = self._aged or self.acknowledged
+            fills = self.acknowledged - self._encoded.row >= file.rows_left
+            if fills or self._unencoded_weight >= file.group_bytes or self._due_row() is not None:
+                return
+            await self._wake.wait(deadline - monotonic())
+
+    def _due_row(self) -> int | None:
+        return min((row for row in (self.requested, self._aged) if row > self._cut.row), default=None)
+
+    def _add_groups(self, file: OpenFile, stop: int, end: Position, available: int) -> Group:
+        """One turn in a worker thread: a row group, and more while whole ones wait. Gives the sum of them."""
+        deadline = monotonic() + _TURN_SECONDS
+        cursor, weight = self._encoded, 0
+        while True:
+            group = self._backlog.read(cursor, Bounds(stop, end, file.log, file.rows_left, file.group_bytes))
+            if group.pieces:
+                file.add(group.pieces)
+            cursor, weight = group.cursor, weight + group.weight
+            is_over = file.is_full or group.ends_log or cursor.row >= stop or monotonic() > deadline
+            if is_over or available - weight < file.group_bytes:
+                return Group([], cursor, weight, group.ends_log)
+
+    def _advance(self, group: Group) -> None:
+        self._encoded = group.cursor
+        is_level = self._encoded.row == self.acknowledged
+        self._unencoded_weight = 0 if is_level else max(0, self._unencoded_weight - group.weight)
+        if self._encoded.row > self._furthest_row:
+            self._furthest_row = self._encoded.row
+            self._shared.progress()
+
+    def _is_complete(self, file: OpenFile, group: Group) -> bool:
+        if self._recovered_cut is not None:
+            return self._encoded.row >= self._recovered_cut.stop
+        due = self._due_row()
+        return file.is_full or group.ends_log or (due is not None and self._encoded.row >= due)
+
+    def _close(self, staged: StagedFile | None) -> Finished:
+        finished = Finished(staged, self._encoded.row, self._recovered_cut)
+        if staged:
+            self._last_file = staged.name
+        self._size_limit = min(self._size_limit * 5 // 4, self._route.output.max_file_size)
+        self._cut, self._recovered_cut, self._aged = self._encoded, None, 0
+        self._opened_at = monotonic() if self._cut.row < self.acknowledged else None
+        return finished

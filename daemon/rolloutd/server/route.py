@@ -1,0 +1,67 @@
+"""What a table's encoder and its publisher both need: the stream's parts, and a way to keep trying."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from logging import getLogger
+from typing import TypeVar
+
+from rolloutd.config import Output
+from rolloutd.errors import Error
+from rolloutd.output.destination import Destination, Redirected
+from rolloutd.output.store import StagedFileError
+from rolloutd.server.ledger import Change
+from rolloutd.server.metrics import Count, StreamMetrics
+from rolloutd.server.shared import Shared
+from rolloutd.server.waiting import Signal, backoff
+from rolloutd.spool.log import Log
+
+logger = getLogger(__name__)
+
+_T = TypeVar("_T")
+
+LONGEST_PAUSE = 15.0
+
+
+@dataclass(frozen=True)
+class Route:
+    """What the tables of one stream have in common."""
+
+    stream: str
+    log: Log
+    output: Output
+    destination: Destination
+    metrics: StreamMetrics
+    shared: Shared
+    record: Callable[[Change], Awaitable[None]]
+
+
+class Retries:
+    """One table's failing steps. Its rows are safe in the spool meanwhile, and other tables go on."""
+
+    def __init__(self, title: str, errors: Count) -> None:
+        self.title = title
+        # Why each step is stuck, while it is.
+        self.troubles: dict[str, str] = {}
+        # Ends the pauses between attempts.
+        self.hurry = Signal()
+        self._errors = errors
+
+    async def until_done(self, verb: str, attempt: Callable[[], Awaitable[_T]]) -> _T:
+        pauses = backoff(LONGEST_PAUSE)
+        while True:
+            try:
+                result = await attempt()
+            except (Redirected, StagedFileError):
+                raise  # these ask for another step, not for the same one again
+            except Exception as error:
+                self._errors.add()
+                trouble = f"cannot {verb} a file: {str(error) or type(error).__name__}"
+                if trouble != self.troubles.get(verb):
+                    is_bug = not isinstance(error, OSError | Error)
+                    logger.error("%s: %s; trying again", self.title, trouble, exc_info=is_bug)
+                self.troubles[verb] = trouble
+                await self.hurry.wait(next(pauses))
+            else:
+                if self.troubles.pop(verb, None):
+                    logger.info("%s: can %s files again", self.title, verb)
+                return result
