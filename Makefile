@@ -3,16 +3,16 @@ PYTHON ?= python3
 PIP := -m pip install --quiet --disable-pip-version-check
 PYTEST_FLAGS ?= -n 2
 
-.PHONY: demo test test-full soak fuzz lint format clean
+.PHONY: demo test test-full test-ray soak fuzz lint format clean
 
 demo: .venv/.base
 	.venv/bin/rolloutd demo
 
 test: .venv/.test
-	.venv/bin/pytest $(PYTEST_FLAGS) --ignore tests/full
+	.venv/bin/pytest $(PYTEST_FLAGS) --ignore tests/full --ignore tests/ray
 
 # What needs outside servers, heavy libraries or a build of the package. It installs and starts them itself.
-test-full: .venv-full/.ready .tools/seaweedfs/.ready .tools/azurite/.ready .tools/gcs/.ready
+test-full: test-ray .venv-full/.ready .tools/seaweedfs/.ready .tools/azurite/.ready .tools/gcs/.ready
 	.venv-full/bin/pytest $(PYTEST_FLAGS) tests/full
 
 # The crash and leak tests at full length. It prints what it has measured.
@@ -25,6 +25,10 @@ fuzz: .venv/.test
 	.venv/bin/python -m tests.fuzz.frames -max_total_time=$(FUZZ_SECONDS)
 	.venv/bin/python -m tests.fuzz.spool -max_total_time=$(FUZZ_SECONDS)
 
+# Ray has an environment of its own, since it pins other libraries, and runs where it can reach only loopback.
+test-ray: .venv-ray/.ready
+	$(PYTHON) tests/ray/isolated .venv-ray/bin/pytest tests/ray
+
 lint: .venv/.lint
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -36,7 +40,7 @@ format: .venv/.lint
 	.venv/bin/ruff format .
 
 clean:
-	rm -rf .venv .venv-full .tools dist
+	rm -rf .venv .venv-full .venv-ray .tools dist
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -50,6 +54,11 @@ clean:
 .venv-full/.ready: pyproject.toml tests/full/requirements.txt
 	$(PYTHON) -m venv .venv-full
 	.venv-full/bin/python $(PIP) -e '.[test,s3,gcs,azure]' -r tests/full/requirements.txt
+	touch $@
+
+.venv-ray/.ready: pyproject.toml tests/ray/requirements.txt
+	$(PYTHON) -m venv .venv-ray
+	.venv-ray/bin/python $(PIP) -e '.[test,ray]' -r tests/ray/requirements.txt
 	touch $@
 
 # The object stores that the tests publish to: S3, Azure and GCS.
