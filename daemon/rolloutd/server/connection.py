@@ -283,7 +283,7 @@ class Connection:
             proposed = LABELS_LAYOUT
         elif table != names.MAIN:
             names.check_module(table)
-        known = stream.tables[table].spaces if table in stream.tables else {}
+        known = stream.tables[table].encoder.spaces if table in stream.tables else {}
         if new := {role: space for role, space in request.spaces.items() if role not in known}:
             await in_thread(self._screeners, partial(screening.check_spaces, new))
         layout = await stream.declare(table, proposed, request.spaces, self._streams.claim_folder)
