@@ -1,0 +1,63 @@
+"""The room that a table's columns take, from its files' footers."""
+
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rolloutd.columns.layout import Array, Struct, walk
+from rolloutd.dataset.files import DataFile
+from rolloutd.dataset.table import Table
+
+# On an object store each footer is a round trip.
+_THREADS = 16
+
+
+@dataclass
+class Sizes:
+    """Bytes: of whole files, and by column as stored and as arrays."""
+
+    files: int = 0
+    stored: Counter[str] = field(default_factory=Counter)
+    raw: Counter[str] = field(default_factory=Counter)
+
+
+def measure(table: Table, advance: Callable[[float], None]) -> Sizes:
+    """`advance` is told of each file."""
+    total = Sizes()
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for sizes in pool.map(_measure, table.files):
+            total.files += sizes.files
+            total.stored += sizes.stored
+            total.raw += sizes.raw
+            advance(1)
+    # Parquet's own count is the best there is for values of varying size. For the others it would take a uint8
+    # for four bytes, and a sparse `new_obs` for none.
+    rows = sum(file.metadata.rows for file in table.files)
+    for column in table.layout.fields:
+        nodes = list(walk(column.node))
+        if all(isinstance(node, Array | Struct) for node in nodes):
+            total.raw[str(column.key)] = rows * sum(node.nbytes for node in nodes if isinstance(node, Array))
+    return total
+
+
+def _measure(file: DataFile) -> Sizes:
+    with file.place.reaching(), file.place.open() as source:
+        parquet = pq.ParquetFile(source)
+        sizes, footer = Sizes(source.seek(0, 2)), parquet.metadata
+        # By position, since a leaf's dotted path is ambiguous where names have dots.
+        owners = [column.name for column in parquet.schema_arrow for _ in range(_leaf_count(column.type))]
+        for group in map(footer.row_group, range(footer.num_row_groups)):
+            for index, name in enumerate(owners):
+                leaf = group.column(index)
+                sizes.stored[name] += leaf.total_compressed_size
+                sizes.raw[name] += leaf.total_uncompressed_size
+    return sizes
+
+
+def _leaf_count(kind: pa.DataType) -> int:
+    kind = getattr(kind, "storage_type", kind)
+    return sum(_leaf_count(kind.field(index).type) for index in range(kind.num_fields)) or 1
