@@ -9,7 +9,7 @@ import click
 
 from rolloutd.errors import ConfigError, Error
 
-_VERBS = ("serve", "run", "demo", "status", "publish", "drain", "forget", "check-config", "bench")
+_VERBS = ("serve", "run", "demo", "status", "publish", "drain", "forget", "check-config", "inspect", "verify", "bench")
 
 
 class _Verbs(click.Group):

@@ -1,0 +1,82 @@
+"""What the verbs that read published files share: their arguments, and how they print."""
+
+import functools
+import json
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import click
+
+from rolloutd.cli.logs import printable
+from rolloutd.cli.options import Command
+from rolloutd.config import Config, load
+from rolloutd.config.redaction import looks_secret
+from rolloutd.errors import DatasetError, VersionError
+
+
+def paths_and_credentials(verb: Command) -> Command:
+    """Add `PATH...`, `--storage-option` and `--config`. The verb gets `paths` and `storage_options`."""
+
+    @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+    @click.option("--storage-option", multiple=True, metavar="KEY=VALUE", help="For a URL's driver; may be repeated.")
+    @click.option("--config", "-c", metavar="FILE", help="Take storage_options from a daemon's settings.")
+    @functools.wraps(verb)
+    def with_options(paths: Sequence[str], storage_option: Sequence[str], config: str | None, **others: Any) -> None:
+        given = dict(map(_option, storage_option))
+        configured = {} if config is None else _configured(load(config), paths)
+        try:
+            verb(paths=paths, storage_options=configured | given, **others)
+        except (DatasetError, VersionError) as error:
+            # These quote file names and what files hold.
+            raise click.ClickException(shown(str(error).strip())) from error
+
+    return with_options
+
+
+def _option(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        # The text is not repeated, since it may be a secret.
+        raise click.BadParameter("write it as KEY=VALUE, such as anon=true", param_hint="--storage-option")
+    if value.lower() in ("true", "false"):
+        return key, value.lower() == "true"
+    try:
+        parsed = json.loads(value)
+    except ValueError:
+        return key, value
+    # A password made of digits is still text.
+    return key, value if looks_secret(key) and isinstance(parsed, int | float) else parsed
+
+
+def _configured(config: Config, paths: Sequence[str]) -> dict[str, Any]:
+    """The options that the daemon would use for the first URL."""
+    url = next((path for path in paths if "://" in path), "").rstrip("/")
+    for pattern in reversed(config.streams):
+        output = config.output_for(pattern)
+        root = output.path.rstrip("/")
+        is_its_stream = url.startswith(root + "/") and fnmatchcase(url[len(root) + 1 :] + "/", pattern + "[/@]*")
+        if is_its_stream or (output.path != config.output.path and f"{url}/".startswith(root + "/")):
+            return output.storage_options
+    return config.output.storage_options
+
+
+def shown(text: str) -> str:
+    """`printable`, also for a file name that is not UTF-8."""
+    return printable(text).encode(errors="backslashreplace").decode()
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    click.echo("\n".join(shown(line).rstrip() for line in lines))
+
+
+def print_json(value: object) -> None:
+    """Strict, and all ASCII, so that it cannot steer a terminal either."""
+    click.echo(json.dumps(value, indent=2, allow_nan=False))
+
+
+def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    """A table. `sides` has `<` or `>` for each column."""
+    cells = [[shown(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(f"{c:{side}{width}}" for c, side, width in zip(row, sides, widths, strict=True)) for row in cells]

@@ -1,0 +1,119 @@
+"""What `rolloutd inspect` prints for people."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from rolloutd.cli.reading import aligned
+from rolloutd.cli.words import counted
+from rolloutd.config import format_size
+from rolloutd.dataset.statistics import Spread, Statistics, TableStatistics
+
+# `--json` has all that these cut off.
+_MAX_RUNS = 5
+_MAX_LABELS = 20
+_MAX_TEXT = 160
+
+
+def of_streams(streams: list[dict[str, Any]]) -> list[str]:
+    rows = [("STREAM", "FILES", "SAMPLES", "SIZE", "MODULES")]
+    for s in streams:
+        if s["error"]:
+            rows.append((s["name"], "?", "?", "?", ""))
+        else:
+            counts = f"{s['files']:,}", f"{s['samples']:,}", format_size(s["stored_bytes"])
+            rows.append((s["name"], *counts, clipped(", ".join(s["modules"]))))
+    errors = [f"{s['name']}: {s['error']}" for s in streams if s["error"]]
+    return [*aligned(rows, "<>>><"), "", *errors, "Inspect a stream's folder for its columns and episodes."]
+
+
+def of_dataset(statistics: Statistics) -> Iterator[str]:
+    facts = [("stream", clipped(", ".join(statistics.streams))), *_facts(statistics)]
+    facts.append(("runs", f"{len(statistics.runs):,}"))
+    if statistics.modules:
+        facts.append(("modules", clipped(", ".join(statistics.modules))))
+    yield from aligned(facts, "<<")
+    yield from _details(statistics)
+    for name, module in statistics.modules.items():
+        yield ""
+        yield from aligned([("module", name), *_facts(module)], "<<")
+        yield from _details(module)
+    yield from _labels(statistics)
+    yield from _runs(statistics.runs)
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def clipped(text: str, limit: int = _MAX_TEXT) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def _ratio(raw: int, stored: int) -> str:
+    return f"{raw / stored:,.1f}x" if stored else "-"
+
+
+def _facts(table: TableStatistics) -> Iterator[tuple[str, str]]:
+    yield "files", f"{table.files:,}"
+    sizes = f"{format_size(table.stored_bytes)} stored, {format_size(table.raw_bytes)} raw"
+    yield "size", f"{sizes}, compression {_ratio(table.raw_bytes, table.stored_bytes)}"
+    yield "samples", f"{table.samples:,}"
+    if episodes := table.episodes:
+        yield "episodes", f"{episodes.count:,} ({episodes.finished:,} finished, {episodes.unfinished:,} unfinished)"
+        if episodes.discarded:
+            hidden = f"{counted(episodes.discarded, 'episode')} with {counted(table.discarded_samples, 'sample')}"
+            yield "discarded", f"{hidden}, not counted above"
+    else:
+        yield "episodes", "none: no column eps_id tells them apart"
+    for role, space in table.spaces.items():
+        yield role, clipped(space)
+
+
+def _details(table: TableStatistics) -> Iterator[str]:
+    if (episodes := table.episodes) and episodes.count:
+        rows = [["FINISHED" if episodes.finished else "UNFINISHED", "MEAN", "STD", "MIN", "MEDIAN", "MAX", ""]]
+        rows += [_spread("return", episodes.returns)] if episodes.returns else []
+        yield ""
+        yield from aligned([*rows, _spread("length", episodes.lengths)], "<>>>>><")
+    if table.columns:
+        rows = [["COLUMN", "STORED", "RAW", "RATIO", "TYPE"]]
+        for column in table.columns:
+            sizes = map(format_size, (column.stored_bytes, column.raw_bytes))
+            ratio = _ratio(column.raw_bytes, column.stored_bytes)
+            rows.append([clipped(column.name, 60), *sizes, ratio, clipped(column.type)])
+        yield ""
+        yield from aligned(rows, "<>>><")
+
+
+def _spread(name: str, spread: Spread) -> list[str]:
+    note = f"without {spread.not_finite:,} NaN or infinite" if spread.not_finite else ""
+    return [name, *map(number, (spread.mean, spread.std, spread.min, spread.median, spread.max)), note]
+
+
+def _labels(statistics: Statistics) -> Iterator[str]:
+    rows = [("LABEL", "EPISODES", "VALUES")]
+    for name, label in list(statistics.labels.items())[:_MAX_LABELS]:
+        values = [f"{value} ({count:,})" for value, count in label.values.items()]
+        values += ["..."] * (sum(label.values.values()) < label.episodes)
+        rows.append((clipped(name, 60), f"{label.episodes:,}", clipped(", ".join(values))))
+    if statistics.labels:
+        yield ""
+        yield from aligned(rows, "<><")
+    if len(statistics.labels) > _MAX_LABELS:
+        yield f"and {counted(len(statistics.labels) - _MAX_LABELS, 'more label')}, which --json lists"
+
+
+def _runs(runs: list[dict[str, Any]]) -> Iterator[str]:
+    rows = [("RUN", "STARTED", "BY", "METADATA")]
+    for run in runs[-_MAX_RUNS:]:
+        # Short entries first, or a recorder's `env_spec` would push the user's own off the line.
+        entries = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in run["metadata"].items())
+        metadata = clipped(" ".join(sorted(entries, key=len)), 100)
+        rows.append((str(run["id"]), run["started_at"], clipped(f"{run['user']}@{run['host']}", 60), metadata))
+    yield ""
+    yield from aligned(rows, "<<<<")
+    if len(runs) > _MAX_RUNS:
+        yield f"and {counted(len(runs) - _MAX_RUNS, 'earlier run')}, which --json lists"

@@ -1,0 +1,55 @@
+"""`rolloutd verify`."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from rolloutd.cli.progress import progress
+from rolloutd.cli.reading import aligned, paths_and_credentials, print_json, print_lines
+from rolloutd.cli.words import counted
+
+if TYPE_CHECKING:
+    from rolloutd.dataset.verification import Folder
+
+
+@click.command("verify")
+@paths_and_credentials
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def command(paths: Sequence[str], storage_options: dict[str, Any], as_json: bool) -> None:
+    """Check published files for damage, and for rows that are missing or there twice.
+
+    PATH is a stream's folder, a file, a glob, a URL, or an output path with streams in it. Exits 1 on a finding.
+    """
+    from rolloutd.dataset.coverage import cover
+    from rolloutd.dataset.places import resolve
+    from rolloutd.dataset.verification import verify
+
+    with progress() as stages:
+        coverage = cover(resolve(paths, storage_options))
+        folders = verify(coverage, stages("Verifying", len(coverage.files)))
+    findings = [finding for folder in folders for finding in folder.findings]
+    if as_json:
+        print_json(
+            {
+                "ok": not findings,
+                "files": len(coverage.files),
+                "folders": [vars(folder) | {"findings": len(folder.findings)} for folder in folders],
+                "findings": [asdict(finding) for finding in findings],
+            }
+        )
+    else:
+        print_lines(_lines(folders))
+    if findings:
+        sys.exit(1)
+
+
+def _lines(folders: list["Folder"]) -> list[str]:
+    rows = [("FILES", "ROWS", "FINDINGS", "FOLDER")]
+    rows += [(f"{f.files:,}", f"{f.rows:,}", f"{len(f.findings):,}", f.path) for f in folders]
+    findings = [f"{finding.kind}: {finding.message}" for folder in folders for finding in folder.findings]
+    files = counted(sum(folder.files for folder in folders), "file")
+    verdict = f"{counted(len(findings), 'finding') if findings else 'No findings'} in {files}."
+    return [*aligned(rows, ">>><"), "", *findings, *[""] * bool(findings), verdict]
