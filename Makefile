@@ -9,7 +9,7 @@ demo: .venv/.base
 	.venv/bin/rolloutd demo
 
 test: .venv/.test
-	.venv/bin/pytest $(PYTEST_FLAGS) --ignore tests/full --ignore tests/ray
+	.venv/bin/pytest $(PYTEST_FLAGS)
 
 # What needs outside servers, heavy libraries or a build of the package. It installs and starts them itself.
 test-full: test-ray .venv-full/.ready .tools/seaweedfs/.ready .tools/azurite/.ready .tools/gcs/.ready

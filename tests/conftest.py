@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 
+import rolloutd
 from tests.support.daemons import Daemon
 
 pytest.register_assert_rewrite("tests.support.samples", "tests.support.spaces")
@@ -53,3 +54,17 @@ def daemon(tmp_path_factory):
 def stream():
     """A name that the shared daemon has not seen."""
     return f"stream-{next(_numbers)}"
+
+
+@pytest.fixture
+def record(daemon, stream):
+    return lambda env, **options: rolloutd.record(env, stream, address=daemon.address, **options)
+
+
+@pytest.fixture
+def read(daemon, stream):
+    def close_and_read(env):
+        env.close()
+        return daemon.dataset(stream).read()
+
+    return close_and_read

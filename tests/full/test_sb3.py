@@ -13,20 +13,6 @@ from tests.support.environments import INFO_COLUMNS, Counting, Logged, Sampling,
 pytestmark = pytest.mark.filterwarnings("error::rolloutd.errors.RecordingWarning")
 
 
-@pytest.fixture
-def record(daemon, stream):
-    return lambda env, **options: rolloutd.record(env, stream, address=daemon.address, **options)
-
-
-@pytest.fixture
-def read(daemon, stream):
-    def close_and_read(env):
-        env.close()
-        return daemon.dataset(stream).read()
-
-    return close_and_read
-
-
 def counting():
     return [lambda length=length: Logged(Counting(length, length)) for length in (1, 2, 5)]
 

@@ -7,6 +7,7 @@ from importlib import import_module
 
 import click
 
+from rolloutd.cli.logs import printable
 from rolloutd.errors import ConfigError, Error
 
 _VERBS = ("serve", "run", "demo", "status", "publish", "drain", "forget", "check-config", "inspect", "verify", "bench")
@@ -41,5 +42,5 @@ def main() -> None:
     try:
         cli(prog_name="rolloutd")
     except Error as error:
-        click.echo(f"Error: {error}", err=True)
+        click.echo("\n".join(map(printable, f"Error: {error}".split("\n"))), err=True)
         sys.exit(os.EX_CONFIG if isinstance(error, ConfigError) else 1)

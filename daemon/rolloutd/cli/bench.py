@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import click
@@ -24,7 +25,7 @@ _FOLDER = click.Path(exists=True, file_okay=False, writable=True)
 
 
 @click.command("bench")
-@click.option("--data", type=click.Choice(_KINDS), multiple=True, help="Only this load.  [default: both]")
+@click.option("--data", type=click.Choice([*_KINDS, "atari"]), multiple=True, help="[default: vector and image]")
 @click.option("--producers", default=2, show_default=True, type=click.IntRange(1), help="Rollout processes.")
 @click.option("--rounds", default=3, show_default=True, type=click.IntRange(1), help="Rounds to take medians of.")
 @click.option("--scale", default=1.0, show_default=True, type=click.FloatRange(0, min_open=True), help="More data.")
@@ -38,10 +39,13 @@ def command(
 
     The daemon is timed until its last file is published. pyarrow writes the same arrays from as many
     processes, as tensor columns with default settings, and syncs nothing. All files are deleted afterwards.
+    `--data atari` plays Ms. Pac-Man for its frames, and needs ale-py.
     """
     from rolloutd.cli.child import unwind_on_signals
     from rolloutd.cli.workloads import WORKLOADS
 
+    if "atari" in data and find_spec("ale_py") is None:
+        raise Error("--data atari needs the emulator: run `pip install ale-py`")
     unwind_on_signals()
     results = []
     for workload in (WORKLOADS[kind] for kind in data or _KINDS):

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from numpy.typing import NDArray
 
-from rolloutd.cli.reading import shown
+from rolloutd.cli.logs import printable
 from rolloutd.cli.summary import clipped, number
 from rolloutd.cli.words import counted
 from rolloutd.config import format_size
@@ -91,7 +91,7 @@ def draw(survey: Survey) -> Figure:
 
 
 def _name(text: str) -> str:
-    return clipped(shown(text), 60)
+    return clipped(printable(text), 60)
 
 
 def _heading(area: Any, survey: Survey) -> None:

@@ -29,7 +29,7 @@ def paths_and_credentials(verb: Command) -> Command:
             verb(paths=paths, storage_options=configured | given, **others)
         except (DatasetError, VersionError) as error:
             # These quote file names and what files hold.
-            raise click.ClickException(shown(str(error).strip())) from error
+            raise click.ClickException(printable(str(error).strip())) from error
 
     return with_options
 
@@ -61,13 +61,8 @@ def _configured(config: Config, paths: Sequence[str]) -> dict[str, Any]:
     return config.output.storage_options
 
 
-def shown(text: str) -> str:
-    """`printable`, also for a file name that is not UTF-8."""
-    return printable(text).encode(errors="backslashreplace").decode()
-
-
 def print_lines(lines: Iterable[str]) -> None:
-    click.echo("\n".join(shown(line).rstrip() for line in lines))
+    click.echo("\n".join(printable(line).rstrip() for line in lines))
 
 
 def print_json(value: object) -> None:
@@ -77,6 +72,6 @@ def print_json(value: object) -> None:
 
 def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
     """A table. `sides` has `<` or `>` for each column."""
-    cells = [[shown(cell) for cell in row] for row in rows]
+    cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(f"{c:{side}{width}}" for c, side, width in zip(row, sides, widths, strict=True)) for row in cells]

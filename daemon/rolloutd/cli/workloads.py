@@ -1,7 +1,7 @@
-"""Synthetic rollouts for `bench`, and the two ways in which it writes them."""
+"""Rollouts for `bench`, and the two ways in which it writes them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
@@ -16,7 +16,9 @@ Columns = dict[str, NDArray[Any]]
 class Workload:
     name: str
     description: str
+    observe: Callable[[np.random.Generator, int], NDArray[Any]]
     batch_rows: int
+    distinct_batches: int
     # For each producer: enough for a few seconds, through the daemon and through plain pyarrow.
     batches: int
     baseline_batches: int
@@ -24,8 +26,8 @@ class Workload:
     def make(self, seed: int, count: int) -> Iterator[Columns]:
         """`count` batches, which repeat after far more bytes than any codec here looks back."""
         rng = np.random.default_rng(seed)
-        steps = self.batch_rows * (16 if self.name == "image" else 500)
-        obs = _frames(rng, steps + 1) if self.name == "image" else rng.normal(size=(steps + 1, 4)).astype(np.float32)
+        steps = self.batch_rows * self.distinct_batches
+        obs = self.observe(rng, steps + 1)
         columns: Columns = {
             "obs": obs[:-1],
             "actions": rng.integers(0, 2, steps),
@@ -39,10 +41,8 @@ class Workload:
         return islice(cycle(distinct), count)
 
 
-WORKLOADS = {
-    "vector": Workload("vector", "4 float32, batches of 200", 200, 20_000, 10_000),
-    "image": Workload("image", "4x84x84 uint8, batches of 64", 64, 1_000, 40),
-}
+def _vectors(rng: np.random.Generator, count: int) -> NDArray[np.float32]:
+    return rng.normal(size=(count, 4)).astype(np.float32)
 
 
 def _frames(rng: np.random.Generator, count: int) -> NDArray[np.uint8]:
@@ -54,7 +54,37 @@ def _frames(rng: np.random.Generator, count: int) -> NDArray[np.uint8]:
     for screen, places in zip(screens, paths, strict=True):
         for sprite, (y, x) in zip(sprites, places, strict=True):
             screen[y : y + 6, x : x + 6] = sprite
-    return np.stack([screens[shift : shift + count] for shift in range(4)], axis=1)
+    return _stacked(screens)
+
+
+def _pacman(rng: np.random.Generator, count: int) -> NDArray[np.uint8]:
+    """Random play, in grey, scaled down by averaging as the usual preprocessing does."""
+    import ale_py
+    import gymnasium
+
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    screens = []
+    with gymnasium.make("ALE/MsPacman-v5", obs_type="grayscale") as env:
+        height, width = env.reset(seed=int(rng.integers(1 << 31)))[0].shape
+        rows, columns = (np.arange(84) * size // 84 for size in (height, width))
+        area = np.outer(np.diff(rows, append=height), np.diff(columns, append=width))
+        for action in rng.integers(0, 9, count + 3):
+            screen, _, terminated, truncated, _ = env.step(action)
+            screens.append(np.add.reduceat(np.add.reduceat(screen.astype(int), rows), columns, axis=1) // area)
+            if terminated or truncated:
+                env.reset()
+    return _stacked(np.array(screens, np.uint8))
+
+
+def _stacked(screens: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    return np.stack([screens[shift : len(screens) - 3 + shift] for shift in range(4)], axis=1)
+
+
+WORKLOADS = {
+    "vector": Workload("vector", "4 float32, batches of 200", _vectors, 200, 500, 20_000, 10_000),
+    "image": Workload("image", "4x84x84 uint8, batches of 64", _frames, 64, 16, 1_000, 40),
+    "atari": Workload("atari", "Ms. Pac-Man, 4x84x84 uint8, batches of 64", _pacman, 64, 16, 1_000, 40),
+}
 
 
 def through_daemon(batches: Iterator[Columns], address: str, stream: str) -> None:

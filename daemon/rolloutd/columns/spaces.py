@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
-from rolloutd.columns import tagged
+from rolloutd.columns import elements, tagged
 from rolloutd.columns.extra_spaces import Described, FlexDict, Repeated, Simplex
 from rolloutd.errors import ColumnError, DatasetError, UsageError
 
@@ -121,7 +121,7 @@ def _describe_leaf(kind: str, space: Any) -> dict[str, Any]:
         return {"min_length": int(space.min_length), "max_length": int(space.max_length), "charset": charset}
     if kind == "multi_binary":
         return {"n": np.asarray(space.n).tolist()}
-    dtype = tagged.dtype_name(space.dtype)
+    dtype = elements.dtype_name(space.dtype)
     if kind == "discrete":
         return {"dtype": dtype, "n": int(space.n), "start": int(space.start)}
     fields = {"dtype": dtype, "shape": [int(length) for length in space.shape]}
@@ -132,7 +132,7 @@ def _describe_leaf(kind: str, space: Any) -> dict[str, Any]:
         return {
             **fields,
             "concentration": _pack(concentration, concentration.dtype),
-            "concentration_dtype": tagged.dtype_name(concentration.dtype),
+            "concentration_dtype": elements.dtype_name(concentration.dtype),
         }
     return {**fields, **_describe_bounds(space)}
 
@@ -173,7 +173,7 @@ def _describe_custom(space: Any) -> dict[str, Any]:
         shape = None
     if isinstance(dtype, type) and issubclass(dtype, np.number | np.bool_):
         dtype = np.dtype(dtype)
-    dtype = tagged.dtype_name(dtype) if isinstance(dtype, np.dtype) else None
+    dtype = elements.dtype_name(dtype) if isinstance(dtype, np.dtype) else None
     return {"class": name, "repr": text, "shape": shape, "dtype": dtype}
 
 
@@ -181,9 +181,9 @@ def _pack(values: Any, dtype: np.dtype[Any]) -> Any:
     """An array's elements: one of them if all are the same, else a list, or compressed if they are many."""
     flat = np.asarray(values, dtype).ravel()
     if flat.size and _is_uniform(flat):
-        return tagged.list_numbers(flat[:1])[0]
-    if flat.size <= tagged.MAX_LISTED_ELEMENTS or not tagged.has_portable_bytes(dtype):
-        return tagged.list_numbers(flat)
+        return elements.list_numbers(flat[:1])[0]
+    if flat.size <= tagged.MAX_LISTED_ELEMENTS or not elements.has_portable_bytes(dtype):
+        return elements.list_numbers(flat)
     data = flat.astype(dtype.newbyteorder("<"), copy=False).tobytes()
     return {"zlib": base64.b64encode(zlib.compress(data)).decode()}
 
@@ -298,7 +298,7 @@ def _build_box(fields: dict[str, Any], shape: tuple[int, ...], dtype: np.dtype[A
 
 def _build_discrete(fields: dict[str, Any]) -> Space[Any]:
     dtype = _dtype(fields, "dtype", "iu")
-    n, start = tagged.parse_numbers([_count(fields, "n"), _field(fields, "start", int)], dtype)
+    n, start = elements.parse_numbers([_count(fields, "n"), _field(fields, "start", int)], dtype)
     if n == 0:
         raise ValueError("'n' must be positive")
     # Set afterwards, because the constructor of gymnasium 1.1 takes no dtype.
@@ -322,7 +322,7 @@ def _build_custom(fields: dict[str, Any]) -> Space[Any]:
     shape = None if fields.get("shape") is None else _field(fields, "shape", list)
     if any(length is not None and type(length) is not int for length in shape or ()):
         raise ValueError("its shape is not a list of lengths")
-    dtype = None if fields.get("dtype") is None else tagged.parse_dtype(fields["dtype"])
+    dtype = None if fields.get("dtype") is None else elements.parse_dtype(fields["dtype"])
     return Described(_field(fields, "class", str), _field(fields, "repr", str), shape, dtype)
 
 
@@ -344,11 +344,11 @@ def _unpack(fields: dict[str, Any], name: str, shape: tuple[int, ...], dtype: np
             data = inflater.decompress(base64.b64decode(text, validate=True), size + 1)
             if len(data) != size or not inflater.eof or inflater.unused_data:
                 raise ValueError(f"{name!r} does not inflate to the {size} bytes of its shape")
-            return tagged.parse_bytes(data, dtype).reshape(shape)
+            return elements.parse_bytes(data, dtype).reshape(shape)
         case list(numbers):
-            return tagged.parse_numbers(numbers, dtype).reshape(shape)
+            return elements.parse_numbers(numbers, dtype).reshape(shape)
         case number:
-            return np.full(shape, tagged.parse_numbers([number], dtype)[0], dtype)
+            return np.full(shape, elements.parse_numbers([number], dtype)[0], dtype)
 
 
 def _field(fields: dict[str, Any], name: str, kind: type[T]) -> T:
@@ -366,7 +366,7 @@ def _count(fields: dict[str, Any], name: str) -> int:
 
 
 def _dtype(fields: dict[str, Any], name: str, kinds: str) -> np.dtype[Any]:
-    dtype = tagged.parse_dtype(fields.get(name))
+    dtype = elements.parse_dtype(fields.get(name))
     if dtype.kind not in kinds:
         raise ValueError(f"this type of space cannot have the dtype {dtype}")
     return dtype
