@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import pickle
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -176,3 +177,24 @@ def test_multi_agent_batches_come_by_module_with_their_environment_steps(daemon,
     assert counts == [(["pair", "solo"], 6, 4), (["pair"], 2, 1)]
     assert {module: len(columns["env_t"]) for module, columns in dataset.sample(5).items()} == {"pair": 5, "solo": 5}
     assert dataset["solo"].sample(2, shuffle=False)["eps_id"].tolist() == [1, 2]
+
+
+def test_no_batch_can_spoil_the_infos_of_materialized_rows(daemon, stream):
+    with daemon.writer(stream) as writer:
+        writer.append({"infos": {"lives": [3]}})
+    dataset = daemon.dataset(stream)
+    for _ in range(2):
+        assert dataset.sample(1, materialize="raw")["infos"][0]["lives"].pop() == 3
+
+
+def test_kept_batches_go_with_the_values_that_a_transform_has_bound(hundred):
+    def shift(batch, by):
+        return batch["index"][0] + by
+
+    def draw(transform):
+        return dataset.sample(50, shuffle=False, transform=transform, materialize="transformed")
+
+    dataset = rolloutd.Dataset(hundred)
+    assert [draw(lambda b, n=n: b["index"][0] + n) for n in (1, 1, 2, 1)] == [1, 51, 2, 1]
+    assert [draw(partial(shift, by=n)) for n in (1, 1, 2, 1)] == [1, 51, 2, 1]
+    assert [draw(lambda b: shift(b, 0)) for _ in range(3)] == [0, 50, 0]

@@ -102,3 +102,9 @@ def test_a_multi_agent_episode_holds_all_its_agents(daemon, stream):
         "c": [1],
     }
     assert [(e.id, list(e), e.finished) for e in dataset.episodes(finished=False)] == [(going.id, ["pair"], False)]
+
+
+def test_an_array_of_positions_is_explained(dataset):
+    episodes = dataset.episodes()
+    with pytest.raises(rolloutd.UsageError, match="one position or a slice"):
+        episodes[episodes.returns > 0]

@@ -65,3 +65,14 @@ def test_a_filter_keeps_exactly_its_rows(dataset, case):
 def test_a_wrong_condition_is_explained(dataset, conditions, message):
     with pytest.raises(rolloutd.UsageError, match=message):
         dataset.filter(**conditions)
+
+
+def test_choices_may_be_a_tuple_or_a_view_for_every_kind_of_value(daemon, stream):
+    with daemon.writer(stream, metadata={"seed": 1}) as writer:
+        writer.write({"eps_id": [1, 2, 3], "task": ["a", "b", "c"]})
+        writer.label(1, level=7)
+    dataset = daemon.dataset(stream)
+    assert len(dataset.filter(task=("a", "c"))) == 2
+    assert len(dataset.filter(metadata={"seed": (0, 1)})) == 3
+    assert len(dataset.filter(label={"level": (7, 8)})) == 1
+    assert len(dataset.filter(eps_id=dataset.labels.keys())) == 1

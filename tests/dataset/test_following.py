@@ -87,3 +87,11 @@ def test_filters_discards_and_modules_hold_for_new_files(daemon, stream):
 def test_a_wrong_cursor_is_refused(hundred, cursor):
     with pytest.raises(rolloutd.UsageError, match="is no cursor"):
         rolloutd.Dataset(hundred).follow(cursor)
+
+
+def test_wrong_arguments_are_refused_before_any_wait(hundred):
+    dataset = rolloutd.Dataset(hundred)
+    with pytest.raises(rolloutd.UsageError, match="no column 'nope'"):
+        dataset.follow(columns=["nope"], last=0)
+    with pytest.raises(rolloutd.UsageError, match="last is a whole number"):
+        dataset.follow(last=-1)

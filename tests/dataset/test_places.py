@@ -90,3 +90,14 @@ def test_seen_rows_agree_with_a_plain_set():
                 assert ([True] * new.rows if new.mask is None else new.mask.tolist()) == [r not in plain for r in own]
                 plain.update(own)
             assert seen.edges["s::log"] == [row for row in range(41) if (row in plain) != (row - 1 in plain)]
+
+
+def test_discarded_episodes_stay_out_through_links(daemon, stream, tmp_path):
+    with daemon.writer(stream) as writer:
+        writer.write({"eps_id": [1, 1, 2]})
+        writer.label(1, discard=True)
+        writer.publish()
+    (tmp_path / "folder").symlink_to(daemon.output / stream)
+    (tmp_path / "one.parquet").symlink_to(daemon.files(stream)[0])
+    for link in ("folder", "one.parquet"):
+        assert rolloutd.Dataset(tmp_path / link).read()["eps_id"].tolist() == [2]

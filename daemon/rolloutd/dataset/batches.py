@@ -218,7 +218,8 @@ class _Run:
             if name not in self._in_memory:
                 self._in_memory[name] = passes.joined([part for part, _ in parts])
             order = rng.permutation(rows) if plan.shuffle else np.arange(rows)
-            return passes.taken(self._in_memory[name][1], order, plan.batch_size)
+            taken = passes.taken(self._in_memory[name][1], order, plan.batch_size)
+            return ((count, passes.unshared(part)) for count, part in taken)
         if plan.shuffle:
             # Joining a window holds it twice for a moment.
             return passes.shuffled(parts, plan.shuffle_bytes // 2, plan.batch_size * 8, rng)

@@ -23,6 +23,7 @@ class Catalog:
     files: Sequence[DataFile] = ()
     label_files: Sequence[DataFile] = ()
     labels: Labels = field(default_factory=dict)
+    label_folders: Sequence[Place] = ()
 
     def refreshed(self, allow_empty: bool = True) -> "Catalog":
         """With the files that have appeared since, after the known ones. Only their footers are read."""
@@ -33,10 +34,12 @@ class Catalog:
             found += places
         files = _extended(self.files, found)
         _check(files)
-        folders = dict.fromkeys(file.place.labels_folder() for file in files)
+        # A link to a stream's folder or file seldom has a link to the labels beside it.
+        new = [place for file in files[len(self.files) :] for place in (file.place, file.place.target())]
+        folders = list(dict.fromkeys([*self.label_folders, *map(Place.labels_folder, new)]))
         label_files = _extended(self.label_files, [place for folder in folders for place in folder.entries()[0]])
         labels = self.labels if len(label_files) == len(self.label_files) else _read_labels(label_files)
-        return Catalog(self.sources, files, label_files, labels)
+        return Catalog(self.sources, files, label_files, labels, folders)
 
     def tables(self) -> dict[str, Table]:
         """Every row, and each only once, though copies of a file or of a spool have published it twice."""

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -330,6 +330,11 @@ class Dataset:
             raise UsageError("a filtered dataset cannot be followed after pickling; filter it in this process")
         if poll <= 0:
             raise UsageError(f"poll is a positive number of seconds; got {poll!r}")
+        if last is not None:
+            _check_count("last", last, least=0)
+        # Now, and not when the first file comes, which may be minutes away.
+        for table in self.tables.values():
+            table.names(columns)
         return Follower(self._catalog, self._module, self._filters, columns, cursor, last, poll, timeout)
 
 
@@ -347,9 +352,19 @@ def _identity(transform: Any, materialize: bool | str) -> Any:
     if isinstance(transform, str | type):
         return transform
     code = getattr(transform, "__code__", None)
-    if materialize == "transformed" and (code is None or transform.__closure__ or hasattr(transform, "__self__")):
+    if materialize != "transformed":
+        return code or type(transform)
+    # No id is used again while it is in a key, since the sampler's plan keeps its first transform alive.
+    if isinstance(transform, partial):
+        return _identity(transform.func, materialize), _bound(transform.args, transform.keywords)
+    if code is None or hasattr(transform, "__self__"):
         return transform if isinstance(transform, Hashable) else id(transform)
-    return code or type(transform)
+    return code, _bound([*(transform.__closure__ or ()), *(transform.__defaults__ or ())], transform.__kwdefaults__)
+
+
+def _bound(values: Iterable[Any], named: Mapping[str, Any] | None) -> tuple[Any, ...]:
+    pairs = [*enumerate(values), *(named or {}).items()]
+    return tuple((key, repr(value) if type(value) in (int, float, str) else id(value)) for key, value in pairs)
 
 
 def _check_count(name: str, value: object, least: int = 1) -> None:

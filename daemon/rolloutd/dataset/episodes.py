@@ -169,6 +169,8 @@ class Episodes(Sequence[RecordedEpisode]):
     def __getitem__(self, position: int | slice) -> "RecordedEpisode | Episodes":
         if isinstance(position, slice):
             return Episodes(self._summaries[position], *self._context)
+        if np.ndim(position):
+            raise UsageError("episodes take one position or a slice; for several, call get() with each of ids[...]")
         if not -len(self) <= position < len(self):
             raise IndexError(f"there are {len(self)} episodes; to fetch one by its id, use get({position})")
         return self.get(self._summaries[position].id)

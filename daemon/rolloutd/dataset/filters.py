@@ -1,6 +1,6 @@
 """Conditions on rows. Each takes a table and the labels, and gives the table with fewer rows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set, ValuesView
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -22,7 +22,7 @@ from rolloutd.names import shorten
 
 Filter: TypeAlias = Callable[[Table, Labels], Table]
 
-_CHOICES = (list, set, frozenset, range, np.ndarray)
+_CHOICES = (list, tuple, Set, ValuesView, range, np.ndarray)
 _ABSENT = object()
 
 
@@ -67,7 +67,7 @@ def by_run(run: Any, metadata: Any) -> Filter:
     _check_conditions("metadata", metadata)
     ids = None
     if run is not None and not callable(run):
-        listed = run if isinstance(run, (*_CHOICES, tuple)) else [run]
+        listed = run if isinstance(run, _CHOICES) else [run]
         ids = [getattr(one, "id", one) for one in listed]
         if not all(isinstance(one, int | np.integer) for one in ids):
             raise UsageError(f"run is a run, its id, a list of those or a function; got {shorten(run)}")
@@ -136,7 +136,7 @@ def by_column(name: str, wanted: Any) -> Filter:
 
 
 def _as_numbers(name: str, wanted: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    choices = np.array(list(wanted) if isinstance(wanted, (*_CHOICES, tuple)) else [wanted])
+    choices = np.array(list(wanted) if isinstance(wanted, _CHOICES) else [wanted])
     if choices.dtype.kind not in "biufc":
         raise UsageError(f"column {name!r} holds {dtype.name}, which cannot equal {shorten(wanted)}")
     # 0.1 means the float32 nearest to it, as it does in `column == 0.1`.

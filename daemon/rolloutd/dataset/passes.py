@@ -1,5 +1,6 @@
 """One pass over a table: which rows in which order, and those rows as batches."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -84,6 +85,16 @@ def taken(columns: Columns, order: Any, step: int) -> Iterator[Rows]:
     for start in range(0, len(order), step):
         part = order[start : start + step]
         yield len(part), trees.take(columns, part)
+
+
+def unshared(column: Any) -> Any:
+    """With copies of the values that are mutable objects, such as `infos`, to which `taken` only points."""
+    if isinstance(column, dict):
+        return {key: unshared(inner) for key, inner in column.items()}
+    if isinstance(column, tuple):
+        return tuple(map(unshared, column))
+    is_mutable = column.dtype == object and not all(isinstance(value, str | bytes) for value in column)
+    return copy.deepcopy(column) if is_mutable else column
 
 
 def joined(parts: Sequence[Rows]) -> Rows:

@@ -106,6 +106,10 @@ class Place:
                     files.append(place)
         return files, folders
 
+    def target(self) -> "Place":
+        """Where this really is, if it or a folder above it is a symbolic link."""
+        return self.at(os.path.realpath(self.path)) if self.filesystem.is_local else self
+
     def labels_folder(self) -> "Place":
         """Where the labels of this file's stream are: beside its folder, whatever that is called by now."""
         folder = posixpath.dirname(self.path)
