@@ -129,6 +129,7 @@ def test_a_wrong_transform_or_size_is_explained(hundred):
     for call, message in [
         (lambda: dataset.sample(1, transform="no.such.module"), "cannot find the transform"),
         (lambda: dataset.sample(1, transform=3), "transform is a function"),
+        (lambda: list(dataset), "loop over batches"),
         (lambda: dataset.sample(0), "num_samples is a whole number"),
         (lambda: dataset.sample(60, num_shards=2), "100 samples, too few for 2 x 60"),
         (lambda: dataset.filter(index=-1).sample(1), "0 samples"),

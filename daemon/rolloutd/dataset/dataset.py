@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -96,6 +96,9 @@ class Dataset:
     def modules(self) -> list[str]:
         """The module ids of multi-agent data; none otherwise."""
         return [] if self._module is not None else [name for name in self.tables if names.is_module(name)]
+
+    def __iter__(self) -> NoReturn:
+        raise UsageError("a dataset can be gone through in several ways: loop over batches(size) or episodes()")
 
     def __getitem__(self, module_id: str) -> "Dataset":
         if module_id not in self.modules:
