@@ -18,6 +18,7 @@ MAX_LENGTH = 200
 _PART = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 _MODULE = re.compile(_PART)
 _STREAM = re.compile(rf"{_PART}(?:/{_PART})*")
+_BESIDE = re.compile(rf"(?:{LABELS}|@[0-9a-f]{{16}})$")
 _RULE = f"letters, digits, '_', '.' and '-', starting with a letter or digit, at most {MAX_LENGTH} characters"
 
 
@@ -45,6 +46,11 @@ def nested(one: str, other: str) -> bool:
 def table_folder(stream: str, table: str) -> str:
     """A table's folder, relative to the output path."""
     return f"{stream}/{MODULE_PREFIX}{table}" if is_module(table) else stream + table
+
+
+def own_folder(folder: str) -> str:
+    """A stream's own folder, given that or one beside it: of its labels, or of rows with another layout."""
+    return _BESIDE.sub("", folder)
 
 
 def title(stream: str, table: str) -> str:

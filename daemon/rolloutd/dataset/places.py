@@ -115,10 +115,7 @@ class Place:
         folder = posixpath.dirname(self.path)
         if posixpath.basename(folder).startswith(names.MODULE_PREFIX):
             folder = posixpath.dirname(folder)
-        # Rows that could not share their stream's folder lie in `<stream>@<layout hash>`.
-        parent, name = posixpath.split(folder)
-        is_beside = len(name.rpartition("@")[2]) == 16 and "@" in name
-        return self.at(posixpath.join(parent, name.rpartition("@")[0] if is_beside else name) + names.LABELS)
+        return self.at(names.own_folder(folder) + names.LABELS)
 
     def find(self) -> list["Place"]:
         """The data files that this stands for now."""

@@ -2,15 +2,11 @@
 
 import os
 import posixpath
-import re
 from collections.abc import Callable, Iterator
 
 from rolloutd import names
 from rolloutd.dataset.places import Place
 from rolloutd.errors import DatasetError
-
-# Rows that could not share their stream's folder lie in `<stream>@<layout hash>`.
-_BESIDE = re.compile(r"@[0-9a-f]{16}$")
 
 
 def is_module_folder(folder: Place) -> bool:
@@ -27,7 +23,7 @@ def stream_folder(table_folder: Place) -> Place:
 
 def home(folder: Place) -> Place:
     """The stream's own folder, for that one and for those that lie beside it."""
-    return folder.at(_BESIDE.sub("", folder.path.removesuffix(names.LABELS)))
+    return folder.at(names.own_folder(folder.path))
 
 
 def relatives(folder: Place) -> list[Place]:
