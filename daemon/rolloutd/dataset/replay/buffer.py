@@ -46,8 +46,8 @@ class Buffer:
 
     def held(self) -> Slots:
         """The slots that hold a sample, oldest first."""
-        slots = np.arange(self.added - self.used, self.added) % self.capacity
-        return slots[self.ids[slots] != NONE]
+        slots: Slots = np.arange(self.added - self.used, self.added) % self.capacity
+        return slots.compress(self.ids[slots] != NONE)
 
     @cached_property
     def reach(self) -> Reach:
