@@ -1,6 +1,6 @@
 """A full scan beside pyarrow's own read of the same files, and its memory at ten times the data.
 
-Run as `python -m tests.bench.scan`. Each figure is the median of five scans, in a process of its own.
+Run as `python -m tests.bench.scan`. Each figure is the median of three rounds, each scan in a process of its own.
 """
 
 import multiprocessing
@@ -17,6 +17,7 @@ from rolloutd.cli.workloads import WORKLOADS, through_daemon
 
 # For each load: the writer's batches in the larger dataset, the rows of a file, and the rows of a reader's batch.
 LOADS = {"vector": (50_000, 100_000, 1024), "image": (500, 3_200, 64)}
+ROUNDS = 3
 
 
 def whole_with_pyarrow(folder, _):
@@ -42,18 +43,32 @@ def shuffled_batches(folder, size):
 
 
 def measure(scan, folder, size):
-    rates = []
-    for _ in range(5):
-        began = time.perf_counter()
-        rates.append(scan(folder, size) / (time.perf_counter() - began))
+    """Samples a second and peak megabytes, of a second scan, so that imports and the page cache do not count."""
+    scan(folder, size)
+    began = time.perf_counter()
+    rate = scan(folder, size) / (time.perf_counter() - began)
     with open("/proc/self/status") as status:
-        peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM:"))
-    return statistics.median(rates), peak * 1024 / 1e6
+        return rate, next(int(line.split()[1]) for line in status if line.startswith("VmHWM:")) * 1024 / 1e6
 
 
 def in_new_process(*arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(measure, *arguments).result()
+
+
+def report(root, size):
+    scans = (whole_with_pyarrow, whole, batches_with_pyarrow, batches, shuffled_batches)
+    # In turns, since the machine's speed drifts.
+    rounds = [{scan: in_new_process(scan, f"{root}/large", size) for scan in scans} for _ in range(ROUNDS)]
+    rates = {scan: statistics.median(figures[scan][0] for figures in rounds) for scan in scans}
+    for scan, rate in rates.items():
+        line = (
+            f"  {scan.__name__:<21}{rate:>12,.0f} samples/s  {rate / rates[whole_with_pyarrow]:.2f} x read_table  "
+            f"{rate / rates[batches_with_pyarrow]:.2f} x iter_batches  {rounds[-1][scan][1]:>5,.0f} MB"
+        )
+        if scan in (batches, shuffled_batches):
+            line += f" ({in_new_process(scan, f'{root}/small', size)[1]:,.0f} MB at a tenth of the data)"
+        print(line)
 
 
 def main():
@@ -65,17 +80,7 @@ def main():
                     through_daemon(WORKLOADS[name].make(0, batches_written), daemon.address, stream)
                 daemon.publish()
             print(f"{name}: {len(rolloutd.Dataset(f'{root}/large')):,} samples")
-            rates = {}
-            for scan in (whole_with_pyarrow, whole, batches_with_pyarrow, batches, shuffled_batches):
-                rates[scan], peak = in_new_process(scan, f"{root}/large", size)
-                ratios = [
-                    rates[scan] / rates.get(peer, float("nan")) for peer in (whole_with_pyarrow, batches_with_pyarrow)
-                ]
-                line = f"  {scan.__name__:<21}{rates[scan]:>13,.0f} samples/s  {peak:>6,.0f} MB"
-                if scan in (batches, shuffled_batches):
-                    line += f" ({in_new_process(scan, f'{root}/small', size)[1]:,.0f} MB at a tenth of the data)"
-                    line += f"  {ratios[1]:.2f} x iter_batches"
-                print(line + f"  {ratios[0]:.2f} x read_table")
+            report(root, size)
 
 
 if __name__ == "__main__":

@@ -95,3 +95,19 @@ def test_wrong_arguments_are_refused_before_any_wait(hundred):
         dataset.follow(columns=["nope"], last=0)
     with pytest.raises(rolloutd.UsageError, match="last is a whole number"):
         dataset.follow(last=-1)
+
+
+def test_last_counts_the_rows_that_pass_the_filters(hundred):
+    rare = rolloutd.Dataset(hundred).filter(index=lambda index: index % 25 == 0)
+    assert flat(rare.follow(last=2, timeout=0)) == [50, 75]
+
+
+def test_the_newest_rows_are_those_cut_last_on_any_host(make_daemon, tmp_path):
+    older, younger = (make_daemon(output={"path": str(tmp_path / "bucket")}).start() for _ in range(2))
+    for index, host in enumerate([older, younger, younger, older]):
+        with host.writer("s") as writer:
+            writer.append({"index": index})
+            writer.publish()
+    dataset = rolloutd.Dataset(tmp_path / "bucket/s")
+    assert flat(dataset.follow(timeout=0)) == [0, 1, 2, 3]
+    assert set(rolloutd.Replay(dataset, capacity=2).sample(100)["index"].tolist()) == {2, 3}

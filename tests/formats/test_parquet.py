@@ -5,7 +5,6 @@ import pytest
 
 import rolloutd
 from rolloutd.columns import trees
-from rolloutd.formats import pages
 from tests.support.samples import assert_same
 
 
@@ -21,15 +20,6 @@ def write(daemon, stream, rows):
         writer.write(columns)
         writer.publish()
     return daemon.files(stream)[0], columns
-
-
-def test_arrays_are_read_from_their_pages_as_pyarrow_reads_them(daemon, stream, monkeypatch):
-    path, columns = write(daemon, stream, 50_000)  # several pages a column
-    with monkeypatch.context() as patch:
-        patch.delattr(pq.ParquetFile, "read_row_group")
-        assert_same(rolloutd.Dataset(path).read(list(columns)), columns)
-    monkeypatch.setattr(pages, "read_values", lambda *_: None)
-    assert_same(rolloutd.Dataset(path).read(list(columns)), columns)
 
 
 @pytest.mark.parametrize(

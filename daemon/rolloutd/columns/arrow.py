@@ -30,6 +30,11 @@ Mask = NDArray[np.bool_] | None
 _NOTHING = np.empty(0, np.uint8)
 
 
+def allocate(size: int) -> Flat:
+    """Bytes from Arrow's allocator, which hands freed pages out again, where malloc would fault in new ones."""
+    return flat(pa.allocate_buffer(size)) if size else np.empty(0, np.uint8)
+
+
 def stored_fields(node: Struct) -> list[Field]:
     """Parquet cannot read back an array or a struct with no elements, so those are in the layout alone."""
     return [field for field in node.fields if not is_weightless(field.node)]
@@ -169,7 +174,7 @@ def _buffers(node: Node, array: pa.Array) -> list[Flat]:
         fields = ((f.node, None if is_weightless(f.node) else array.field(str(f.key))) for f in node.fields)
         return [buffer for inner, child in fields for buffer in _buffers(inner, child)]
     if isinstance(node, Array):
-        data = _values(array.flatten() if node.shape and not node.cell else array)
+        data = _values(_elements(array) if node.shape and not node.cell else array)
         if len(data) != len(array) * node.nbytes:
             raise ValueError(f"{len(array)} values of {node.nbytes} bytes take up {len(data)} bytes")
         return [data]
@@ -178,6 +183,14 @@ def _buffers(node: Node, array: pa.Array) -> list[Flat]:
         lengths,
         *(_buffers(node.item, array.flatten()) if isinstance(node, Ragged) else [_values(array)]),
     ]
+
+
+def _elements(lists: pa.Array) -> pa.Array:
+    """`flatten` is a compute call, for which a reading thread gives up the GIL and then waits to have it back."""
+    if not pa.types.is_fixed_size_list(lists.type):
+        return lists.flatten()
+    size = lists.type.list_size
+    return lists.values.slice(lists.offset * size, len(lists) * size)
 
 
 def _bounds(array: pa.Array) -> NDArray[np.int32]:
@@ -191,7 +204,7 @@ def _values(array: pa.Array) -> Flat:
         return _NOTHING
     if pa.types.is_boolean(array.type):
         return _unpacked(array, 1)
-    if array.type in (pa.binary(), pa.string()):
+    if pa.types.is_binary(array.type) or pa.types.is_string(array.type):
         bounds = _bounds(array)
         return flat(array.buffers()[2] or b"")[bounds[0] : bounds[-1]]
     width = array.type.bit_width // 8

@@ -64,7 +64,8 @@ def _lists(node: Ragged, items: Any, bounds: list[int]) -> Iterator[Any]:
 def select(column: Any, rows: Any) -> Any:
     """Index every array of a column, which may be a dict or tuple of columns."""
     if isinstance(column, dict):
-        return {key: select(value, rows) for key, value in column.items()}
+        # This runs for every batch that a reader gives, so a plain array is spared the call.
+        return {key: value[rows] if type(value) is np.ndarray else select(value, rows) for key, value in column.items()}
     if isinstance(column, tuple):
         return tuple(select(value, rows) for value in column)
     return column[rows]

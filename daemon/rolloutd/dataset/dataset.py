@@ -52,6 +52,7 @@ class Dataset:
         sources = resolve(paths, storage_options, filesystem)
         self._catalog = Catalog(sources).refreshed(allow_empty)
         self._module = _module_of(sources)
+        self.include_discarded = include_discarded
         self._filters: tuple[filters.Filter, ...] | None = () if include_discarded else (filters.without_discarded,)
         self._samplers: dict[tuple[Any, ...], Any] = {}
 
@@ -72,7 +73,7 @@ class Dataset:
         other = object.__new__(Dataset)
         other._catalog, other._module, other._samplers = self._catalog, self._module, {}
         other._filters = None if self._filters is None else (*self._filters, *added)
-        other.tables = tables
+        other.tables, other.include_discarded = tables, self.include_discarded
         return other
 
     def _each(self, get: Callable[[Table], Any]) -> Any:

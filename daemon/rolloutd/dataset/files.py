@@ -66,7 +66,21 @@ def load(places: Iterable[Place]) -> list[DataFile]:
     unique = list(dict.fromkeys(places))
     with ThreadPoolExecutor(1 if all(place.filesystem.is_local for place in unique) else _FOOTER_THREADS) as pool:
         files = list(pool.map(_load, unique))
-    return sorted(files, key=lambda file: [(span.log, span.start) for span in file.metadata.ranges[:1]])
+    return sorted(files, key=_first_row)
+
+
+def oldest_first(files: Iterable[DataFile]) -> list[DataFile]:
+    """The files of several daemons by time. Those of one log stay in order, whatever its clock has done."""
+    latest: dict[tuple[str, str], int] = {}
+    times = {}
+    for file in sorted(files, key=_first_row):
+        log = file.metadata.table, _first_row(file)[0]
+        times[file] = latest[log] = max(latest.get(log, 0), file.metadata.cut_at)
+    return sorted(times, key=times.__getitem__)
+
+
+def _first_row(file: DataFile) -> tuple[str, int]:
+    return next(((span.log, span.start) for span in file.metadata.ranges), ("", 0))
 
 
 def _load(place: Place) -> DataFile:

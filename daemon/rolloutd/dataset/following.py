@@ -4,12 +4,13 @@ import json
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any, Self
 
 from rolloutd import names
 from rolloutd.dataset import passes
 from rolloutd.dataset.catalog import Catalog, Labels
-from rolloutd.dataset.files import Chunk, DataFile, Seen
+from rolloutd.dataset.files import Chunk, DataFile, Seen, oldest_first
 from rolloutd.dataset.filters import Filter
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.table import Names, Table
@@ -80,21 +81,24 @@ class Follower(Iterator[Any]):
     def _look(self) -> None:
         self._catalog = self._catalog.refreshed()
         files, self._known = self._catalog.files[self._known :], len(self._catalog.files)
-        for file in files:
+        for file in oldest_first(files):
             if self._module in (None, file.metadata.table):
                 self._waiting += (new for chunk in file.chunks() if (new := self._planned.add(chunk)).rows)
 
     def _skip_all_but(self, last: int) -> None:
-        """Keep whole row groups: as few of each table's newest as have `last` rows."""
+        """Keep whole row groups: as few of each table's newest as have `last` rows that pass the filters."""
         counts: dict[str, int] = {}
         kept: deque[Chunk] = deque()
-        for chunk in reversed(self._waiting):
-            table = chunk.file.metadata.table
-            if counts.get(table, 0) < last:
-                counts[table] = counts.get(table, 0) + chunk.rows
-                kept.appendleft(chunk)
-            else:
-                self._note(chunk)
+        for file, group in groupby(reversed(self._waiting), lambda chunk: chunk.file):
+            chunks, table = list(group), file.metadata.table
+            chosen = self._filtered(file, chunks).chunks if counts.get(table, 0) < last else ()
+            rows = {chunk.group: chunk.rows for chunk in chosen}
+            for chunk in chunks:
+                if counts.get(table, 0) < last:
+                    counts[table] = counts.get(table, 0) + rows.get(chunk.group, 0)
+                    kept.appendleft(chunk)
+                else:
+                    self._note(chunk)
         self._waiting = kept
 
     def _advance(self) -> Any:
@@ -114,15 +118,19 @@ class Follower(Iterator[Any]):
     def _note(self, chunk: Chunk) -> None:
         self._given.add(Chunk(chunk.file, chunk.group, chunk.start, chunk.file.group_rows[chunk.group]))
 
+    def _filtered(self, file: DataFile, chunks: list[Chunk]) -> Table:
+        table = Table([file], chunks)
+        for narrow in self._filters:
+            table = narrow(table, self._catalog.labels)
+        return table
+
     def _read_file(self, file: DataFile) -> Iterator[tuple[Chunk, Any]]:
         chunks = []
         for chunk in self._waiting:
             if chunk.file is not file:
                 break
             chunks.append(chunk)
-        table = Table([file], chunks)
-        for narrow in self._filters:
-            table = narrow(table, self._catalog.labels)
+        table = self._filtered(file, chunks)
         parts = passes.read(table.chunks, table.names(self._columns))
         kept = {chunk.group for chunk in table.chunks}
         module = file.metadata.table if self._module is None and names.is_module(file.metadata.table) else None

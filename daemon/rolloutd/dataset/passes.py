@@ -108,6 +108,10 @@ def rebatched(parts: Iterable[Rows], size: int, drop_last: bool) -> Iterator[Col
     for rows, columns in parts:
         start = 0
         while start < rows:
+            if wanted == size <= rows - start:
+                yield select(columns, slice(start, start + size))
+                start += size
+                continue
             count = min(wanted, rows - start)
             held.append((count, columns if count == rows else select(columns, slice(start, start + count))))
             start, wanted = start + count, wanted - count

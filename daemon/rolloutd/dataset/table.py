@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rolloutd import names
+from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Batch, Flat
 from rolloutd.columns.decode import decode
 from rolloutd.columns.layout import Array, Layout, Struct, buffer_count, difference, walk
@@ -92,7 +93,7 @@ def _gather(layout: Layout, chunks: Sequence[Chunk]) -> Batch:
     for field in layout.fields:
         nodes = list(walk(field.node))
         if all(isinstance(node, Array | Struct) for node in nodes):
-            whole[field.key] = [np.empty(rows * node.nbytes, np.uint8) for node in nodes if isinstance(node, Array)]
+            whole[field.key] = [allocate(rows * node.nbytes) for node in nodes if isinstance(node, Array)]
 
     def fill(start: int, batch: Batch) -> dict[str | int, list[Flat]]:
         columns = batch.columns()

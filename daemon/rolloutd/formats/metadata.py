@@ -1,5 +1,6 @@
 """What a file says about itself."""
 
+import sys
 import zlib
 from collections.abc import Mapping
 from functools import lru_cache
@@ -55,6 +56,7 @@ class FileMetadata(_Version):
     runs: list[Run]
     ranges: list[RowRange]
     previous: str | None
+    cut_at: int
     digest: str
 
     @property
@@ -86,11 +88,18 @@ def from_pairs(pairs: Mapping[bytes, bytes], name: str) -> FileMetadata:
         if pairs.get(_CHECKSUM_KEY) != _checksum(text):
             raise DatasetError(f"{name} is damaged: its metadata fails its checksum")
         metadata = msgspec.json.decode(text, type=FileMetadata)
-        layouts.check(metadata.layout, layouts.MAX_NESTING, max_columns=len(text))
-        stored_layout(metadata.layout, metadata.sparse)
+        metadata.layout = _checked(metadata.layout, metadata.sparse)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, ColumnError, LimitError) as error:
         raise DatasetError(f"{name} is damaged: its metadata cannot be read ({error})") from error
     return metadata
+
+
+@lru_cache(maxsize=1024)
+def _checked(layout: Struct, sparse: bool) -> Struct:
+    """All files with one layout share one object, which is checked once and compares by identity."""
+    layouts.check(layout, layouts.MAX_NESTING, max_columns=sys.maxsize)
+    stored_layout(layout, sparse)
+    return layout
 
 
 def _checksum(text: bytes) -> bytes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,11 @@ import pyarrow.parquet as pq
 
 from rolloutd.columns import arrow, sparse
 from rolloutd.columns.batch import Batch, Flat, flat, is_weightless
-from rolloutd.columns.layout import RUN_ID, Array, Layout, Node, Optional, Ragged, Struct, Text, walk
+from rolloutd.columns.layout import RUN_ID, Array, Layout, Node, Optional, Ragged, Struct, Text
 from rolloutd.errors import ColumnError, DatasetError
-from rolloutd.formats import pages
 from rolloutd.formats.metadata import FileMetadata, from_pairs, stored_layout
 
 SUFFIX = ".parquet"
-
-# A page's values follow its levels, at any address, and NumPy is slow with numbers that are out of line.
-_ALIGNMENT = 16
 
 
 class ParquetWriter:
@@ -44,7 +40,9 @@ class ParquetWriter:
 
 @lru_cache(maxsize=1024)
 def _options(layout: Layout, compression: str, columns: tuple[str, ...] | None) -> dict[str, Any]:
-    paths = [column.path for column in _parquet_schema(layout)]
+    sink = pa.BufferOutputStream()
+    pq.ParquetWriter(sink, arrow.schema(layout)).close()
+    paths = [column.path for column in pq.read_metadata(pa.BufferReader(sink.getvalue())).schema]
     leaves = [(field.key, *leaf) for field in arrow.stored_fields(layout) for leaf in _leaves(field.node, True)]
     codecs, statistics = {}, []
     for path, (name, leaf, is_scalar) in zip(paths, leaves, strict=True):
@@ -63,30 +61,6 @@ def _options(layout: Layout, compression: str, columns: tuple[str, ...] | None) 
         # pyarrow's default differs between releases.
         "data_page_version": "1.0",
     }
-
-
-@lru_cache(maxsize=1024)
-def _parquet_schema(layout: Layout) -> pq.ParquetSchema:
-    sink = pa.BufferOutputStream()
-    pq.ParquetWriter(sink, arrow.schema(layout)).close()
-    return pq.read_metadata(pa.BufferReader(sink.getvalue())).schema
-
-
-@lru_cache(maxsize=1024)
-def _plain_leaves(layout: Layout) -> dict[str | int, list[tuple[int, Array]]]:
-    """For each column that is all arrays with elements, its leaves and their places among the file's."""
-    result, first = {}, 0
-    for field in arrow.stored_fields(layout):
-        nodes = [node for node in walk(field.node) if not isinstance(node, Struct)]
-        if len(arrays := [node for node in nodes if isinstance(node, Array) and node.size]) == len(nodes):
-            result[field.key] = list(enumerate(arrays, first))
-        first += sum(1 for _ in _leaves(field.node, True))
-    return result
-
-
-def _joined(parts: list[Flat]) -> Flat:
-    is_usable = len(parts) == 1 and not parts[0].ctypes.data % _ALIGNMENT
-    return parts[0] if is_usable else np.concatenate(parts, out=flat(pa.allocate_buffer(sum(map(len, parts)))))
 
 
 def _leaves(node: Node, single: bool) -> Iterator[tuple[Node, bool]]:
@@ -137,9 +111,10 @@ class ParquetReader:
 
     def __init__(self, source: Any, name: str) -> None:
         self._name = name
-        self._source = source
+        # Merging small reads pays far from the disk. Near it, it only adds a hop to another thread.
+        is_remote = not isinstance(source, pa.NativeFile)
         with self._reading():
-            self._file = pq.ParquetFile(source, page_checksum_verification=True)
+            self._file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=is_remote)
             footer = self._file.metadata
             self.metadata = from_pairs(footer.metadata or {}, name)
             self.group_rows = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
@@ -149,10 +124,10 @@ class ParquetReader:
 
     def read(self, group: int, columns: Collection[str]) -> Batch:
         """A row group, with these columns in the file's order and every `new_obs` filled in."""
-        full = _narrow(stored_layout(self.metadata.layout, sparse=False), columns)
+        full = _narrow(stored_layout(self.metadata.layout, sparse=False), frozenset(columns))
         if not (self.metadata.sparse and sparse.NEW_OBS in columns):
             return self._read(group, full)
-        wider = _narrow(stored_layout(self.metadata.layout, sparse=False), {*columns, sparse.OBS})
+        wider = _narrow(stored_layout(self.metadata.layout, sparse=False), frozenset({*columns, sparse.OBS}))
         batch = self._read(group, sparse.sparse_form(wider))
         with self._reading():
             sparse.check_end(batch)
@@ -160,34 +135,12 @@ class ParquetReader:
         return Batch(full, batch.rows, [buffer for field in full.fields for buffer in restored[field.key]])
 
     def _read(self, group: int, layout: Layout) -> Batch:
-        rows = self.group_rows[group]
+        names = [field.key for field in arrow.stored_fields(layout)] or [RUN_ID]
         with self._reading():
-            columns = self._read_pages(group, layout)
-            rest = Struct(tuple(field for field in layout.fields if field.key not in columns))
-            if rest.fields:
-                names = [field.key for field in arrow.stored_fields(rest)] or [RUN_ID]
-                batch = arrow.from_arrow(rest, self._file.read_row_group(group, names, use_threads=False))
-                if batch.rows != rows:
-                    raise ValueError(f"row group {group} has {batch.rows} rows, not {rows}")
-                columns |= batch.columns()
-        return Batch(layout, rows, [buffer for field in layout.fields for buffer in columns[field.key]])
-
-    def _read_pages(self, group: int, layout: Layout) -> dict[str | int, list[Flat]]:
-        """The columns that need no pyarrow. Far from the disk, its few large requests matter more."""
-        if not isinstance(self._source, pa.NativeFile):
-            return {}
-        chunks, rows, columns = self._file.metadata.row_group(group), self.group_rows[group], {}
-        for field in layout.fields:
-            if leaves := self._plain_leaves.get(field.key):
-                found = [pages.read_values(self._source, chunks.column(at), leaf, rows) for at, leaf in leaves]
-                if all(found):
-                    columns[field.key] = [_joined(parts) for parts in found if parts]
-        return columns
-
-    @cached_property
-    def _plain_leaves(self) -> dict[str | int, list[tuple[int, Array]]]:
-        stored = stored_layout(self.metadata.layout, self.metadata.sparse)
-        return _plain_leaves(stored) if self._file.schema.equals(_parquet_schema(stored)) else {}
+            batch = arrow.from_arrow(layout, self._file.read_row_group(group, names, use_threads=False))
+            if batch.rows != self.group_rows[group]:
+                raise ValueError(f"row group {group} has {batch.rows} rows, not {self.group_rows[group]}")
+        return batch
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -200,5 +153,6 @@ class ParquetReader:
             raise DatasetError(f"{self._name} is damaged or is no Parquet file: {error}") from error
 
 
-def _narrow(layout: Layout, columns: Collection[str]) -> Layout:
+@lru_cache(maxsize=1024)
+def _narrow(layout: Layout, columns: frozenset[str]) -> Layout:
     return Struct(tuple(field for field in layout.fields if field.key in columns))

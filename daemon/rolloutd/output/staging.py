@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import time
 from dataclasses import dataclass
 
 import msgspec
@@ -149,6 +150,7 @@ class OpenFile:
             runs=[msgspec.json.decode(run, type=Run) for run in self._runs.values()],
             ranges=self._ranges,
             previous=previous,
+            cut_at=time.time_ns(),
             digest=self._digest.hexdigest()[:32],
         )
         writer.finish(metadata)

@@ -9,8 +9,8 @@ from time import monotonic
 
 import anyio
 import anyio.lowlevel
-import pyarrow as pa
 
+from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Flat, flat
 from rolloutd.errors import ProtocolError
 from rolloutd.server.budget import Budget, Claim
@@ -90,8 +90,7 @@ class Wire:
         received = await self.read(min(size, SMALL))
         await claim.acquire()
         while len(received) < size:
-            # Arrow's allocator hands freed pages out again, where malloc would map and fault in new ones.
-            view = memoryview(pa.allocate_buffer(size)).cast("B")
+            view = allocate(size).data
             view[: len(received)] = received
             count = await self._fill(view, len(received), claim)
             if count == size:

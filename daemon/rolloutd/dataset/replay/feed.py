@@ -6,13 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd.columns.labels import DISCARD
-from rolloutd.dataset import filters
 from rolloutd.dataset.catalog import Labels
 from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.replay.schema import to_read
-from rolloutd.dataset.table import Table
 
 # The key of the only table, in data that does not come by module.
 ONLY = ""
@@ -24,9 +22,8 @@ class Feed:
         # A table that is still to come has unknown columns, so all of them are read.
         is_known = wanted is not None and tables and not dataset.modules
         columns = to_read(wanted or (), tables[0].names()) if is_known else None
-        last = capacity and max([capacity, *(_rows_back(table, capacity) for table in tables)])
-        self._follower = dataset.follow(columns=columns, last=last, timeout=0)
-        self._hides_discarded = filters.without_discarded in (dataset._filters or ())
+        self._follower = dataset.follow(columns=columns, last=capacity, timeout=0)
+        self._hides_discarded = not dataset.include_discarded
         self._labels: Labels | None = None
 
     def new_rows(self) -> Iterator[tuple[str, Columns]]:
@@ -38,16 +35,3 @@ class Feed:
         known, self._labels = self._labels, self._follower.labels
         labels = self._labels if self._hides_discarded and self._labels is not known else {}
         return np.array([episode for episode, given in labels.items() if given.get(DISCARD)], np.int64)
-
-
-def _rows_back(table: Table, wanted: int) -> int:
-    """How far back the newest `wanted` chosen rows go. `follow` counts rows before its filters."""
-    chosen = {(chunk.file, chunk.group): chunk.rows for chunk in table.chunks}
-    rows = 0
-    for file in reversed(table.files):
-        for group in reversed(range(len(file.group_rows))):
-            if wanted <= 0:
-                return rows
-            rows += file.group_rows[group]
-            wanted -= chosen.get((file, group), 0)
-    return rows

@@ -1,0 +1,29 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.daemons import cli
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_examples_record_and_read(tmp_path):
+    recording, reading = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert cli("run", "--", sys.executable, "-c", recording, cwd=tmp_path).returncode == 0
+    printed = subprocess.check_output([sys.executable, "-c", reading], cwd=tmp_path, text=True)
+    assert printed.splitlines() == ["(256, 4) 1.0"] * 3 + ["(232, 4) 1.0"]
+
+
+def test_every_page_is_listed_and_every_link_leads_somewhere():
+    pages = sorted((ROOT / "docs").glob("*.md"))
+    assert [page.name for page in pages if f"(docs/{page.name})" not in (ROOT / "README.md").read_text()] == []
+    for page in [ROOT / "README.md", *pages]:
+        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+                assert anchor in anchors, f"{page.name} links to {path}#{anchor}"
