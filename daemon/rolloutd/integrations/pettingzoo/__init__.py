@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from pettingzoo import ParallelEnv  # type: ignore[import-untyped]
+from pettingzoo import ParallelEnv
 
 from rolloutd.integrations.pettingzoo.ledger import Ledger
 from rolloutd.integrations.pettingzoo.parallel import RecordedParallelEnv

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pettingzoo import ParallelEnv  # type: ignore[import-untyped]
-from pettingzoo.utils.wrappers import BaseParallelWrapper  # type: ignore[import-untyped]
+from pettingzoo import ParallelEnv
+from pettingzoo.utils.wrappers import BaseParallelWrapper
 
 from rolloutd.integrations.pettingzoo.ledger import Ledger
 from rolloutd.integrations.pettingzoo.recorder import AgentRecorder

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pettingzoo import AECEnv  # type: ignore[import-untyped]
-from pettingzoo.utils.wrappers import BaseWrapper  # type: ignore[import-untyped]
+from pettingzoo import AECEnv
+from pettingzoo.utils.wrappers import BaseWrapper
 
 from rolloutd.integrations.pettingzoo.ledger import Ledger, Outcome
 from rolloutd.integrations.pettingzoo.recorder import AgentRecorder
