@@ -126,7 +126,7 @@ def test_ctrl_c_at_any_moment_leaves_whole_calls_or_none(tmp_path, daemon, strea
                     writer.write(batch)
                 else:
                     writer.append({name: column[0] for name, column in batch.items()})
-                if call % 500 == 0:
+                if call % 20 == 0:
                     writer.flush()
                 armed = False
                 print(call)
@@ -211,3 +211,26 @@ def test_a_dropping_writer_takes_on_the_columns_that_its_stream_has(daemon, stre
         writer.flush()
         writer.append({"x": 1.5})
     assert_same(daemon.dataset(stream).read()["x"], np.array([0.5, 1, 1.5], np.float32))
+
+
+def test_a_signal_handler_may_flush_at_any_moment(tmp_path, daemon, stream):
+    body = """
+        writer = rolloutd.Writer(STREAM, ADDRESS, linger=600)
+        writer.append({"x": 0})
+        flushes = 0
+        def flush(*_):
+            global flushes
+            writer.flush()
+            flushes += 1
+            if flushes < 300:
+                signal.setitimer(signal.ITIMER_REAL, 0.0001)
+        signal.signal(signal.SIGALRM, flush)
+        flush()
+        x = 0
+        while flushes < 300:
+            writer.append({"x": (x := x + 1)})
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        print(x)
+    """
+    last = int(run_script(tmp_path, daemon, stream, body))
+    assert daemon.dataset(stream).read()["x"].tolist() == list(range(last + 1))

@@ -121,9 +121,13 @@ def test_with_no_descriptor_left_the_daemon_waits_and_loses_nothing(make_daemon)
         process.rlimit(resource.RLIMIT_NOFILE, (3, usual[1]))
         layout = record({"x": optional(ragged(JSON))})
         space = {"type": "sequence", "stack": True, "space": {"type": "multi_binary", "n": 2}}
-        assert early.ask("declare", table="", layout=layout, spaces={"action": space})["type"] == "agreed"
+        early.send(frame({"type": "declare", "table": "", "layout": layout, "spaces": {"action": space}}))
+        wait_for(lambda: "Too many open files" in daemon.log and "its writers wait" in daemon.log, "the spool to fail")
+        process.rlimit(resource.RLIMIT_NOFILE, usual)
+        assert early.receive()["type"] == "agreed"
         early.send(batch([b"\1", lengths(1), *cells(b'{"$int8":1}')]))
         assert early.receive() == {"type": "ack", "sequence": 1}
+        process.rlimit(resource.RLIMIT_NOFILE, (3, usual[1]))
         with RawClient(daemon.address) as waiting:
             early.send(frame({"type": "publish"}))
             wait_for(lambda: "cannot accept" in daemon.log and "cannot encode" in daemon.log, "the shortage")

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from rolloutd import names
+from rolloutd.client.changes import Changes
 from rolloutd.client.packing import Parcel, Piece
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.layout import Layout
@@ -39,13 +40,13 @@ class Outbox:
     def __init__(self, limit: int, linger: float, wake: Callable[[], None]) -> None:
         # Reentrant, so that a signal handler may flush or close.
         self.lock = threading.RLock()
-        self.changed = threading.Condition(self.lock)
+        self.changed = Changes(self.lock)
         self.wake = wake
         self._limit = limit
         self._linger = linger
         self._thresholds = min(_SEND_BYTES, limit // 4), min(_SEND_LANE_BYTES, limit // 4)
 
-        self._open: dict[str, list[Piece]] = {}
+        self._open: deque[tuple[str, list[Piece]]] = deque()
         self._open_bytes = 0
         self._opened_at: float | None = None
         self._is_urgent = False
@@ -76,10 +77,7 @@ class Outbox:
         return self._open_bytes + self._held_bytes < self._limit
 
     def put(self, table: str, pieces: list[Piece], size: int) -> None:
-        """With the lock held."""
-        queued = self._open.get(table)
-        if queued is None:
-            queued = self._open[table] = []
+        """With the lock held. A signal handler may flush between any two lines, so only the last one counts."""
         self._open_bytes += size
         if self._opened_at is None:
             self.wake()
@@ -87,13 +85,13 @@ class Outbox:
         if not self._is_urgent and self._open_bytes >= self._thresholds[pieces[0].lanes is not None]:
             self.wake()
             self._is_urgent = True
-        queued += pieces
+        self._open.append((table, pieces))
 
     def hurry(self) -> Callable[[], bool]:
         """Have all that is queued sent now. The result tells when that much has been answered."""
         with self.lock:
             take = self._taken
-            if self._opened_at is not None:
+            if self._open:
                 take += 1
                 self._is_urgent = True
                 self.wake()
@@ -104,24 +102,28 @@ class Outbox:
             return self._packing_samples + _samples(self._open) + samples_in(list(self.parcels))
 
     def is_empty(self) -> bool:
-        return self._opened_at is None and self._packed == self._taken and not self.parcels
+        return not self._open and self._packed == self._taken and not self.parcels
 
     # The rest is for the sending thread.
 
     def due_in(self) -> float | None:
         """Seconds until `take` has something. Young rows wait for the batches ahead, and grow meanwhile."""
         with self.lock:
-            if self._opened_at is None:
+            if not self._open:
                 return None
-            if self._is_urgent or self.is_closing:
+            if self._is_urgent or self.is_closing or self._opened_at is None:
                 return 0.0
             return None if self.parcels else max(0.0, self._opened_at + self._linger - monotonic())
 
     def take(self) -> dict[str, list[Piece]]:
         with self.lock:
-            taken, self._open = self._open, {}
+            self._packing_samples = _samples(self._open)
+            taken: dict[str, list[Piece]] = {}
+            for table, pieces in self._open:
+                taken.setdefault(table, []).extend(pieces)
+            self._open.clear()
             self._taken += 1
-            self._packing_samples, self._packing_bytes = _samples(taken), self._open_bytes
+            self._packing_bytes = self._open_bytes
             self._held_bytes += self._open_bytes
             self._open_bytes, self._opened_at, self._is_urgent = 0, None, False
             return taken
@@ -149,8 +151,8 @@ class Outbox:
             self.changed.notify_all()
 
 
-def _samples(queued: dict[str, list[Piece]]) -> int:
-    return sum(piece.rows for table, pieces in queued.items() if table != names.LABELS for piece in pieces)
+def _samples(queued: deque[tuple[str, list[Piece]]]) -> int:
+    return sum(piece.rows for table, pieces in list(queued) if table != names.LABELS for piece in pieces)
 
 
 def samples_in(parcels: list[Parcel]) -> int:

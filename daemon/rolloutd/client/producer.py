@@ -1,6 +1,5 @@
 """One writer's life in one process: its identity, its outbox, its thread, and every wait with its timeout."""
 
-import contextlib
 import itertools
 import os
 import socket
@@ -129,14 +128,14 @@ class Producer:
                 return outbox.encoders.get(table)
             outbox.declarations.append(declaration)
             self._wake()
-            try:
-                self._wait(lambda: declaration.is_answered, self.terms.timeout)
-            except BaseException:
-                declaration.proposal = None  # a call that raised fixes no layout
-                raise
-            if declaration.error:
-                raise declaration.error
-            return outbox.encoders.get(table)
+        try:
+            self._wait(lambda: declaration.is_answered, self.terms.timeout)
+        except BaseException:
+            declaration.proposal = None  # a call that raised fixes no layout
+            raise
+        if declaration.error:
+            raise declaration.error
+        return outbox.encoders.get(table)
 
     def is_clear(self) -> bool:
         """Whether a call can be queued with no more ado."""
@@ -147,7 +146,13 @@ class Producer:
         """Queue all of `pieces`, or raise or drop, and queue none."""
         outbox = self.outbox
         with outbox.lock:
-            if self.is_clear() or self.make_room(table):
+            if self.is_clear():
+                outbox.put(table, pieces, size)
+                return
+        has_room = self.make_room(table)
+        with outbox.lock:
+            self._start()
+            if has_room:
                 outbox.put(table, pieces, size)
                 return
             outbox.dropped += sum(piece.rows for piece in pieces)
@@ -161,33 +166,32 @@ class Producer:
         outbox, timeout = self.outbox, self.terms.timeout
         with outbox.lock:
             self._start()
-            self._raise_late_error()
-            if self.terms.drops:
-                # A label is small, and a lost `discard` would let a bad take through.
-                return outbox.has_room() or table == names.LABELS
-            if outbox.offline_since is not None and monotonic() - outbox.offline_since > timeout:
-                self._wait(lambda: outbox.offline_since is None, 0.5, reported=timeout)
-            if not outbox.has_room():
-                outbox.hurry()
-                self._wait(outbox.has_room, timeout)
-            self._start()
-            return True
+        self._raise_late_error()
+        if self.terms.drops:
+            # A label is small, and a lost `discard` would let a bad take through.
+            return outbox.has_room() or table == names.LABELS
+        if (since := outbox.offline_since) is not None and monotonic() - since > timeout:
+            self._wait(lambda: outbox.offline_since is None, 0.5, reported=timeout)
+        if not outbox.has_room():
+            outbox.hurry()
+            self._wait(outbox.has_room, timeout)
+        return True
 
     def _warn_dropped(self) -> None:
         text = f"stream {self.terms.stream!r}: {self.outbox.dropped} samples dropped so far, because {self._problem()}"
         warnings.warn(text, RecordingWarning, stacklevel=4)
 
     def _raise_late_error(self) -> None:
-        if self.outbox.late_errors:
-            error = self.outbox.late_errors.popleft()
+        with self.outbox.lock:
+            error = self.outbox.late_errors.popleft() if self.outbox.late_errors else None
+        if error:
             if not (self.terms.drops and isinstance(error, InDoubtError)):
                 raise error
             warnings.warn(str(error), RecordingWarning, stacklevel=5)
 
     def flush(self, timeout: float) -> None:
-        with self.outbox.lock:
-            self._wait(self.outbox.hurry(), timeout)
-            self._raise_late_error()
+        self._wait(self.outbox.hurry(), timeout)
+        self._raise_late_error()
 
     def publish(self, timeout: float) -> None:
         deadline = monotonic() + timeout
@@ -196,7 +200,7 @@ class Producer:
         while True:
             with outbox.lock:
                 self._start()
-                self._wait(lambda: outbox.offline_since is None, deadline - monotonic(), reported=timeout)
+            self._wait(lambda: outbox.offline_since is None, deadline - monotonic(), reported=timeout)
             try:
                 left = max(deadline - monotonic(), 0.1)
                 control.ask([outbox.address or ""], request, messages.Done, left)
@@ -216,30 +220,31 @@ class Producer:
     def close(self, timeout: float) -> None:
         """If this raises, the thread goes on trying for as long as the process lives."""
         self.finish()
-        outbox = self.outbox
-        with outbox.lock:
-            try:
-                self.flush(timeout)
-            except UnavailableError as error:
-                if not self.terms.drops:
-                    raise
-                warnings.warn(str(error), RecordingWarning, stacklevel=3)
-                return
-            with contextlib.suppress(Error):  # every sample is safe, and a goodbye only tidies up
-                self._wait(lambda: outbox.is_finished, min(timeout, 2.0))
+        try:
+            self.flush(timeout)
+        except UnavailableError as error:
+            if not self.terms.drops:
+                raise
+            warnings.warn(str(error), RecordingWarning, stacklevel=3)
+            return
+        # Every sample is safe, and a goodbye only tidies up.
+        self.outbox.changed.wait_for(lambda: self.outbox.is_finished, min(timeout, 2.0))
 
     def _wait(self, is_done: Callable[[], bool], timeout: float, reported: float | None = None) -> None:
-        """With the lock held."""
         outbox = self.outbox
-        outbox.changed.wait_for(lambda: is_done() or outbox.refusal is not None, min(timeout, threading.TIMEOUT_MAX))
-        if is_done():
-            return
+        if not outbox.changed.wait_for(lambda: is_done() or outbox.refusal is not None, timeout) or outbox.refusal:
+            with outbox.lock:
+                if not is_done():
+                    raise self._giving_up(reported or timeout)
+
+    def _giving_up(self, waited: float) -> Error:
+        outbox = self.outbox
         count = outbox.unacknowledged()
         held = f"{count} samples of stream {self.terms.stream!r} are unacknowledged"
         if outbox.refusal is not None:
-            raise type(outbox.refusal)(f"{outbox.refusal}" + (f"; {held}" if count else ""))
+            return type(outbox.refusal)(f"{outbox.refusal}" + (f"; {held}" if count else ""))
         advice = "`rolloutd status` says why" if outbox.offline_since is None else addresses.HOW_TO_START
-        raise UnavailableError(f"gave up after {reported or timeout:g} s: {self._problem()}; {held}. {advice}", count)
+        return UnavailableError(f"gave up after {waited:g} s: {self._problem()}; {held}. {advice}", count)
 
     def _problem(self) -> str:
         outbox = self.outbox
