@@ -1,8 +1,12 @@
+import gc
+import sys
+
 import duckdb
 import numpy as np
 import pytest
 
 import rolloutd
+from tests.support.daemons import wait_for
 from tests.support.samples import assert_same
 
 
@@ -95,3 +99,20 @@ def test_rows_in_lanes_are_stored_in_runs(daemon, stream):
     got = daemon.dataset(stream).read()
     assert got["x"].tolist() == [0, 1, 2, 10, 11, 12, 20, 21, 22]
     assert [row.tolist() for row in got["tokens"]] == [[], [1], [2, 2], [7], [7], [7], [], [], []]
+
+
+def test_nothing_piles_up_with_the_number_of_episodes(daemon, stream):
+    """What makes a recorder slower as episodes add up is state that grows with them, in it or on its disk."""
+
+    def state_after(episodes):
+        for _ in range(episodes):
+            writer.episode().append({"x": 1})
+        writer.publish()
+        wait_for(lambda: daemon.stream(stream)["spool_bytes"] == 0)
+        gc.collect()
+        return sys.getallocatedblocks(), (daemon.spool / "streams" / stream / "checkpoint").stat().st_size
+
+    with daemon.writer(stream) as writer:
+        few, many = state_after(10), state_after(100_000)
+    assert many[0] - few[0] < 5000
+    assert many[1] - few[1] < 20
