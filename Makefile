@@ -53,7 +53,7 @@ clean:
 
 .venv-full/.ready: pyproject.toml tests/full/requirements.txt
 	$(PYTHON) -m venv .venv-full
-	.venv-full/bin/python $(PIP) -e '.[test,s3,gcs,azure]' -r tests/full/requirements.txt
+	.venv-full/bin/python $(PIP) -e '.[test,s3,gcs,azure,minari]' -r tests/full/requirements.txt
 	touch $@
 
 .venv-ray/.ready: pyproject.toml tests/ray/requirements.txt

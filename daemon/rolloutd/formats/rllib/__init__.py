@@ -1,0 +1,1 @@
+"""RLlib's offline formats, both ways, without Ray."""
