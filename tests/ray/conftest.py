@@ -21,13 +21,25 @@ if not _is_isolated():
     raise pytest.UsageError("Ray asks cloud metadata addresses, so its tests run only through tests/ray/isolated")
 
 
-@pytest.fixture(scope="session", autouse=True)
+def pytest_configure(config):
+    config.addinivalue_line("markers", "no_cluster: the test uses Ray's libraries and starts no cluster")
+
+
+@pytest.fixture(autouse=True)
+def _cluster_unless_marked(request):
+    if not request.node.get_closest_marker("no_cluster"):
+        request.getfixturevalue("cluster")
+
+
+@pytest.fixture(scope="session")
 def cluster(_no_daemon_but_ours):
+    # So that workers can import the tests' functions.
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
+    # By default the actors that read Parquet footers leave RLlib's offline training no CPU.
+    os.environ["RAY_DATA_PARQUET_FOOTER_NUM_ACTORS"] = "1"
     import ray
     import ray.data
 
-    # So that workers can import the tests' functions.
-    os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
     # More CPUs than a small machine has, so that tasks that wait for batches leave room for those that read them.
     ray.init(
         address="local",
