@@ -10,7 +10,10 @@ import click
 from rolloutd.cli.logs import printable
 from rolloutd.errors import ConfigError, Error
 
-_VERBS = ("serve", "run", "demo", "status", "publish", "drain", "forget", "check-config", "inspect", "verify", "bench")
+_VERBS = (
+    *("serve", "run", "demo", "status", "publish", "drain", "forget", "check-config"),
+    *("inspect", "verify", "export", "bench"),
+)
 
 
 class _Verbs(click.Group):

@@ -14,7 +14,7 @@ from itertools import accumulate
 from rolloutd.dataset.places import Place
 from rolloutd.formats.metadata import RowRange
 
-_NAME = re.compile(r"([0-9a-f]+)(?:\.[0-9a-f]+)*-([0-9]{1,20})\.parquet")
+_NAME = re.compile(r"([0-9a-f]+)(?:\.[0-9a-f]+)*-([0-9]{1,20})\.(?:parquet|json)")
 
 
 @dataclass(frozen=True, slots=True)

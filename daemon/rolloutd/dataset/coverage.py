@@ -8,7 +8,6 @@ from rolloutd import names
 from rolloutd.dataset import streams
 from rolloutd.dataset.places import Place
 from rolloutd.errors import DatasetError
-from rolloutd.formats.parquet import SUFFIX
 
 
 @dataclass
@@ -73,7 +72,7 @@ def _add_folder(coverage: Coverage, folder: Place, dataset: str) -> None:
     extras = coverage.extras[folder] = []
     # Some stores list a folder among its own entries.
     for entry in (entry for entry in map(folder.at, sorted(listed)) if entry != folder):
-        if entry.name.endswith(SUFFIX) and not entry.name.startswith("."):
+        if entry.is_data:
             coverage.files.setdefault(entry, dataset)
         elif streams.is_module_folder(entry) and not streams.is_module_folder(folder) and _is_folder(entry):
             _add_folder(coverage, entry, dataset)

@@ -23,7 +23,7 @@ from rolloutd.formats.metadata import Run
 
 # How many of `sample`'s ways to go through the data are remembered, each with its place and its memory.
 _MAX_SAMPLERS = 8
-_MODULE_FOLDER = re.compile(rf"/{names.MODULE_PREFIX}([\w.-]+)(?:/[^/]*(?:\*|\.parquet))?$")
+_MODULE_FOLDER = re.compile(rf"/{names.MODULE_PREFIX}([\w.-]+)(?:/[^/]*(?:\*|\.parquet|\.json))?$")
 
 
 class Dataset:

@@ -16,7 +16,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from rolloutd import names
 from rolloutd.errors import DatasetError, Error, UsageError
-from rolloutd.formats.parquet import SUFFIX, ParquetReader
+from rolloutd.formats import json_lines, parquet
+from rolloutd.formats.readers import Reader, open_reader
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Sequence[PathLike]
@@ -64,6 +65,12 @@ class Place:
     def name(self) -> str:
         return posixpath.basename(self.path)
 
+    @property
+    def is_data(self) -> bool:
+        """Whether a file of this name in a stream's folder is one of the stream's."""
+        is_parquet = self.name.endswith(parquet.SUFFIX) and not self.name.startswith(".")
+        return is_parquet or bool(json_lines.OWN_NAME.fullmatch(self.name))
+
     def at(self, path: str) -> "Place":
         return Place(self.filesystem, path.rstrip("/"))
 
@@ -84,9 +91,9 @@ class Place:
             return fs.open(self.path, "rb", **({"cache_type": "none"} if fs.async_impl else {}))
 
     @contextmanager
-    def reader(self) -> Iterator[ParquetReader]:
+    def reader(self) -> Iterator[Reader]:
         with self.open() as source, self.reaching():
-            yield ParquetReader(source, str(self))
+            yield open_reader(source, str(self))
 
     def entries(self) -> tuple[list["Place"], list["Place"]]:
         """The data files and the folders in a folder; none if it does not exist."""
@@ -102,7 +109,7 @@ class Place:
                 place = self.at(entry["name"])
                 if entry["type"] == "directory" or (entry.get("islink") and fs.isdir(place.path)):
                     folders += [place] if place != self else []
-                elif place.name.endswith(SUFFIX) and not place.name.startswith("."):
+                elif place.is_data:
                     files.append(place)
         return files, folders
 
@@ -125,7 +132,7 @@ class Place:
                 return [self]
             if glob.has_magic(self.path) and not fs.exists(self.path):
                 matches = [self.at(match) for match in sorted(fs.glob(self.path))]
-                wanted = [m for m in matches if m.name.endswith(SUFFIX) or fs.isdir(m.path)]
+                wanted = [m for m in matches if m.is_data or fs.isdir(m.path)]
                 found = [file for match in wanted for file in match.find()]
                 return [file for file in found if not posixpath.dirname(file.path).endswith(names.LABELS)]
         files, folders = self.entries()

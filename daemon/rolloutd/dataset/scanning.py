@@ -13,7 +13,7 @@ from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import decode
 from rolloutd.dataset.files import Chunk, DataFile
 from rolloutd.errors import DatasetError
-from rolloutd.formats.parquet import ParquetReader
+from rolloutd.formats.readers import Reader, open_reader
 
 _T = TypeVar("_T")
 
@@ -72,20 +72,20 @@ class _Readers:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._open: OrderedDict[DataFile, tuple[Any, ParquetReader]] = OrderedDict()
+        self._open: OrderedDict[DataFile, tuple[Any, Reader]] = OrderedDict()
 
     def read(self, chunk: Chunk, columns: Collection[str]) -> Batch:
         with chunk.file.place.reaching():
             batch = self._reader(chunk.file).read(chunk.group, columns)
         return batch if chunk.mask is None else batch.select(np.flatnonzero(chunk.mask))
 
-    def _reader(self, file: DataFile) -> ParquetReader:
+    def _reader(self, file: DataFile) -> Reader:
         if file not in self._open:
             if len(self._open) >= self._limit:
                 self._open.popitem(last=False)[1][0].close()
             source = file.place.open()
             try:
-                reader = ParquetReader(source, str(file.place))
+                reader = open_reader(source, str(file.place))
                 if (reader.metadata.digest, reader.group_rows) != (file.metadata.digest, file.group_rows):
                     raise DatasetError(f"{file.place} has been replaced since the dataset was opened; open it again")
             except BaseException:

@@ -5,15 +5,19 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rolloutd.columns.layout import Array, Struct, walk
 from rolloutd.dataset.files import DataFile
 from rolloutd.dataset.table import Table
+from rolloutd.formats.readers import JSON_SUFFIX
 
 # On an object store each footer is a round trip.
 _THREADS = 16
+
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 @dataclass
@@ -45,6 +49,24 @@ def measure(table: Table, advance: Callable[[float], None]) -> Sizes:
 
 
 def _measure(file: DataFile) -> Sizes:
+    return _measure_json(file) if file.place.name.endswith(JSON_SUFFIX) else _measure_parquet(file)
+
+
+def _measure_json(file: DataFile) -> Sizes:
+    """The footer says nothing of columns, so the lines are read, though not decoded."""
+    sizes = Sizes()
+    with file.place.reaching() as fs, fs.open(file.place.path, "rb") as lines:
+        for line in lines:
+            sizes.files += len(line)
+            record = _members(line)
+            is_wrapped = bytes(record.pop("type")) == b'"MultiAgentBatch"'
+            for columns in map(_members, _members(record["policy_batches"]).values()) if is_wrapped else [record]:
+                sizes.stored.update({name: len(text) for name, text in columns.items()})
+    sizes.raw = sizes.stored.copy()
+    return sizes
+
+
+def _measure_parquet(file: DataFile) -> Sizes:
     with file.place.reaching(), file.place.open() as source:
         parquet = pq.ParquetFile(source)
         sizes, footer = Sizes(source.seek(0, 2)), parquet.metadata

@@ -19,7 +19,7 @@ from rolloutd.dataset.coverage import Coverage
 from rolloutd.dataset.places import Place
 from rolloutd.errors import DatasetError, VersionError
 from rolloutd.formats.metadata import ForeignFileError, stored_layout
-from rolloutd.formats.parquet import ParquetReader
+from rolloutd.formats.readers import Reader, open_reader
 
 Kind: TypeAlias = Literal["damaged", "unreadable", "foreign", "version", "stray", "columns", "gap", "overlap"]
 
@@ -97,7 +97,7 @@ def _read_all(places: Sequence[Place], advance: Callable[[float], None]) -> list
     is_over = threading.Event()
     pool = ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0))), "rolloutd verify")
 
-    def read_pages(reader: ParquetReader) -> None:
+    def read_pages(reader: Reader) -> None:
         columns = [str(field.key) for field in stored_layout(reader.metadata.layout, sparse=False).fields]
         for group in range(len(reader.group_rows)):
             if not is_over.is_set():
@@ -111,12 +111,12 @@ def _read_all(places: Sequence[Place], advance: Callable[[float], None]) -> list
         pool.shutdown(cancel_futures=True)
 
 
-def _read(place: Place, then: Callable[[ParquetReader], None] = lambda reader: None) -> _File:
+def _read(place: Place, then: Callable[[Reader], None] = lambda reader: None) -> _File:
     file, name = _File(place), str(place)
     try:
         with place.reaching(), place.open() as source:
             try:
-                reader = ParquetReader(source, name)
+                reader = open_reader(source, name)
                 metadata = reader.metadata
                 file.link = Link(place, metadata.ranges, metadata.previous)
                 file.table, file.layout = (metadata.stream, metadata.table), _shared(metadata.layout)
