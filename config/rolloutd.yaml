@@ -21,6 +21,7 @@ output:
   path: /var/lib/rolloutd/data
   # For the URL's fsspec driver, such as {endpoint_url: "https://s3.example.com", secret: "${S3_SECRET}"}.
   storage_options: {}
+  # parquet, or json for RLlib's JSON lines.
   format: parquet
 
   # A file is cut at whichever of these three it reaches first. A full one has exactly this many rows.
@@ -32,7 +33,7 @@ output:
 
   # auto, lz4, zstd or none. auto is zstd for byte cells (images) and lz4 for the rest.
   compression: auto
-  # The top-level columns to compress, such as [obs, new_obs]. null is every column.
+  # The top-level columns to compress, such as [obs, new_obs]. null is every column, or in JSON those two.
   compress_columns: null
   # full or sparse. sparse stores null where new_obs is the next row's obs, and Dataset fills it in.
   new_obs: full

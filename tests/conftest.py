@@ -37,10 +37,11 @@ def make_daemon(tmp_path):
 def daemon(tmp_path_factory):
     """One running daemon for all tests that need no settings and no restart of their own. Use it with `stream`.
 
-    A stream under `ten/` rotates every 10 rows, and one under `sparse/` also has sparse `new_obs`.
+    A stream under `ten/` rotates every 10 rows, one under `sparse/` also has sparse `new_obs`, and one
+    under `json/` is written as JSON.
     """
     ten = {"max_num_samples_per_file": 10}
-    streams = {"ten/*": ten, "sparse/*": ten | {"new_obs": "sparse"}}
+    streams = {"ten/*": ten, "sparse/*": ten | {"new_obs": "sparse"}, "json/*": ten | {"format": "json"}}
     shared = Daemon(tmp_path_factory.mktemp("daemon"), streams=streams)
     try:
         yield shared.start()

@@ -260,8 +260,8 @@ def as_stacked(space, values):
 _examples = itertools.count()
 
 
-@settings(max_examples=120, derandomize=True, deadline=None, suppress_health_check=HealthCheck, phases=[Phase.generate])
-@given(space=generated.spaces(), seed=st.integers(0, 1000), prefix=st.sampled_from(["ten", "sparse"]))
+@settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=HealthCheck, phases=[Phase.generate])
+@given(space=generated.spaces(), seed=st.integers(0, 1000), prefix=st.sampled_from(["ten", "sparse", "json"]))
 def test_samples_of_any_space_come_back_through_a_real_daemon(daemon, space, seed, prefix):
     stream = f"{prefix}/space-{next(_examples)}"
     space.seed(seed)
@@ -275,4 +275,5 @@ def test_samples_of_any_space_come_back_through_a_real_daemon(daemon, space, see
     generated.assert_same_space(dataset.observation_space, space)
     for name, expected in (("obs", values[:-1]), ("new_obs", values[1:])):
         assert_same([select(columns[name], row) for row in range(12)], [as_stored(space, v) for v in expected])
-    assert duckdb.sql(f"SELECT * FROM '{daemon.output / stream}/*.parquet'").to_arrow_table().num_rows == 12
+    if prefix != "json":
+        assert duckdb.sql(f"SELECT * FROM '{daemon.output / stream}/*.parquet'").to_arrow_table().num_rows == 12

@@ -57,7 +57,7 @@ def test_values_are_read_as_people_type_them(loads, setting, spellings, value):
         ("output.max_file_age", "0s", "positive"),
         ("output.max_file_age", "1:30", "a duration"),
         ("output.max_file_age", "null", "a duration"),
-        ("output.format", "json", "does not write JSON"),
+        ("output.format", "csv", "must be parquet or json"),
         ("output.compression", "zstdd", "did you mean zstd?"),
         ("output.compress_columns", "all", "null for every column"),
         ("output.path", "s3:/bucket", "a URL such as"),

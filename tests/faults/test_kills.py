@@ -30,6 +30,7 @@ def test_kills_at_random_moments_with_other_settings_each_time(make_daemon):
             settings = {
                 "path": str(rng.choice(outputs)),
                 "max_num_samples_per_file": rng.choice([97, 500, 100_000]),
+                "format": rng.choice(["parquet", "json"]),
                 "compression": rng.choice(["auto", "zstd", "none"]),
                 "new_obs": rng.choice(["full", "sparse"]),
             }

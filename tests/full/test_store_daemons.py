@@ -47,6 +47,14 @@ def says(daemon, pattern):
     return wait_for(lambda: re.search(pattern, daemon.stream("s")["error"] or ""), f"status to say {pattern}")
 
 
+def test_json_is_published_and_read_like_parquet(remote, server, root, read):
+    daemon = remote(format="json").start()
+    record(daemon, 0, 25)
+    daemon.publish()
+    assert [name.rpartition(".")[2] for name in objects(server, root)] == ["json"] * 3
+    assert_numbered(read(), {0: 25})
+
+
 def test_intake_goes_on_through_each_fault_and_the_backlog_drains(remote, proxy, read):
     daemon, rows = remote(timeout="2s").start(), 10
     record(daemon, 0, rows)

@@ -130,7 +130,7 @@ class Daemon:
         return rolloutd.Writer(stream, self.address, **options)
 
     def files(self, stream):
-        return sorted((self.output / stream).rglob("*.parquet"))
+        return sorted(path for path in (self.output / stream).rglob("*") if path.suffix in (".parquet", ".json"))
 
     def dataset(self, stream, **options):
         """All that the stream has acknowledged, published first if the daemon is running."""

@@ -13,6 +13,7 @@ _SETTINGS = {
     "socket": ("listen.socket", "PATH", "The socket to listen on."),
     "spool": ("spool.path", "PATH", "Where acknowledged samples wait.  [default: ./.rolloutd]"),
     "output": ("output.path", "PATH", "A folder or URL for the files.  [default: ./rollouts]"),
+    "format": ("output.format", "FORMAT", "parquet, or json for RLlib's JSON lines.  [default: parquet]"),
     "max_num_samples_per_file": (
         "output.max_num_samples_per_file",
         "N",

@@ -37,7 +37,7 @@ class Output(Struct, frozen=True, kw_only=True):
 
     path: str = "./rollouts"
     storage_options: dict[str, Any] = field(default_factory=dict)
-    format: Literal["parquet"] = "parquet"
+    format: Literal["parquet", "json"] = "parquet"
     max_num_samples_per_file: int = 100_000
     max_file_size: int = 512 * MIB
     max_file_age: float = 300.0

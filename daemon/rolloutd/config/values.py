@@ -106,9 +106,7 @@ def _choose(text: str, *choices: str) -> str:
 
 @_scalar
 def _format(text: str) -> str:
-    if text.lower() in ("json", "jsonl"):
-        raise RuleError("must be parquet, since this release does not write JSON")
-    return _choose(text, "parquet")
+    return "json" if text.lower() == "jsonl" else _choose(text, "parquet", "json")
 
 
 @_scalar

@@ -4,10 +4,10 @@ from collections.abc import Collection
 from typing import Any, Protocol
 
 from rolloutd.columns.batch import Batch
-from rolloutd.formats import parquet
+from rolloutd.formats import json_lines, parquet
 from rolloutd.formats.metadata import FileMetadata
 
-JSON_SUFFIX = ".json"
+JSON_SUFFIX = json_lines.SUFFIX
 SUFFIXES = (parquet.SUFFIX, JSON_SUFFIX)
 
 
@@ -21,4 +21,4 @@ class Reader(Protocol):
 
 def open_reader(source: Any, name: str) -> Reader:
     """`name` is the file's path or URL. Raises `ForeignFileError` for a file that something else wrote."""
-    return parquet.ParquetReader(source, name)
+    return (json_lines.JsonReader if name.endswith(JSON_SUFFIX) else parquet.ParquetReader)(source, name)

@@ -9,8 +9,9 @@ from rolloutd.columns.layout import Layout, difference
 from rolloutd.config import Output, redact_url
 from rolloutd.disk import Disk
 from rolloutd.errors import DatasetError, RefusedError, StoreError, VersionError
+from rolloutd.formats import json_lines, parquet
 from rolloutd.formats.metadata import FileMetadata, ForeignFileError
-from rolloutd.formats.parquet import SUFFIX, ParquetReader
+from rolloutd.formats.readers import open_reader
 from rolloutd.output.local import LocalStore
 from rolloutd.output.opening import open_store, options_for
 from rolloutd.output.staging import StagedFile
@@ -173,11 +174,11 @@ class Destination:
 
 def _metadata(store: Store, url: str) -> FileMetadata:
     with store.open(url) as source:
-        return ParquetReader(source, redact_url(url)).metadata
+        return open_reader(source, redact_url(url)).metadata
 
 
 def _data_files(files: list[str]) -> list[str]:
-    return [name for name in files if name.endswith(SUFFIX)]
+    return [name for name in files if name.endswith(parquet.SUFFIX) or json_lines.OWN_NAME.fullmatch(name)]
 
 
 def _modules(folders: list[str]) -> list[str]:

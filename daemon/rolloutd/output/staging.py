@@ -10,12 +10,14 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from rolloutd import names
 from rolloutd.columns import sparse
 from rolloutd.columns.batch import Batch, concat, flat
 from rolloutd.columns.layout import Layout, fingerprint
 from rolloutd.config import Output
+from rolloutd.formats.json_lines import JsonWriter
 from rolloutd.formats.metadata import FORMAT_VERSION, FileMetadata, RowRange, Run, stored_layout
-from rolloutd.formats.parquet import SUFFIX, ParquetWriter
+from rolloutd.formats.parquet import ParquetWriter
 
 # Raw bytes. Large enough to compress well, small enough to stay in cache and to read at random.
 ROW_GROUP_BYTES = 4 << 20
@@ -46,17 +48,24 @@ class StagedFile:
     size: int
     metadata: FileMetadata
 
+    @property
+    def format(self) -> str:
+        return self.name.rpartition(".")[2]
+
 
 class OpenFile:
     """Takes row groups until `is_full`. The caller ends it with `finish` or `discard`."""
 
-    def __init__(self, path: str, layout: Layout, output: Output) -> None:
+    def __init__(self, path: str, layout: Layout, output: Output, table: str = names.MAIN) -> None:
         self._path = path
         self._layout = layout
         self._output = output
-        self._sparse = output.new_obs == "sparse" and sparse.observation_bytes(layout) > 0
+        self._table = table
+        self._is_json = output.format == "json"
+        # RLlib needs every `new_obs`.
+        self._sparse = output.new_obs == "sparse" and not self._is_json and sparse.observation_bytes(layout) > 0
         self._stored = stored_layout(layout, self._sparse)
-        self._open: tuple[pa.NativeFile, ParquetWriter] | None = None
+        self._open: tuple[pa.NativeFile, ParquetWriter | JsonWriter] | None = None
         self._ranges: list[RowRange] = []
         self._runs: dict[int, bytes] = {}
         self._run_bytes = 0
@@ -93,8 +102,7 @@ class OpenFile:
         """Write one row group."""
         if self._open is None:
             sink = pa.OSFile(self._path, "wb")
-            output = self._output
-            self._open = sink, ParquetWriter(sink, self._stored, output.compression, output.compress_columns)
+            self._open = sink, self._writer(sink)
         sink, writer = self._open
         group = self._group(pieces)
         writer.write(group)
@@ -104,6 +112,12 @@ class OpenFile:
         self._chunks += len(group.buffers)
         for piece in pieces:
             self._note(piece)
+
+    def _writer(self, sink: pa.NativeFile) -> ParquetWriter | JsonWriter:
+        output = self._output
+        if self._is_json:
+            return JsonWriter(sink, self._table, output.compression, output.compress_columns)
+        return ParquetWriter(sink, self._stored, output.compression, output.compress_columns)
 
     def _group(self, pieces: list[Piece]) -> Batch:
         batches = [piece.batch for piece in pieces]
@@ -158,7 +172,7 @@ class OpenFile:
         sink.close()
         self._open = None
         first = self._ranges[0]
-        return StagedFile(self._path, f"{first.log}-{first.start:012d}{SUFFIX}", size, metadata)
+        return StagedFile(self._path, f"{first.log}-{first.start:012d}.{self._output.format}", size, metadata)
 
     def discard(self) -> None:
         if self._open is not None:

@@ -9,8 +9,10 @@ from functools import partial
 from time import monotonic
 
 import anyio
-import msgspec
+from msgspec.structs import replace
 
+from rolloutd import names
+from rolloutd.config import Output
 from rolloutd.output.staging import OpenFile, StagedFile
 from rolloutd.server import payloads
 from rolloutd.server.backlog import BATCH_OVERHEAD, Backlog, Bounds, Cursor, Group
@@ -78,11 +80,8 @@ class Encoder:
     async def next_file(self) -> Finished:
         """If this raises, nothing is left of the file, and the next call begins it anew."""
         cut = self._recovered_cut
-        output = msgspec.structs.replace(self._route.output, max_file_size=self._size_limit)
-        if cut is not None:
-            output = msgspec.structs.replace(output, max_num_samples_per_file=1 << 62, max_file_size=1 << 62)
         path = os.path.join(self._shared.spool.staging, f"{self._shared.spool.log_id}-{secrets.token_hex(8)}.tmp")
-        file = OpenFile(path, self.layout, output)
+        file = OpenFile(path, self.layout, self._output(cut), self.name)
         counted = 0
         try:
             while True:
@@ -109,6 +108,14 @@ class Encoder:
         finally:
             self._shared.room.staged_bytes -= counted
         return self._close(staged)
+
+    def _output(self, cut: Cut | None) -> Output:
+        """A cut that is in the log has its rows and its format, whatever the settings say by now."""
+        output = self._route.output
+        if cut is not None:
+            return replace(output, format=cut.format, max_num_samples_per_file=1 << 62, max_file_size=1 << 62)
+        kind = "parquet" if self.name == names.LABELS else output.format
+        return replace(output, format=kind, max_file_size=self._size_limit)
 
     async def _until_work(self, file: OpenFile) -> None:
         while True:

@@ -61,7 +61,7 @@ class Publisher:
         destination, digest = self._route.destination, file.metadata.digest
         if cut is None:
             url = await self._at_store(destination.root, partial(destination.choose, file))
-            cut = await self._log(Cut(self._name, stop, destination.root, url, self._route.output.format, digest))
+            cut = await self._log(Cut(self._name, stop, destination.root, url, file.format, digest))
         while True:
             put = partial(destination.publish, file, cut.root, cut.url, {cut.digest, digest}, self._uploaded)
             try:

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import AsyncIterator
 from typing import Any
 
-from rolloutd.output.drivers.base import CONTENT_TYPE, Driver, Settings, Taken
+from rolloutd.output.drivers.base import Driver, Settings, Taken, content_type
 from rolloutd.output.drivers.upload import Part, Upload
 
 
@@ -60,7 +60,7 @@ class Azure:
 
         blocks = await upload.send_parts(send)
         try:
-            content = ContentSettings(content_type=CONTENT_TYPE)
+            content = ContentSettings(content_type=content_type(url))
             await blob.commit_block_list(blocks, content, match_condition=MatchConditions.IfMissing, **self._limits)
         except HttpResponseError as error:
             if getattr(error, "error_code", None) in ("BlobAlreadyExists", "ConditionNotMet"):

@@ -8,7 +8,9 @@ import fsspec
 
 from rolloutd.output.drivers.upload import Upload
 
-CONTENT_TYPE = "application/vnd.apache.parquet"
+
+def content_type(url: str) -> str:
+    return "application/jsonl" if url.endswith(".json") else "application/vnd.apache.parquet"
 
 
 class Taken(Exception):

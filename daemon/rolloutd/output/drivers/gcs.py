@@ -7,7 +7,7 @@ from logging import getLogger
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from rolloutd.output.drivers.base import CONTENT_TYPE, Driver, Settings, Taken
+from rolloutd.output.drivers.base import Driver, Settings, Taken, content_type
 from rolloutd.output.drivers.upload import Upload
 
 logger = getLogger(__name__)
@@ -88,7 +88,7 @@ class Gcs:
     async def create(self, url: str, upload: Upload) -> None:
         objects, key = self._locate(url, "/upload")
         # The server holds the bytes against the hash, and the name against generation 0, before the object exists.
-        described = {"name": key, "contentType": CONTENT_TYPE, "md5Hash": await upload.whole().md5()}
+        described = {"name": key, "contentType": content_type(url), "md5Hash": await upload.whole().md5()}
         query = {"uploadType": "resumable", "ifGenerationMatch": "0"}
         session = (await self._request("POST", objects, query, json=described)).checked().headers["Location"]
         try:

@@ -6,7 +6,7 @@ from functools import partial
 from logging import getLogger
 from typing import Any
 
-from rolloutd.output.drivers.base import CONTENT_TYPE, Driver, Settings, Taken
+from rolloutd.output.drivers.base import Driver, Settings, Taken, content_type
 from rolloutd.output.drivers.upload import Part, Upload
 
 logger = getLogger(__name__)
@@ -83,12 +83,12 @@ class S3:
             body.close()
 
     async def create(self, url: str, upload: Upload) -> None:
-        target = self._object(url)
+        target, kind = self._object(url), content_type(url)
         if upload.size <= upload.part_size:
             body = upload.whole()
-            await self._commit("put_object", **target, Body=body, ContentMD5=await body.md5(), ContentType=CONTENT_TYPE)
+            await self._commit("put_object", **target, Body=body, ContentMD5=await body.md5(), ContentType=kind)
             return
-        upload_id = (await self._call("create_multipart_upload", **target, ContentType=CONTENT_TYPE))["UploadId"]
+        upload_id = (await self._call("create_multipart_upload", **target, ContentType=kind))["UploadId"]
         try:
             parts = await upload.send_parts(partial(self._send_part, target, upload_id))
             await self._commit(

@@ -1,0 +1,162 @@
+"""Writing and reading our JSON files: RLlib's records, one a line, and a footer that no JSON reader sees.
+
+An extra line or key would reach RLlib as a broken record or as a column, and a second file could not appear
+together with the first. So the footer is the white space that ends the last line: a space for 0, a tab for 1.
+"""
+
+import os
+import re
+import struct
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rolloutd import names
+from rolloutd.columns.batch import Batch, split
+from rolloutd.columns.layout import Array, Struct
+from rolloutd.errors import DatasetError
+from rolloutd.formats.metadata import FileMetadata, ForeignFileError, from_pairs, stored_layout
+from rolloutd.formats.rllib import cells
+from rolloutd.formats.rllib.writing import DEFAULT_PACKED, multi_agent_batch, sample_batch
+
+SUFFIX = ".json"
+# Anyone may keep JSON beside the data, so ours goes by its name too.
+OWN_NAME = re.compile(r"[0-9a-f]{20}(?:\.[0-9a-f]+)*-[0-9]{12,20}\.json")
+
+# RLlib takes a line for a batch, and making one holds the GIL throughout.
+_LINE_ROWS = 1024
+_LINE_BYTES = 2 << 20
+
+_MAGIC = b"rolloutd"
+_TAIL = struct.Struct("<Q8s")
+_TAIL_SIZE = 8 * _TAIL.size + 1
+_MAX_FOOTER = 256 << 20
+_MALFORMED = (ValueError, TypeError, LookupError, OverflowError, RecursionError, msgspec.DecodeError, zlib.error)
+_BLANKS = np.frombuffer(b" \t", np.uint8)
+
+
+class _Footer(msgspec.Struct):
+    """`lines` has each record's size without its line break, its rows and its CRC-32."""
+
+    pairs: dict[str, str]
+    lines: list[tuple[int, int, int]]
+
+
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class JsonWriter:
+    def __init__(self, sink: Any, table: str, compression: str, columns: tuple[str, ...] | None) -> None:
+        self._sink = sink
+        self._table = table
+        self._packed = () if compression == "none" else DEFAULT_PACKED if columns is None else columns
+        self._lines: list[tuple[int, int, int]] = []
+
+    def write(self, batch: Batch) -> None:
+        for start in range(0, batch.rows, _LINE_ROWS):
+            for part in split(batch.select(slice(start, min(start + _LINE_ROWS, batch.rows))), _LINE_BYTES):
+                record = self._record(part)
+                if self._lines:
+                    self._sink.write(b"\n")
+                self._sink.write(record)
+                self._lines.append((len(record), part.rows, zlib.crc32(record)))
+
+    def _record(self, batch: Batch) -> bytes:
+        if not names.is_module(self._table):
+            return sample_batch(batch, self._packed)
+        return multi_agent_batch({self._table: batch}, _environment_steps(batch), self._packed)
+
+    def finish(self, metadata: FileMetadata) -> None:
+        pairs = {key.decode(): value.decode() for key, value in metadata.to_pairs().items()}
+        footer = zlib.compress(msgspec.json.encode(_Footer(pairs, self._lines)))
+        bits = np.unpackbits(np.frombuffer(footer + _TAIL.pack(len(footer), _MAGIC), np.uint8))
+        self._sink.write(_BLANKS[bits].tobytes() + b"\n")
+
+    def close(self) -> None:
+        """Nothing is held back, and a file that was not finished has no footer."""
+
+
+def _environment_steps(batch: Batch) -> int:
+    """Agents that acted in the same step share `eps_id` and `env_t`. Without those, a row is a step."""
+    nodes, columns = batch.layout.nodes(), batch.columns()
+    keys = [nodes.get(name) for name in ("eps_id", "env_t")]
+    if not all(isinstance(node, Array) and not node.shape for node in keys):
+        return batch.rows
+    steps = np.hstack([columns[name][0].reshape(batch.rows, -1) for name in ("eps_id", "env_t")])
+    return len(np.unique(steps, axis=0))
+
+
+class JsonReader:
+    """Reads from an open file, checking each line's checksum. `name` is what errors call it."""
+
+    def __init__(self, source: Any, name: str) -> None:
+        self._source = source
+        self._name = name
+        with self._reading():
+            footer, size = self._footer()
+            self.metadata = from_pairs({key.encode(): value.encode() for key, value in footer.pairs.items()}, name)
+            self._lines = footer.lines
+            self._starts = list(accumulate((length + 1 for length, _, _ in footer.lines), initial=0))
+            self.group_rows = [rows for _, rows, _ in footer.lines]
+            if min((min(line) for line in footer.lines), default=0) < 0 or self._starts[-1] - 1 != size:
+                raise ValueError(f"its records take {size} bytes and should take {self._starts[-1] - 1}")
+            if sum(self.group_rows) != self.metadata.rows:
+                raise ValueError(f"it has {sum(self.group_rows)} rows and should have {self.metadata.rows}")
+
+    def _footer(self) -> tuple[_Footer, int]:
+        """With the size of what comes before it."""
+        self._source.seek(0, os.SEEK_END)
+        end = self._source.tell() - _TAIL_SIZE
+        tail = self._at(end, _TAIL_SIZE) if end >= 0 else b""
+        length, magic = _TAIL.unpack(_bits(tail[:-1])) if re.fullmatch(rb"[ \t]+\n", tail) else (0, b"")
+        if magic != _MAGIC:
+            if OWN_NAME.fullmatch(self._name.rpartition("/")[2]):
+                raise ValueError(
+                    "it has lost its footer, so it was cut short or edited; under another name it reads as RLlib's"
+                )
+            raise ForeignFileError(f"{self._name} was not written by rolloutd; move it out of the dataset's folder")
+        if 8 * length > end:
+            raise ValueError("its footer is longer than the file")
+        inflater = zlib.decompressobj()
+        text = inflater.decompress(_bits(self._at(end - 8 * length, 8 * length)), _MAX_FOOTER)
+        if not inflater.eof:
+            raise ValueError("its footer is incomplete")
+        return msgspec.json.decode(text, type=_Footer), end - 8 * length
+
+    def read(self, group: int, columns: Collection[str]) -> Batch:
+        """A line, with these columns in the file's order."""
+        size, rows, checksum = self._lines[group]
+        fields = tuple(field for field in stored_layout(self.metadata.layout, False).fields if field.key in columns)
+        with self._reading():
+            line = self._at(self._starts[group], size)
+            if zlib.crc32(line) != checksum:
+                raise ValueError(f"line {group + 1} fails its checksum")
+            record = _members(line)
+            if bytes(record["type"]) == b'"MultiAgentBatch"':
+                (policy,) = _members(record["policy_batches"]).values()
+                record = _members(policy)
+            buffers = [part for f in fields for part in cells.from_json(f.node, record[str(f.key)], rows)]
+        return Batch(Struct(fields), rows, buffers)
+
+    def _at(self, offset: int, size: int) -> bytes:
+        self._source.seek(offset)
+        return bytes(self._source.read(size))
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except _MALFORMED as error:
+            raise DatasetError(f"{self._name} is damaged: {error}") from error
+
+
+def _bits(blanks: bytes) -> bytes:
+    characters = np.frombuffer(blanks, np.uint8)
+    if not np.isin(characters, _BLANKS).all():
+        raise ValueError("its footer is not all white space")
+    return np.packbits(characters == _BLANKS[1]).tobytes()
