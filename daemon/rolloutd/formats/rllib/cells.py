@@ -36,7 +36,7 @@ def to_json(name: str, node: Node, buffers: Sequence[Flat], rows: int, packed: b
 
 def from_json(node: Node, text: msgspec.Raw, rows: int) -> list[Flat]:
     """Raises `ValueError`, `TypeError` or `LookupError` where the value is not of this type."""
-    is_packed = memoryview(text)[:1] == b'"'
+    is_packed = memoryview(text)[0] == ord('"')
     if not isinstance(node, Json):
         return list(_column_buffers(node, unpack(_decode(text)) if is_packed else _decode(text), rows))
     values = map(_encode, unpack(_decode(text))) if is_packed else map(bytes, _split_list(text))
