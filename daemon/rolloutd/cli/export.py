@@ -1,0 +1,136 @@
+"""`rolloutd export`."""
+
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from rolloutd.cli.progress import progress
+from rolloutd.cli.reading import paths_and_credentials, print_lines
+from rolloutd.cli.words import counted
+from rolloutd.config import Output, parse_size
+from rolloutd.config.places import output_path
+from rolloutd.config.units import RuleError
+from rolloutd.errors import DatasetError, UsageError
+from rolloutd.names import shorten
+
+if TYPE_CHECKING:
+    from rolloutd.dataset.dataset import Dataset
+    from rolloutd.export.target import Target
+
+
+def _parsed(parse: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, str | None], Any]:
+    def callback(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+        try:
+            return None if text is None else parse(text)
+        except RuleError as error:
+            raise click.BadParameter(f"it {error.rule}") from error
+
+    return callback
+
+
+def _names(text: str) -> list[str]:
+    return [] if text == "none" else [name.strip() for name in text.split(",") if name.strip()]
+
+
+@click.command("export")
+@paths_and_credentials
+@click.option("--format", "kind", type=click.Choice(["json", "episodes", "parquet", "minari"]), required=True)
+@click.option(
+    "--output", "-o", metavar="PATH", required=True, callback=_parsed(output_path), help="A new folder or URL."
+)
+@click.option("--module", metavar="ID", help="Only this module of multi-agent data, as single-agent data.")
+@click.option("--columns", metavar="A,B", callback=_parsed(_names), help="Only these, and those that a format needs.")
+@click.option("--flatten", is_flag=True, help="Make each observation one float32 vector.")
+@click.option(
+    "--incomplete",
+    type=click.Choice(["keep", "skip"]),
+    help="For episodes that are unfinished or have holes.  [default: keep for json and parquet, else skip]",
+)
+@click.option(
+    "--compress-columns",
+    metavar="A,B",
+    callback=_parsed(_names),
+    help="The columns to pack in json, or none.  [default: obs,new_obs]",
+)
+@click.option(
+    "--max-file-size",
+    metavar="SIZE",
+    default="256MiB",
+    show_default=True,
+    callback=_parsed(parse_size),
+    help="Begin a new file after this much data, before Parquet's compression.",
+)
+def command(
+    paths: Sequence[str],
+    storage_options: dict[str, Any],
+    kind: str,
+    output: str,
+    module: str | None,
+    columns: list[str] | None,
+    flatten: bool,
+    incomplete: str | None,
+    compress_columns: list[str] | None,
+    max_file_size: int,
+) -> None:
+    """Write a dataset in a trainer's format.
+
+    PATH is a stream's folder, a file, a glob or a URL. Discarded episodes are left out.
+
+    \b
+    json      RLlib's JSON lines, with the modules of multi-agent data joined again
+    episodes  RLlib's episode files, from which MARWIL sees whole returns
+    parquet   A step a row, with full new_obs and with tensors for byte cells
+    minari    A Minari dataset, which d3rlpy and TorchRL read too
+    """
+    from rolloutd.export.job import Job
+
+    if compress_columns is not None and kind != "json":
+        raise click.UsageError("--compress-columns is for --format json")
+    write = import_module(f"rolloutd.export.to_{kind}").write
+    target = _target(paths, Output(path=output, max_file_size=max_file_size), storage_options)
+    # So that the unfinished files are deleted on the way out.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    with progress() as stages, target.open():
+        keep = None if incomplete is None else incomplete == "keep"
+        job = Job(_dataset(paths, storage_options, module), stages, columns, flatten, keep, compress_columns)
+        write(job, target)
+        if not job.rows:
+            raise DatasetError(" ".join(["no samples are left to export.", *job.notes]))
+    print_lines([f"Exported {counted(job.rows, 'sample')} to {target.shown}, in {counted(target.files, 'file')}."])
+    if job.notes:
+        print_lines(job.notes)
+
+
+def _target(paths: Sequence[str], output: Output, options: dict[str, Any]) -> "Target":
+    """The options are the output's too, unless they are for a source in another kind of store."""
+    from msgspec.structs import replace
+
+    from rolloutd.dataset.places import resolve
+    from rolloutd.export.target import Target
+
+    if "://" in output.path:
+        from rolloutd.output.drivers import kind
+
+        if all(kind(path) in (kind(output.path), "file") for path in paths if "://" in path):
+            output = replace(output, storage_options=options)
+    (own,) = resolve(output.path, output.storage_options)
+    target = Target(output)
+    target.check(resolve(paths, options), own)
+    return target
+
+
+def _dataset(paths: Sequence[str], options: dict[str, Any], module: str | None) -> "Dataset":
+    from rolloutd.dataset.dataset import Dataset
+
+    dataset = Dataset(paths, options)
+    if module is not None and module not in dataset.tables:
+        known = f"its modules are {dataset.modules}" if dataset.modules else "leave --module out"
+        raise UsageError(f"the dataset has no module {shorten(module)}; {known}")
+    dataset = dataset[module] if module is not None and dataset.modules else dataset
+    if not len(dataset):
+        raise DatasetError("no samples are left to export, since every episode is labelled discard=True")
+    return dataset

@@ -1,0 +1,99 @@
+"""Where an export goes. Its files are made out of sight, and appear only whole."""
+
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+
+from rolloutd.config import Output, redact_url
+from rolloutd.dataset.places import Place
+from rolloutd.dataset.streams import stream_folder
+from rolloutd.disk import Disk
+from rolloutd.errors import StoreError, UsageError
+from rolloutd.names import shorten
+from rolloutd.output.opening import open_store
+from rolloutd.output.store import StagedFileError
+
+_STAGING = ".rolloutd-export-"
+
+
+class Target:
+    """A folder gets all its files at the end, so a failure leaves none.
+
+    An object store gets each when it is finished, so the local disk need hold only one.
+    """
+
+    def __init__(self, output: Output) -> None:
+        self.path = output.path
+        self.shown = redact_url(output.path)
+        self.files = 0
+        self.max_file_size = output.max_file_size
+        self._is_local = "://" not in output.path
+        self._store = open_store(output.path, output.storage_options, output.timeout, secrets.token_hex(8), Disk())
+        self._staging = Path()
+        self._waiting: list[str] = []
+
+    def check(self, sources: Sequence[Place], own: Place) -> None:
+        """Before any reading, which may be long. `own` is the output, spelt as the sources are."""
+        for source in sources:
+            if _lies_in(own, source):
+                raise UsageError(
+                    f"{self.shown} lies inside {redact_url(str(source))}, where the export would be read as more "
+                    "data; choose an --output outside it"
+                )
+        with self._writing():
+            listing = self._store.list(self.path)
+        if there := sorted(listing.files + listing.folders):
+            raise UsageError(
+                f"{self.shown} is not empty: it holds {shorten(there)}. An export replaces nothing, "
+                "so choose a new --output, or empty this one"
+            )
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        with self._writing():
+            # On the output's own filesystem, from where a file can be linked into place.
+            nearest = next(p for p in Path(self.path, "_").parents if p.exists()) if self._is_local else None
+            self._staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=nearest))
+            try:
+                yield
+                self._publish()
+            finally:
+                shutil.rmtree(self._staging)
+
+    def stage(self, name: str) -> Path:
+        """Where to write the file that is to be `name` in the output."""
+        path = self._staging / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def finish(self, name: str) -> None:
+        self._waiting.append(name)
+        if not self._is_local:
+            self._publish()
+
+    def _publish(self) -> None:
+        for name in self._waiting:
+            self._store.put(str(self._staging / name), f"{self.path}/{name}", lambda done: None)
+            (self._staging / name).unlink()
+            self.files += 1
+        self._waiting.clear()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, StagedFileError) as error:
+            raise StoreError(
+                f"cannot export to {self.shown}: {error}; mend that, or choose another --output"
+            ) from error
+
+
+def _lies_in(output: Place, source: Place) -> bool:
+    if type(output.filesystem.get()) is not type(source.filesystem.get()):
+        return False
+    path, pattern = PurePosixPath(output.target().path), stream_folder(source.target()).path
+    return any(str(folder) == pattern or fnmatchcase(str(folder), pattern) for folder in (path, *path.parents))

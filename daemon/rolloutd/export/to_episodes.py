@@ -1,0 +1,108 @@
+"""The episode files of RLlib's new stack: Parquet with one column, `item`, that holds an episode as msgpack."""
+
+from collections.abc import Iterator
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rolloutd.columns import tagged
+from rolloutd.columns.batch import LENGTH, Batch, flat
+from rolloutd.columns.decode import select
+from rolloutd.columns.layout import Bytes, Field, Struct
+from rolloutd.errors import DatasetError
+from rolloutd.export import trajectories
+from rolloutd.export.job import Job, Source
+from rolloutd.export.parts import up_to, write_parts
+from rolloutd.export.rows import note_untrainable
+from rolloutd.export.target import Target
+from rolloutd.export.trajectories import Trajectory
+from rolloutd.formats.parquet import SUFFIX, ParquetWriter
+
+_LAYOUT = Struct((Field("item", Bytes()),))
+_GROUP_BYTES = 4 << 20
+# Parquet's lengths are signed and 32 bits wide, and a page has more in it than the one value.
+_MAX_ITEM_BYTES = (1 << 31) - 4 * _GROUP_BYTES
+
+
+def write(job: Job, target: Target) -> None:
+    sources = job.sources()
+    for source in sources:
+        trajectories.check(source)
+    open_writer = partial(ParquetWriter, layout=_LAYOUT, compression="zstd", columns=None)
+    for source in sources:
+        groups = _groups(_items(job, source), min(_GROUP_BYTES, target.max_file_size))
+        write_parts(target, source.module, SUFFIX, groups, attrgetter("nbytes"), open_writer)
+        note_untrainable(job, source, trajectories.extra_columns(source))
+
+
+def _groups(items: Iterator[bytes], size: int) -> Iterator[Batch]:
+    while group := list(up_to(size, items, len)):
+        yield Batch(_LAYOUT, len(group), [flat(np.fromiter(map(len, group), LENGTH)), flat(b"".join(group))])
+
+
+def _items(job: Job, source: Source) -> Iterator[bytes]:
+    for trajectory in trajectories.trajectories(job, source):
+        item = msgspec.msgpack.encode(_state(trajectory, None, None))
+        if len(item) > _MAX_ITEM_BYTES:
+            raise DatasetError(
+                f"episode {trajectory.id} takes {len(item):,} bytes, and an episode file holds at most 2 GiB in one; "
+                "use --format parquet, or label it discard=True"
+            )
+        yield item
+
+
+def _state(episode: Trajectory, observation_space: Any, action_space: Any) -> dict[str, Any]:
+    steps = episode.steps
+    return {
+        "id_": episode.id,
+        # RLlib trains offline with one module, which would not be given an episode that names another.
+        "agent_id": None,
+        "module_id": None,
+        "multi_agent_episode_id": None,
+        "observations": _buffer(_by_step(episode.observations, steps + 1), observation_space),
+        "actions": _buffer(_by_step(episode.actions, steps), action_space),
+        "rewards": _buffer(_by_step(episode.rewards, steps)),
+        "infos": _buffer(list(map(_plain, episode.infos))),
+        "extra_model_outputs": {name: _buffer(_by_step(column, steps)) for name, column in episode.extras.items()},
+        "is_terminated": episode.terminated,
+        "is_truncated": episode.truncated,
+        "t_started": 0,
+        "t": steps,
+        "_observation_space": observation_space,
+        "_action_space": action_space,
+        "_start_time": None,
+        "_last_step_time": None,
+        "custom_data": {},
+    }
+
+
+def _buffer(values: list[Any], space: Any = None) -> dict[str, Any]:
+    return {"data": values, "lookback": 0, "finalized": False, "space": space}
+
+
+def _by_step(column: Any, count: int) -> list[Any]:
+    if isinstance(column, np.ndarray):
+        return list(map(_plain, column))
+    return [_plain(select(column, step)) for step in range(count)]
+
+
+def _plain(value: Any) -> Any:
+    """A value as RLlib's reader takes it. What that would refuse, or would need a pickle for, is tagged."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        data = flat(np.ascontiguousarray(value)).data
+        return {b"nd": True, b"type": value.dtype.str, b"kind": b"", b"shape": value.shape, b"data": data}
+    if isinstance(value, np.generic) and value.dtype.kind in "biufc":
+        return {b"nd": False, b"type": value.dtype.str, b"data": value.tobytes()}
+    if isinstance(value, dict) and all(map(_is_text, value)):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value if type(value) in (float, bytes) or _is_text(value) else tagged.to_plain(value)
+
+
+def _is_text(value: object) -> bool:
+    """UTF-8 has no lone surrogates."""
+    return type(value) is str and (value.isascii() or tagged.to_plain(value) == value)

@@ -1,0 +1,77 @@
+"""RLlib's JSON lines. A record is an episode, which is what RLlib's new stack takes each one for."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from rolloutd import names
+from rolloutd.dataset.dataset import Dataset
+from rolloutd.dataset.modules import ENV_STEP, ModuleBatch
+from rolloutd.dataset.outcomes import has_episodes
+from rolloutd.dataset.passes import Columns
+from rolloutd.dataset.table import EPISODE
+from rolloutd.export import windows
+from rolloutd.export.job import Job, Source
+from rolloutd.export.parts import write_parts
+from rolloutd.export.rows import drop_incomplete
+from rolloutd.export.target import Target
+from rolloutd.formats.rllib.writing import DEFAULT_PACKED, multi_agent_batch, sample_batch
+
+# For rows that are cut into records by size. As text and as Python's lists they take many times as much.
+_RECORD_BYTES = 4 << 20
+
+
+def write(job: Job, target: Target) -> None:
+    drop_incomplete(job)
+    write_parts(target, "", ".json", _lines(job), len, lambda path: path.open("wb"))
+
+
+def _lines(job: Job) -> Iterator[bytes]:
+    sources = {source.module: source for source in job.sources()}
+    packed = DEFAULT_PACKED if job.packed is None else job.packed
+    records, advance = _records(job, sources), job.start()
+    for record in records:
+        if job.dataset.modules:
+            batches = {module: sources[module].encode(columns) for module, columns in record.items()}
+            line = multi_agent_batch(batches, ModuleBatch(record).env_steps, packed)
+        else:
+            batches = {names.MAIN: sources[names.MAIN].encode(record)}
+            line = sample_batch(batches[names.MAIN], packed)
+        yield line + b"\n"
+        rows = sum(batch.rows for batch in batches.values())
+        job.rows += rows
+        advance(rows)
+
+
+def _records(job: Job, sources: Mapping[str, Source]) -> Iterator[Columns]:
+    """Columns, or for multi-agent data columns by module. No environment step is in two of them."""
+    dataset = job.dataset
+    chosen = [name for source in sources.values() for name in source.columns]
+    columns = windows.readable(dataset, [*chosen, EPISODE, ENV_STEP, "t"])
+    if not all(map(has_episodes, dataset.tables.values())):
+        return iter(dataset.batches(windows.rows_within(_RECORD_BYTES, dataset, columns), columns=columns))
+    job.stages("Finding episodes", 1)
+    episodes = dataset.episodes(columns)
+    steps = windows.steps_a_window(dataset, episodes, columns)
+
+    def records() -> Iterator[Columns]:
+        for window in windows.windows(episodes, steps):
+            if window.lengths[0] <= steps:
+                yield from window
+            else:
+                part = dataset.filter({EPISODE: window.ids.tolist()})
+                yield from _stretches(part, columns, max(1, steps * _RECORD_BYTES // windows.WINDOW_BYTES))
+
+    return records()
+
+
+def _stretches(episode: Dataset, columns: list[str] | None, length: int) -> Iterator[Columns]:
+    """An episode that is too long to hold, `length` steps at a time."""
+    clocks = [name for name in (ENV_STEP, "t") if all(table.has(name) for table in episode.tables.values())]
+    if not episode.modules or not clocks:
+        yield from episode.batches(length, columns=columns)
+        return
+    steps = np.unique(np.concatenate([part[clocks[0]] for part in episode.read(clocks[0]).values()]))
+    for start in range(0, len(steps), length):
+        stretch = episode.filter({clocks[0]: steps[start : start + length].tolist()})
+        yield {module: stretch[module].read(columns) for module in stretch.modules if len(stretch[module])}

@@ -1,0 +1,157 @@
+"""A Minari dataset in HDF5, written by Minari itself with its JPEG encoding off."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+
+from rolloutd.columns.layout import Array, Node, Struct, Text, describe
+from rolloutd.columns.sparse import OBS
+from rolloutd.errors import DatasetError, UsageError
+from rolloutd.export import flattening, trajectories
+from rolloutd.export.job import Job, Source
+from rolloutd.export.minari_infos import Infos, is_name
+from rolloutd.export.target import Target
+
+try:
+    import minari
+    import minari.dataset._storages.hdf5_storage  # which Minari loads late, with libraries of its own
+    from minari.data_collector import EpisodeBuffer
+    from minari.dataset.minari_storage import MinariStorage
+except ImportError as error:
+    raise UsageError(f"--format minari needs Minari ({error}); run `pip install 'rolloutd[minari]'`") from error
+
+# A folder is a dataset to Minari once it has the metadata, so that comes last.
+_FILES = ("data/main_data.hdf5", "data/metadata.json")
+_FIRST_WITHOUT_JPEG = (0, 5, 4)
+_LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text)
+_ENTRY_POINT = re.compile(r"[\w.]+:[\w.]+")
+_DATASET_ID = re.compile(r"(?:[-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
+
+
+def write(job: Job, target: Target) -> None:
+    _check_version()
+    source, *others = job.sources()
+    if others:
+        raise UsageError(f"a Minari dataset has one agent's spaces; choose a --module from {job.dataset.modules}")
+    trajectories.check(source)
+    if not isinstance(rewards := source.nodes["rewards"], Array):
+        raise DatasetError(f"Minari takes numbers as rewards, and these are {describe(rewards)}; use another --format")
+    storage = MinariStorage.new(
+        target.stage(_FILES[0]).parent,
+        observation_space=_space(job, source, OBS, source.observation_space),
+        action_space=_space(job, source, "actions", source.action_space),
+        env_spec=_env_spec(job, source),
+        data_format="hdf5",
+        jpeg_encoding=False,
+    )
+    storage.update_metadata({"dataset_id": _dataset_id(target.path), "minari_version": minari.__version__})
+    ids: list[str] = []
+    storage.update_episodes(_episodes(job, source, ids))
+    storage.update_episode_metadata({"eps_id": one} for one in ids)
+    for name in _FILES if ids else ():
+        target.finish(name)
+
+
+def _check_version() -> None:
+    if tuple(map(int, re.findall(r"\d+", minari.__version__)[:3])) < _FIRST_WITHOUT_JPEG:
+        raise UsageError(f"Minari {minari.__version__} is too old; run `pip install --upgrade 'rolloutd[minari]'`")
+
+
+def _episodes(job: Job, source: Source, ids: list[str]) -> Iterator[Any]:
+    infos = Infos(job, source)
+    for episode in trajectories.trajectories(job, source):
+        is_last = np.arange(episode.steps) == episode.steps - 1
+        ids.append(episode.id)
+        yield EpisodeBuffer(
+            observations=_storable(episode.observations, episode.id),
+            actions=_storable(episode.actions, episode.id),
+            rewards=episode.rewards,
+            terminations=is_last & episode.terminated,
+            truncations=is_last & episode.truncated,
+            infos=infos.of(episode),
+        )
+
+
+def _storable(column: Any, episode: str) -> Any:
+    if isinstance(column, dict):
+        return {key: _storable(inner, episode) for key, inner in column.items()}
+    if isinstance(column, tuple):
+        return tuple(_storable(inner, episode) for inner in column)
+    if column.dtype != object:
+        return column
+    if any("\0" in text for text in column):
+        raise DatasetError(f"episode {episode} has text with a NUL, which HDF5 cannot hold; use another --format")
+    return column.tolist()
+
+
+def _space(job: Job, source: Source, column: str, recorded: Any) -> Any:
+    node = source.nodes[column]
+    widest = flattening.space_of(node)
+    if _is_storable(node) and _is_known(recorded):
+        return recorded
+    if _is_storable(node) and widest is not None:
+        job.notes.append(f"No space that Minari knows was recorded for {column}, so it is {widest}.")
+        return widest
+    raise DatasetError(
+        f"column {column!r} is {describe(node)}, and Minari takes arrays of a fixed shape, text with a Text space, "
+        "and tuples of those or dicts with plain names for keys; use another --format"
+    )
+
+
+def _is_storable(node: Node) -> bool:
+    if isinstance(node, Struct):
+        are_keys_fit = node.form == "tuple" or (node.form == "dict" and all(map(is_name, node.nodes())))
+        return are_keys_fit and all(_is_storable(field.node) for field in node.fields)
+    return isinstance(node, Text) or (isinstance(node, Array) and node.size > 0)
+
+
+def _is_known(space: Any) -> bool:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return all(map(_is_known, space.values() if isinstance(space, spaces.Dict) else space))
+    return isinstance(space, _LEAF_SPACES)
+
+
+def _env_spec(job: Job, source: Source) -> EnvSpec | None:
+    """Nothing is imported or made from it here."""
+    texts = {_spec_text(run.metadata.get("env_spec")) for run in source.dataset.runs.values()}
+    if source.is_flattened:
+        reason = "the observations are flattened"
+    elif len(texts) > 1:
+        reason = "the runs have different ones"
+    elif not texts or (text := texts.pop()) is None:
+        reason = "none was recorded from which the environment can be made again"
+    else:
+        try:
+            return EnvSpec.from_json(text)
+        except ValueError as error:
+            reason = f"gymnasium does not take the recorded one ({error.__cause__})"
+    job.notes.append(f"The dataset has no env spec, since {reason}.")
+    return None
+
+
+def _spec_text(fields: Any) -> str | None:
+    if not isinstance(fields, dict) or not isinstance(fields.get("additional_wrappers"), list):
+        return None
+    # Of a callable, or of bulky arguments, the recorder has only the repr.
+    if not _ENTRY_POINT.fullmatch(str(fields.get("entry_point"))) or not isinstance(fields.get("kwargs"), dict):
+        return None
+    try:
+        return json.dumps({k: v for k, v in fields.items() if k not in ("namespace", "name", "version")})
+    except TypeError:
+        return None  # arguments that JSON cannot hold
+
+
+def _dataset_id(output: str) -> str:
+    """Minari finds a dataset by its path from the folder of all of them, and needs a version in it."""
+    root = os.path.abspath(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari" / "datasets"))
+    if output.startswith(root + "/") and _DATASET_ID.fullmatch(inside := output[len(root) + 1 :]):
+        return inside
+    name = re.sub(r"[^-\w]", "_", output.rpartition("/")[2])
+    return name if _DATASET_ID.fullmatch(name) else f"{name}-v0"

@@ -1,0 +1,49 @@
+"""Plain Parquet, a step a row, in which every array has its type and shape."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from rolloutd.columns.batch import Batch
+from rolloutd.columns.layout import ARROW_DTYPES, Array, Field, Node, Optional, Ragged, Struct
+from rolloutd.columns.sparse import OBS
+from rolloutd.export.job import Job, Source
+from rolloutd.export.parts import write_parts
+from rolloutd.export.rows import drop_incomplete, note_untrainable
+from rolloutd.export.target import Target
+from rolloutd.formats.parquet import SUFFIX, ParquetWriter
+
+
+def write(job: Job, target: Target) -> None:
+    drop_incomplete(job)
+    sources, advance = job.sources(), job.start()
+    for source in sources:
+        layout = _struct_without_cells(source.layout)
+        open_writer = partial(ParquetWriter, layout=layout, compression="zstd", columns=None)
+        batches = _batches(job, source, layout, advance)
+        write_parts(target, source.module, SUFFIX, batches, attrgetter("nbytes"), open_writer)
+        note_untrainable(job, source, source.columns)
+        if isinstance(source.nodes.get(OBS), Struct):
+            job.notes.append(f"The observations of {source.title} are nested. RLlib's default models need --flatten.")
+
+
+def _batches(job: Job, source: Source, layout: Struct, advance: Callable[[float], None]) -> Iterator[Batch]:
+    for batch in source.batches():
+        # A cell's buffer is that of a tensor already.
+        yield Batch(layout, batch.rows, batch.buffers)
+        job.rows += batch.rows
+        advance(batch.rows)
+
+
+def _struct_without_cells(node: Struct) -> Struct:
+    return replace(node, fields=tuple(Field(field.key, _without_cells(field.node)) for field in node.fields))
+
+
+def _without_cells(node: Node) -> Node:
+    if isinstance(node, Struct):
+        return _struct_without_cells(node)
+    if isinstance(node, Ragged | Optional):
+        return replace(node, item=_without_cells(node.item))
+    return replace(node, cell=False) if isinstance(node, Array) and node.dtype in ARROW_DTYPES else node

@@ -1,0 +1,170 @@
+"""One agent's unbroken steps with one observation more than actions, as formats that store episodes need them."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutd.columns import tagged, trees
+from rolloutd.columns.decode import select
+from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, describe
+from rolloutd.columns.sparse import NEW_OBS, OBS
+from rolloutd.dataset.modules import AGENT, ENV_STEP
+from rolloutd.dataset.passes import Columns
+from rolloutd.dataset.table import EPISODE
+from rolloutd.errors import DatasetError
+from rolloutd.export import windows
+from rolloutd.export.job import Job, Source
+
+INFOS = "infos"
+RESET_INFOS = "reset_infos"
+
+_MISSING = "new_obs_missing"
+_REQUIRED = (OBS, "actions", "rewards", NEW_OBS)
+_STRUCTURE = (*_REQUIRED, "terminateds", "truncateds", "dones", EPISODE, "t", AGENT)
+_BOOKKEEPING = (RUN_ID, WRITTEN_AT, "module_id", ENV_STEP, _MISSING)
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """`observations` and `infos` have `steps` + 1 entries, the first being the reset's."""
+
+    id: str
+    steps: int
+    observations: Any
+    actions: Any
+    rewards: Any
+    terminated: bool
+    truncated: bool
+    infos: list[Any]
+    extras: Columns
+
+
+def extra_columns(source: Source) -> list[str]:
+    """The chosen columns for which an episode has no place of its own."""
+    return source.without((*_STRUCTURE, INFOS, RESET_INFOS), unless_named=_BOOKKEEPING)
+
+
+def check(source: Source) -> None:
+    for name in _REQUIRED:
+        if name not in source.nodes:
+            raise DatasetError(
+                f"{source.title} has no column {name!r}, and an episode needs {', '.join(_REQUIRED)}; "
+                "--format json and --format parquet take any columns"
+            )
+    before, after = describe(source.nodes[OBS]), describe(source.nodes[NEW_OBS])
+    if before != after:
+        raise DatasetError(
+            f"an episode has one list of observations, and in {source.title} obs is {before} and new_obs is {after}; "
+            "--format json and --format parquet take any columns"
+        )
+
+
+def trajectories(job: Job, source: Source) -> Iterator[Trajectory]:
+    """Counts what it gives in `job`, and notes there what it has left out or cut."""
+    extras = extra_columns(source)
+    flaws: Counter[str] = Counter()
+    flawed_rows = unobserved = 0
+    infos = [name for name in (INFOS, RESET_INFOS) if name in source.columns]
+    for name, stored in _by_agent(job, source, [*_STRUCTURE, _MISSING, *infos, *extras]):
+        columns = source.observed(stored)
+        bounds, flaw = _cuts(columns)
+        if flaw is not None:
+            flaws[flaw] += 1
+            flawed_rows += bounds[-1]
+        for number, (start, stop) in enumerate(pairwise(bounds) if flaw is None or job.keep_incomplete else ()):
+            piece = select(columns, slice(start, stop))
+            job.rows += stop - start
+            unobserved += bool(_flags(piece, _MISSING)[-1])
+            yield _trajectory(f"{name}/{number}" if len(bounds) > 2 else name, piece, extras)
+    _note(job, source, flaws, flawed_rows, unobserved)
+
+
+def _by_agent(job: Job, source: Source, wanted: Collection[str]) -> Iterator[tuple[str, Columns]]:
+    job.stages("Finding episodes", 1)
+    columns = windows.readable(source.dataset, wanted)
+    episodes = source.dataset.episodes(columns)
+    advance = job.stages("Exporting", len(source.dataset))
+    for window in windows.windows(episodes, windows.steps_a_window(source.dataset, episodes, columns)):
+        for episode in window:
+            if AGENT in episode:
+                yield from ((f"{episode.id}/{agent}", own) for agent, own in episode.agents.items())
+            else:
+                yield str(episode.id), dict(episode)
+            advance(len(episode[EPISODE]))
+
+
+def _flags(columns: Columns, *wanted: str) -> NDArray[np.bool_]:
+    """The rows in which any of these columns is set."""
+    rows = len(columns[EPISODE])
+    flags = np.zeros(rows, bool)
+    for name in wanted:
+        if name in columns:
+            flags |= columns[name].reshape(rows, -1).astype(bool).any(axis=1)
+    return flags
+
+
+def _cuts(columns: Columns) -> tuple[list[int], str | None]:
+    """The bounds of the unbroken runs of steps, and what is wrong unless they are one whole episode."""
+    ended = _flags(columns, "terminateds", "truncateds", "dones")
+    steps = columns["t"].reshape(len(ended)).astype(np.int64) if "t" in columns else np.arange(len(ended))
+    jumps = np.diff(steps) != 1
+    differs = _differs(select(columns[NEW_OBS], slice(0, -1)), select(columns[OBS], slice(1, None)), len(jumps))
+    differs &= ~_flags(columns, _MISSING)[:-1]
+    flaws = {
+        "with steps missing or repeated": jumps.any() or steps[0] > 0,
+        "with steps after the end": ended[:-1].any(),
+        "with a new_obs that is not the next obs": differs.any(),
+        "unfinished": not ended[-1],
+    }
+    bounds = [0, *(np.flatnonzero(jumps | ended[:-1] | differs) + 1).tolist(), len(ended)]
+    return bounds, next((flaw for flaw, found in flaws.items() if found), None)
+
+
+def _differs(ones: Any, others: Any, rows: int) -> NDArray[np.bool_]:
+    """Bits are compared, so that NaN equals itself."""
+    result = np.zeros(rows, bool)
+    for one, other in zip(trees.leaves(ones), trees.leaves(others), strict=True):
+        if one.dtype == object:
+            result |= np.fromiter((tagged.dumps(a) != tagged.dumps(b) for a, b in zip(one, other, strict=True)), bool)
+        elif one.size:
+            result |= (one.reshape(rows, -1).view(np.uint8) != other.reshape(rows, -1).view(np.uint8)).any(axis=1)
+    return result
+
+
+def _trajectory(name: str, piece: Columns, extras: list[str]) -> Trajectory:
+    steps = len(piece[EPISODE])
+    said_truncated = bool(_flags(piece, "truncateds")[-1])
+    # `dones` stands for either end, where `terminateds` is there to tell them apart.
+    terminated = bool(_flags(piece, "terminateds" if "terminateds" in piece else "dones")[-1])
+    infos: list[Any] = [select(piece[INFOS], step) if INFOS in piece else {} for step in range(steps)]
+    return Trajectory(
+        id=name,
+        steps=steps,
+        observations=trees.concat([piece[OBS], select(piece[NEW_OBS], slice(-1, None))]),
+        actions=piece["actions"],
+        rewards=piece["rewards"],
+        terminated=terminated,
+        truncated=said_truncated or not terminated,
+        infos=[select(piece[RESET_INFOS], 0) if RESET_INFOS in piece else {}, *infos],
+        extras={column: piece[column] for column in extras},
+    )
+
+
+def _note(job: Job, source: Source, flaws: Counter[str], flawed_rows: int, unobserved: int) -> None:
+    if flaws:
+        listed = ", ".join(f"{count:,} {flaw}" for flaw, count in flaws.items())
+        found = f"Incomplete episodes in {source.title}: {listed} (samples: {flawed_rows:,})."
+        if job.keep_incomplete:
+            job.notes.append(f"{found} Each unbroken run of their steps is an episode, truncated if it has no end.")
+        else:
+            job.notes.append(f"{found} They are left out; --incomplete keep writes them as truncated episodes.")
+    if unobserved:
+        job.notes.append(
+            f"Episodes in {source.title} whose last observation is not a real one: {unobserved:,}. "
+            f"Their last row has {_MISSING} set."
+        )

@@ -1,0 +1,79 @@
+"""Episodes to export, the command that does it, and plain readers for what it writes."""
+
+import json
+
+import msgspec
+import numpy as np
+import pyarrow.parquet as pq
+from click.testing import CliRunner
+
+from rolloutd.cli import cli
+
+
+def export(*arguments):
+    """What the command prints. It runs in this process, to be quick, so its errors are raised as they are."""
+    result = CliRunner().invoke(cli, ["export", *map(str, arguments)], catch_exceptions=False, standalone_mode=False)
+    return result.output
+
+
+def episode(number, steps, shape=(4,), dtype=np.float32, end="terminateds"):
+    """Columns in which every value follows from the episode's number."""
+    rng = np.random.default_rng(number)
+    seen = (rng.random((steps + 1, *shape)) * 255).astype(dtype)
+    is_last = np.arange(steps) == steps - 1
+    return {
+        "obs": seen[:-1],
+        "actions": rng.integers(0, 2, steps),
+        "rewards": rng.random(steps),
+        "new_obs": seen[1:],
+        "terminateds": is_last & (end == "terminateds"),
+        "truncateds": is_last & (end == "truncateds"),
+        "eps_id": np.full(steps, 2**62 + number),
+        "t": np.arange(steps),
+    }
+
+
+def observations(columns):
+    return np.concatenate([columns["obs"], columns["new_obs"][-1:]])
+
+
+def rows(columns, chosen):
+    return {name: values[chosen] for name, values in columns.items()}
+
+
+def publish(daemon, stream, episodes, **options):
+    """The folder of these episodes, which take turns to write three rows each."""
+    with daemon.writer(stream, **options) as writer:
+        for start in range(0, max(len(columns["rewards"]) for columns in episodes), 3):
+            for columns in episodes:
+                if start < len(columns["rewards"]):
+                    writer.write(_sliced(columns, slice(start, start + 3)))
+        writer.publish()
+    return daemon.output / stream
+
+
+def _sliced(column, chosen):
+    if isinstance(column, dict):
+        return {key: _sliced(inner, chosen) for key, inner in column.items()}
+    return tuple(_sliced(inner, chosen) for inner in column) if isinstance(column, tuple) else column[chosen]
+
+
+def records(folder):
+    return [json.loads(line) for file in sorted(folder.glob("*.json")) for line in file.read_text().splitlines()]
+
+
+def states(folder):
+    """The episodes in episode files, by id."""
+    items = pq.read_table(folder)["item"].to_pylist()
+    return {state["id_"]: state for state in map(_with_arrays, map(msgspec.msgpack.decode, items))}
+
+
+def _with_arrays(value):
+    if isinstance(value, list):
+        return list(map(_with_arrays, value))
+    if not isinstance(value, dict):
+        return value
+    if b"nd" not in value:
+        return {key: _with_arrays(inner) for key, inner in value.items()}
+    values = np.frombuffer(value[b"data"], value[b"type"])
+    return values.reshape(value[b"shape"]) if value[b"nd"] else values[0]
