@@ -8,8 +8,9 @@ from typing import Any, Self, TypeVar
 import anyio
 import anyio.to_thread
 
+from rolloutd import names
 from rolloutd.client.episode import Numbers
-from rolloutd.client.writer import Writer, as_batch
+from rolloutd.client.writer import Writer, as_batch, table_of
 
 _T = TypeVar("_T")
 
@@ -66,14 +67,18 @@ class AsyncWriter:
         """A batch can be large. Its thread is not abandoned, since the caller may reuse its arrays afterwards."""
         return await anyio.to_thread.run_sync(work, limiter=self._threads)
 
-    async def write(self, columns: Mapping[str, Any], module_id: str | None = None, *, lanes: Any = None) -> None:
+    async def write(self, columns: Any, module_id: str | None = None, *, lanes: Any = None) -> None:
         async with self._turn:
             await self._write(columns, module_id, lanes)
 
-    async def _write(self, columns: Mapping[str, Any], module_id: str | None, lanes: Any) -> None:
-        if not self._writer._is_ready(module_id):
-            await self._wait(partial(self._writer._get_ready, module_id, columns))
-        await self._copy(partial(self._writer.write, columns, module_id, lanes=lanes))
+    async def _write(self, batch: Any, module_id: str | None, lanes: Any) -> None:
+        by_table = partial(self._writer._by_table, batch, module_id)
+        # One of RLlib's batches may have to be decompressed.
+        tables = by_table() if type(batch) is dict else await self._copy(by_table)
+        for table, columns in tables.items():
+            if not self._writer._is_ready(table):
+                await self._wait(partial(self._writer._get_ready, table, columns))
+        await self._copy(partial(self._writer._write, tables, lanes))
 
     async def write_rollout(
         self, columns: Mapping[str, Any], module_id: str | None = None, *, keep: Any = None
@@ -85,15 +90,15 @@ class AsyncWriter:
 
     async def append(self, sample: Mapping[str, Any], module_id: str | None = None, *, lane: int | None = None) -> None:
         async with self._turn:
-            if self._writer._is_ready(module_id):
+            if self._writer._is_ready(table := table_of(module_id)):
                 self._writer.append(sample, module_id, lane=lane)
                 return
-            await self._wait(partial(self._writer._get_ready, module_id, as_batch(sample)))
+            await self._wait(partial(self._writer._get_ready, table, as_batch(sample)))
             await self._copy(partial(self._writer.append, sample, module_id, lane=lane))
 
     async def label(self, episode_id: int, /, **labels: Any) -> None:
         async with self._turn:
-            await self._wait(partial(self._writer._get_ready, None, None))
+            await self._wait(partial(self._writer._get_ready, names.LABELS, None))
             await self._copy(partial(self._writer.label, episode_id, **labels))
 
     def episode(self) -> "AsyncEpisode":

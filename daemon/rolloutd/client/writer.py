@@ -6,13 +6,13 @@ import os
 import weakref
 from collections.abc import Callable, Mapping
 from time import time_ns
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
 import numpy as np
 
 from rolloutd import addresses, names
-from rolloutd.client import lifecycle, rollouts
+from rolloutd.client import lifecycle, rollouts, sample_batches
 from rolloutd.client.episode import Episode
 from rolloutd.client.outbox import BUFFER_OVERHEAD
 from rolloutd.client.packing import Piece, pieces_of
@@ -30,6 +30,14 @@ from rolloutd.protocol.messages import MAX_METADATA_BYTES
 
 _MAX_SPACES_BYTES = MAX_MESSAGE_SIZE // 2
 _ROLES = {"observation": ("obs", "new_obs"), "action": ("actions",)}
+
+
+class _Rows(NamedTuple):
+    """What one call has for one table, checked and copied."""
+
+    table: str
+    pieces: list[Piece]
+    size: int
 
 
 class Writer:
@@ -133,7 +141,7 @@ class Writer:
 
     def set_spaces(self, module_id: str | None, observation_space: Any = None, action_space: Any = None) -> None:
         """Give a module spaces of its own, before its first sample."""
-        table = _table(module_id)
+        table = table_of(module_id)
         given = {"observation": observation_space, "action": action_space}
         spaces = {role: space for role, space in given.items() if space is not None}
         descriptions = {}
@@ -151,27 +159,67 @@ class Writer:
             raise UsageError(f"{names.title(self.stream, table)} has samples already, so its spaces are fixed")
         self._spaces[table], self._descriptions[table] = spaces, descriptions
 
-    def write(self, columns: Mapping[str, Any], module_id: str | None = None, *, lanes: Any = None) -> None:
-        """Queue a batch: a dict of columns, each with one value a sample.
+    def write(self, columns: Any, module_id: str | None = None, *, lanes: Any = None) -> None:
+        """Queue a batch: a dict of columns with one value a sample, or RLlib's `SampleBatch` or `MultiAgentBatch`.
 
         `lanes` gives each row an integer, such as its environment's index. Rows that are sent together
         are then stored lane by lane, each lane in order, which lets neighbouring frames compress.
         """
-        table, columns = _table(module_id), _as_dict(columns)
+        self._write(self._by_table(columns, module_id), lanes)
+
+    def _by_table(self, batch: Any, module_id: str | None) -> dict[str, Mapping[str, Any]]:
+        if type(batch) is dict or not sample_batches.is_batch(batch):
+            return {table_of(module_id): _as_dict(batch)}
+        policies = sample_batches.by_policy(batch)
+        if policies.keys() <= {sample_batches.DEFAULT_POLICY}:
+            # One policy of several may be the only one that has acted.
+            known = [*self._spaces, *self._producer.outbox.encoders]
+            if module_id is None and sample_batches.is_multi_agent(batch) and any(map(names.is_module, known)):
+                module_id = sample_batches.DEFAULT_POLICY
+            return {table_of(module_id): columns for columns in policies.values()}
+        if module_id is not None:
+            raise UsageError(f"the batch names its own modules, {names.shorten(list(policies))}; leave module_id out")
+        return {names.check_module(policy): columns for policy, columns in policies.items()}
+
+    def _write(self, tables: Mapping[str, Mapping[str, Any]], lanes: Any) -> None:
+        if lanes is not None and len(tables) > 1:
+            raise UsageError("lanes is for the rows of one module; write each policy's batch with its module_id")
+        copies = [rows for table, columns in tables.items() if (rows := self._copy(table, columns, lanes))]
+        if len(copies) > 1:
+            self._put_together(*copies)
+        elif copies:
+            self._producer.put(*copies[0])
+
+    def _copy(self, table: str, columns: Mapping[str, Any], lanes: Any) -> _Rows | None:
+        """None where there are no rows."""
         encoder = self._producer.outbox.encoders.get(table) or self._agree(table, columns)
         if encoder is None:
-            return
+            return None
         batch = encoder.batch(columns)
         if lanes is not None:
             lanes = np.array(lanes)
             if lanes.shape != (batch.rows,) or (batch.rows and lanes.dtype.kind not in "iu"):
                 raise UsageError(f"lanes has one integer a row; got the shape {lanes.shape} for {batch.rows} rows")
-        if batch.rows:
-            outbox, overhead = self._producer.outbox, BUFFER_OVERHEAD * len(batch.buffers)
-            if batch.nbytes + overhead > outbox.max_frame_size:
-                self._check_size(max(part.nbytes for part in split(batch, outbox.batch_size)), len(batch.buffers))
-            pieces = pieces_of(batch, outbox.batch_size, time_ns(), lanes)
-            self._producer.put(table, pieces, sum(piece.size + overhead for piece in pieces))
+        if not batch.rows:
+            return None
+        outbox, overhead = self._producer.outbox, BUFFER_OVERHEAD * len(batch.buffers)
+        if batch.nbytes + overhead > outbox.max_frame_size:
+            self._check_size(max(part.nbytes for part in split(batch, outbox.batch_size)), len(batch.buffers))
+        pieces = pieces_of(batch, outbox.batch_size, time_ns(), lanes)
+        return _Rows(table, pieces, sum(piece.size + overhead for piece in pieces))
+
+    def _put_together(self, first: _Rows, *others: _Rows) -> None:
+        """The other tables' rows share the fate of the first's: they are queued, dropped or refused with them."""
+        producer, outbox = self._producer, self._producer.outbox
+        producer.make_room(first.table)
+        with outbox.lock:
+            dropped = outbox.dropped
+            producer.put(*first)
+            for rows in others:
+                if outbox.dropped == dropped:
+                    outbox.put(*rows)
+                else:
+                    outbox.dropped += sum(piece.rows for piece in rows.pieces)
 
     def append(self, sample: Mapping[str, Any], module_id: str | None = None, *, lane: int | None = None) -> None:
         """Queue one sample: a dict with one value a column. For `lane`, see `write`."""
@@ -204,7 +252,7 @@ class Writer:
         self, columns: Mapping[str, Any], module_id: str | None, keep: Any
     ) -> tuple[dict[str, Any], Callable[[], None]]:
         """A rollout's rows, and what to call once they are queued, so that the next one's numbers follow on."""
-        table = _table(module_id)
+        table = table_of(module_id)
         rows, numbering = rollouts.flatten(_as_dict(columns), keep, self._rollouts.get(table), self.new_episode_id)
         return rows, lambda: self._rollouts.update({table: numbering})
 
@@ -244,15 +292,14 @@ class Writer:
         """Flush and disconnect. If that times out, the samples are kept, and `close` may be called again."""
         self._producer.close(self._timeout(timeout))
 
-    def _is_ready(self, module_id: str | None) -> bool:
+    def _is_ready(self, table: str) -> bool:
         """Whether a write would be queued without any wait."""
-        return _table(module_id) in self._producer.outbox.encoders and self._producer.is_clear()
+        return table in self._producer.outbox.encoders and self._producer.is_clear()
 
-    def _get_ready(self, module_id: str | None, columns: Mapping[str, Any] | None) -> None:
+    def _get_ready(self, table: str, columns: Mapping[str, Any] | None) -> None:
         """All the waiting that a write of `columns`, or with None a label, would do. It queues nothing."""
-        table = names.LABELS if columns is None else _table(module_id)
         if columns is not None and table not in self._producer.outbox.encoders:
-            self._agree(table, _as_dict(columns))
+            self._agree(table, columns)
         self._producer.make_room(table)
 
     def _timeout(self, timeout: float | None) -> float:
@@ -291,7 +338,7 @@ class Writer:
         return producer.agree(table, proposal, self._descriptions[source])
 
 
-def _table(module_id: str | None) -> str:
+def table_of(module_id: str | None) -> str:
     return names.MAIN if module_id is None else names.check_module(module_id)
 
 
