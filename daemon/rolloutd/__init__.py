@@ -10,6 +10,7 @@ from rolloutd.errors import (
     ColumnError,
     ConfigError,
     DatasetError,
+    DatasetWarning,
     Error,
     InDoubtError,
     LimitError,
@@ -22,6 +23,7 @@ from rolloutd.errors import (
 )
 
 if TYPE_CHECKING:
+    from rolloutd import rllib as rllib
     from rolloutd.client.async_writer import AsyncWriter
     from rolloutd.client.episode import Episode
     from rolloutd.client.writer import Writer
@@ -50,6 +52,7 @@ __all__ = [
     "ConfigError",
     "Dataset",
     "DatasetError",
+    "DatasetWarning",
     "Episode",
     "Error",
     "InDoubtError",
@@ -69,6 +72,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("rolloutd")
+    if name == "rllib":
+        return import_module("rolloutd.rllib")
     if name not in _HOMES:
         raise AttributeError(f"module 'rolloutd' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"rolloutd.{_HOMES[name]}"), name)
@@ -76,4 +81,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "rllib"]

@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import click
+from click.core import ParameterSource
 
 from rolloutd.errors import Error
 
@@ -31,24 +32,38 @@ _FOLDER = click.Path(exists=True, file_okay=False, writable=True)
 @click.option("--scale", default=1.0, show_default=True, type=click.FloatRange(0, min_open=True), help="More data.")
 @click.option("--new-obs", default="full", show_default=True, type=click.Choice(["full", "sparse"]))
 @click.option("--folder", default=".", type=_FOLDER, help="On the disk to test.  [default: .]")
+@click.option("--codecs", is_flag=True, help="Measure the codecs alone: speed both ways, and ratio.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 def command(
-    data: tuple[str, ...], producers: int, rounds: int, scale: float, new_obs: str, folder: str, as_json: bool
+    data: tuple[str, ...],
+    producers: int,
+    rounds: int,
+    scale: float,
+    new_obs: str,
+    folder: str,
+    codecs: bool,
+    as_json: bool,
 ) -> None:
     """Measure a daemon of its own under synthetic load, beside plain pyarrow.
 
     The daemon is timed until its last file is published. pyarrow writes the same arrays from as many
     processes, as tensor columns with default settings, and syncs nothing. All files are deleted afterwards.
     `--data atari` plays Ms. Pac-Man for its frames, and needs ale-py.
+
+    `--codecs` starts no daemon. It times Parquet's lz4 and zstd, and the packing of RLlib's JSON, on one core.
     """
     from rolloutd.cli.child import unwind_on_signals
     from rolloutd.cli.workloads import WORKLOADS
 
     if "atari" in data and find_spec("ale_py") is None:
         raise Error("--data atari needs the emulator: run `pip install ale-py`")
+    workloads = [WORKLOADS[kind] for kind in data or _KINDS]
+    if codecs:
+        _report_codecs(workloads, rounds, scale, as_json)
+        return
     unwind_on_signals()
     results = []
-    for workload in (WORKLOADS[kind] for kind in data or _KINDS):
+    for workload in workloads:
         measured = [_round(workload, producers, scale, new_obs, folder) for _ in range(rounds)]
         result = {name: statistics.median(figures[name] for figures in measured) for name in measured[0]}
         results.append({"data": workload.name, "producers": producers, **result})
@@ -60,6 +75,22 @@ def command(
                 f"{result['bytes_per_sample']:,.1f} bytes a sample, daemon peak {result['daemon_peak_mb']:,.0f} MB\n"
                 f"  pyarrow   {theirs:>12,.0f} samples/s"
             )
+    if as_json:
+        click.echo(json.dumps(results, indent=2))
+
+
+def _report_codecs(workloads: list["Workload"], rounds: int, scale: float, as_json: bool) -> None:
+    from rolloutd.cli import codecs
+
+    for name in ("producers", "new_obs", "folder"):
+        if click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT:
+            raise click.UsageError(f"--codecs starts no daemon, so leave out --{name.replace('_', '-')}")
+    results = []
+    for workload in workloads:
+        rows = list(codecs.measure(workload, rounds, scale))
+        results += rows
+        if not as_json:
+            click.echo(codecs.table(workload, rows))
     if as_json:
         click.echo(json.dumps(results, indent=2))
 

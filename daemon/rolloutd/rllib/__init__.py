@@ -1,1 +1,76 @@
-"""RLlib's helper functions under their own names, and the hooks that send its sampling to the daemon."""
+"""RLlib's helper functions under their own names, and the hooks that send its sampling to the daemon.
+
+Names load when they are first used. Only the hooks and `train_from` have a use for Ray.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rolloutd.formats.rllib.packed import pack, unpack
+    from rolloutd.rllib.compression import compression_supported, is_compressed, pack_if_needed, unpack_if_needed
+    from rolloutd.rllib.hooks import RecordingCallback as RecordingCallback
+    from rolloutd.rllib.hooks import output as output
+    from rolloutd.rllib.hooks import record as record
+    from rolloutd.rllib.records import from_json
+    from rolloutd.rllib.serialization import (
+        check_if_args_kwargs_serializable,
+        convert_numpy_to_python_primitives,
+        deserialize_type,
+        serialize_type,
+    )
+    from rolloutd.rllib.spaces_from_dicts import gym_space_from_dict, space_from_dict
+    from rolloutd.rllib.spaces_to_dicts import gym_space_to_dict, space_to_dict
+    from rolloutd.rllib.training import train_from as train_from
+
+_HOMES = {
+    "RecordingCallback": "rllib.hooks",
+    "check_if_args_kwargs_serializable": "rllib.serialization",
+    "compression_supported": "rllib.compression",
+    "convert_numpy_to_python_primitives": "rllib.serialization",
+    "deserialize_type": "rllib.serialization",
+    "from_json": "rllib.records",
+    "gym_space_from_dict": "rllib.spaces_from_dicts",
+    "gym_space_to_dict": "rllib.spaces_to_dicts",
+    "is_compressed": "rllib.compression",
+    "output": "rllib.hooks",
+    "pack": "formats.rllib.packed",
+    "pack_if_needed": "rllib.compression",
+    "record": "rllib.hooks",
+    "serialize_type": "rllib.serialization",
+    "space_from_dict": "rllib.spaces_from_dicts",
+    "space_to_dict": "rllib.spaces_to_dicts",
+    "train_from": "rllib.training",
+    "unpack": "formats.rllib.packed",
+    "unpack_if_needed": "rllib.compression",
+}
+
+# Without the hooks and `train_from`, so that `import *` and `help` work without Ray.
+__all__ = [
+    "check_if_args_kwargs_serializable",
+    "compression_supported",
+    "convert_numpy_to_python_primitives",
+    "deserialize_type",
+    "from_json",
+    "gym_space_from_dict",
+    "gym_space_to_dict",
+    "is_compressed",
+    "pack",
+    "pack_if_needed",
+    "serialize_type",
+    "space_from_dict",
+    "space_to_dict",
+    "unpack",
+    "unpack_if_needed",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rolloutd.rllib' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"rolloutd.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -142,6 +142,11 @@ def _scalar(dtype: Any, data: Any) -> Any:
     return _elements(data, dtype, 1)[0]
 
 
+def _ordered_dict() -> dict[Any, Any]:
+    """It takes no arguments, since keys have to be vetted."""
+    return {}
+
+
 def _latin1(text: Any, encoding: Any) -> bytes:
     """Protocol 2 has no opcode for bytes."""
     _require(type(encoding) is str and encoding in ("latin1", "latin-1"), "it names a codec other than Latin-1")
@@ -169,7 +174,7 @@ _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "numpy.core.multiarray._reconstruct": _reconstruct,
     "numpy.core.multiarray.scalar": _scalar,
     "numpy.core.numeric._frombuffer": _from_buffer,
-    "collections.OrderedDict": lambda: {},
+    "collections.OrderedDict": _ordered_dict,
     "_codecs.encode": _latin1,
     "builtins.bytes": _bytes,
     "builtins.bytearray": lambda data=b"": bytearray(_bytes(data)),

@@ -23,9 +23,9 @@ _PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 _BLOCK_START = re.compile(rb"...[\x80-\xff]|...[\x00-\x7f](?:[\x20-\xef]|[\xf0-\xff]\xff*+.)", re.DOTALL)
 
 
-def pack(value: Any) -> str:
+def pack(data: Any) -> str:
     """Plain data and NumPy arrays as text. The same value always gives the same text."""
-    frame = lz4.frame.compress(dumps(value, MAX_SIZE), content_checksum=True)
+    frame = lz4.frame.compress(dumps(data, MAX_SIZE), content_checksum=True)
     return binascii.b2a_base64(frame, newline=False).decode("ascii")
 
 
