@@ -2,18 +2,35 @@
 
 import json
 
+import click
 import msgspec
 import numpy as np
 import pyarrow.parquet as pq
+import pytest
 from click.testing import CliRunner
+from gymnasium import spaces
 
+from rolloutd import Error
 from rolloutd.cli import cli
+from rolloutd.columns import trees
+from rolloutd.columns.decode import select
+
+IMAGE = (32, 32, 3)
+NESTED = spaces.Dict(
+    image=spaces.Box(0, 255, IMAGE, np.uint8), pair=spaces.Tuple([spaces.Box(0, 255, (3,)), spaces.Discrete(3)])
+)
 
 
 def export(*arguments):
     """What the command prints. It runs in this process, to be quick, so its errors are raised as they are."""
     result = CliRunner().invoke(cli, ["export", *map(str, arguments)], catch_exceptions=False, standalone_mode=False)
     return result.output
+
+
+def refusal(*arguments):
+    with pytest.raises((Error, click.ClickException)) as caught:
+        export(*arguments)
+    return str(caught.value)
 
 
 def episode(number, steps, shape=(4,), dtype=np.float32, end="terminateds"):
@@ -34,11 +51,7 @@ def episode(number, steps, shape=(4,), dtype=np.float32, end="terminateds"):
 
 
 def observations(columns):
-    return np.concatenate([columns["obs"], columns["new_obs"][-1:]])
-
-
-def rows(columns, chosen):
-    return {name: values[chosen] for name, values in columns.items()}
+    return trees.concat([columns["obs"], select(columns["new_obs"], slice(-1, None))])
 
 
 def publish(daemon, stream, episodes, **options):
@@ -47,15 +60,18 @@ def publish(daemon, stream, episodes, **options):
         for start in range(0, max(len(columns["rewards"]) for columns in episodes), 3):
             for columns in episodes:
                 if start < len(columns["rewards"]):
-                    writer.write(_sliced(columns, slice(start, start + 3)))
+                    writer.write(select(columns, slice(start, start + 3)))
         writer.publish()
     return daemon.output / stream
 
 
-def _sliced(column, chosen):
-    if isinstance(column, dict):
-        return {key: _sliced(inner, chosen) for key, inner in column.items()}
-    return tuple(_sliced(inner, chosen) for inner in column) if isinstance(column, tuple) else column[chosen]
+def nested(columns):
+    """With observations of `NESTED`, made from images."""
+
+    def observed(images):
+        return {"image": images, "pair": (images[:, 0, 0].astype(np.float32), images[:, 0, 0, 0].astype(np.int64) % 3)}
+
+    return columns | {name: observed(columns[name]) for name in ("obs", "new_obs")}
 
 
 def records(folder):

@@ -2,7 +2,8 @@
 
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -87,22 +88,32 @@ def command(
     minari    A Minari dataset, which d3rlpy and TorchRL read too
     """
     from rolloutd.export.job import Job
+    from rolloutd.rllib.spaces_to_dicts import gym_space_to_dict
 
     if compress_columns is not None and kind != "json":
         raise click.UsageError("--compress-columns is for --format json")
     write = import_module(f"rolloutd.export.to_{kind}").write
     target = _target(paths, Output(path=output, max_file_size=max_file_size), storage_options)
-    # So that the unfinished files are deleted on the way out.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    with progress() as stages, target.open():
+    with _exiting_on_sigterm(), progress() as stages, target.open():
         keep = None if incomplete is None else incomplete == "keep"
-        job = Job(_dataset(paths, storage_options, module), stages, columns, flatten, keep, compress_columns)
+        dataset = _dataset(paths, storage_options, module)
+        job = Job(dataset, stages, columns, flatten, keep, compress_columns, gym_space_to_dict)
         write(job, target)
         if not job.rows:
             raise DatasetError(" ".join(["no samples are left to export.", *job.notes]))
     print_lines([f"Exported {counted(job.rows, 'sample')} to {target.shown}, in {counted(target.files, 'file')}."])
     if job.notes:
         print_lines(job.notes)
+
+
+@contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """So that the unfinished files are deleted on the way out."""
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _target(paths: Sequence[str], output: Output, options: dict[str, Any]) -> "Target":

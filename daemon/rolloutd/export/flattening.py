@@ -7,25 +7,11 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from rolloutd.columns.layout import Array, Node, Struct, describe
+from rolloutd.columns.layout import describe
 from rolloutd.columns.sparse import OBS
 from rolloutd.dataset.table import Table
 from rolloutd.errors import UsageError
-
-
-def space_of(node: Node) -> Any:
-    """The widest space that holds a node's values. None unless they are real arrays of a fixed shape."""
-    if isinstance(node, Struct) and node.form in ("dict", "tuple"):
-        inner: dict[Any, Any] = {field.key: space_of(field.node) for field in node.fields}
-        if any(space is None for space in inner.values()):
-            return None
-        return spaces.Tuple(inner.values()) if node.form == "tuple" else spaces.Dict(inner)
-    if not isinstance(node, Array) or (dtype := np.dtype(node.dtype)).kind == "c":
-        return None
-    if dtype.kind in "iu":
-        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, node.shape, dtype.type)
-    low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
-    return spaces.Box(low, high, node.shape, dtype.type)
+from rolloutd.export.spaces import NUMERIC, is_made_of, space_of
 
 
 def checked_space(table: Table) -> Any:
@@ -35,13 +21,7 @@ def checked_space(table: Table) -> Any:
     if (widest := space_of(node)) is None:
         raise UsageError(f"--flatten takes observations made of arrays of a fixed shape; these are {describe(node)}")
     recorded = table.space("observation")
-    return recorded if recorded is not None and _is_standard(recorded) else widest
-
-
-def _is_standard(space: Any) -> bool:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return all(map(_is_standard, space.values() if isinstance(space, spaces.Dict) else space))
-    return isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+    return recorded if is_made_of(recorded, NUMERIC) else widest
 
 
 def flat_space(space: Any) -> Any:

@@ -9,7 +9,7 @@ from rolloutd import names
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import decode
 from rolloutd.columns.encode import TableEncoder
-from rolloutd.columns.layout import Array, Field, Layout, Struct
+from rolloutd.columns.layout import Array, Field, Layout, Struct, describe
 from rolloutd.columns.sparse import NEW_OBS, OBS
 from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.passes import Columns
@@ -83,7 +83,7 @@ def _never_stored(path: str, value: object) -> None:
 
 @dataclass
 class Job:
-    """`dataset` has the modules to export, and `keep_incomplete` is None for the format's own choice."""
+    """`keep_incomplete` is None for the format's own choice, and `space_to_dict` gives RLlib's form of a space."""
 
     dataset: Dataset
     stages: Stages
@@ -91,6 +91,7 @@ class Job:
     flatten: bool
     keep_incomplete: bool | None
     packed: Sequence[str] | None
+    space_to_dict: Callable[[Any], Any]
     rows: int = 0
     notes: list[str] = field(default_factory=list)
 
@@ -102,7 +103,10 @@ class Job:
 
     def sources(self) -> list[Source]:
         parts = {module: self.dataset[module] for module in self.dataset.modules} or {names.MAIN: self.dataset}
-        return [Source(part, module, self.columns, self.flatten) for module, part in parts.items()]
+        sources = [Source(part, module, self.columns, self.flatten) for module, part in parts.items()]
+        for source in sources if self.flatten else ():
+            self.notes.append(f"The observations of {source.title} are now {describe(source.nodes[OBS])}.")
+        return sources
 
     def start(self) -> Callable[[float], None]:
         """Gives the function that is told of the rows that have been dealt with."""

@@ -11,12 +11,14 @@ import numpy as np
 from rolloutd.columns import tagged
 from rolloutd.columns.batch import LENGTH, Batch, flat
 from rolloutd.columns.decode import select
-from rolloutd.columns.layout import Bytes, Field, Struct
+from rolloutd.columns.layout import Bytes, Field, Struct, describe, walk
+from rolloutd.columns.sparse import OBS
 from rolloutd.errors import DatasetError
 from rolloutd.export import trajectories
+from rolloutd.export.advice import note_untrainable
 from rolloutd.export.job import Job, Source
 from rolloutd.export.parts import up_to, write_parts
-from rolloutd.export.rows import note_untrainable
+from rolloutd.export.spaces import PORTABLE, is_made_of, space_of
 from rolloutd.export.target import Target
 from rolloutd.export.trajectories import Trajectory
 from rolloutd.formats.parquet import SUFFIX, ParquetWriter
@@ -31,11 +33,22 @@ def write(job: Job, target: Target) -> None:
     sources = job.sources()
     for source in sources:
         trajectories.check(source)
+        _check_keys(source)
     open_writer = partial(ParquetWriter, layout=_LAYOUT, compression="zstd", columns=None)
     for source in sources:
         groups = _groups(_items(job, source), min(_GROUP_BYTES, target.max_file_size))
         write_parts(target, source.module, SUFFIX, groups, attrgetter("nbytes"), open_writer)
         note_untrainable(job, source, trajectories.extra_columns(source))
+
+
+def _check_keys(source: Source) -> None:
+    for name in (OBS, "actions"):
+        dicts = [node for node in walk(source.nodes[name]) if isinstance(node, Struct) and node.form == "dict"]
+        if not all(isinstance(key, str) for node in dicts for key in node.nodes()):
+            raise DatasetError(
+                f"column {name!r} is {describe(source.nodes[name])}, and RLlib reads only text as keys; "
+                f"use {'--flatten or ' * (name == OBS)}another --format"
+            )
 
 
 def _groups(items: Iterator[bytes], size: int) -> Iterator[Batch]:
@@ -44,8 +57,14 @@ def _groups(items: Iterator[bytes], size: int) -> Iterator[Batch]:
 
 
 def _items(job: Job, source: Source) -> Iterator[bytes]:
+    given = {
+        OBS: source.observation_space,
+        "actions": source.action_space,
+        "rewards": space_of(source.nodes["rewards"]),
+    }
+    spaces = {name: job.space_to_dict(space) if is_made_of(space, PORTABLE) else None for name, space in given.items()}
     for trajectory in trajectories.trajectories(job, source):
-        item = msgspec.msgpack.encode(_state(trajectory, None, None))
+        item = msgspec.msgpack.encode(_state(trajectory, spaces))
         if len(item) > _MAX_ITEM_BYTES:
             raise DatasetError(
                 f"episode {trajectory.id} takes {len(item):,} bytes, and an episode file holds at most 2 GiB in one; "
@@ -54,7 +73,7 @@ def _items(job: Job, source: Source) -> Iterator[bytes]:
         yield item
 
 
-def _state(episode: Trajectory, observation_space: Any, action_space: Any) -> dict[str, Any]:
+def _state(episode: Trajectory, spaces: dict[str, Any]) -> dict[str, Any]:
     steps = episode.steps
     return {
         "id_": episode.id,
@@ -62,17 +81,17 @@ def _state(episode: Trajectory, observation_space: Any, action_space: Any) -> di
         "agent_id": None,
         "module_id": None,
         "multi_agent_episode_id": None,
-        "observations": _buffer(_by_step(episode.observations, steps + 1), observation_space),
-        "actions": _buffer(_by_step(episode.actions, steps), action_space),
-        "rewards": _buffer(_by_step(episode.rewards, steps)),
+        "observations": _buffer(_by_step(episode.observations, steps + 1), spaces[OBS]),
+        "actions": _buffer(_by_step(episode.actions, steps), spaces["actions"]),
+        "rewards": _buffer(_by_step(episode.rewards, steps), spaces["rewards"]),
         "infos": _buffer(list(map(_plain, episode.infos))),
         "extra_model_outputs": {name: _buffer(_by_step(column, steps)) for name, column in episode.extras.items()},
         "is_terminated": episode.terminated,
         "is_truncated": episode.truncated,
         "t_started": 0,
         "t": steps,
-        "_observation_space": observation_space,
-        "_action_space": action_space,
+        "_observation_space": spaces[OBS],
+        "_action_space": spaces["actions"],
         "_start_time": None,
         "_last_step_time": None,
         "custom_data": {},

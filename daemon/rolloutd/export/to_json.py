@@ -5,15 +5,17 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from rolloutd import names
+from rolloutd.columns.layout import Json
 from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.modules import ENV_STEP, ModuleBatch
 from rolloutd.dataset.outcomes import has_episodes
 from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.table import EPISODE
 from rolloutd.export import windows
+from rolloutd.export.advice import note_untrainable
+from rolloutd.export.incomplete import drop_incomplete
 from rolloutd.export.job import Job, Source
 from rolloutd.export.parts import write_parts
-from rolloutd.export.rows import drop_incomplete
 from rolloutd.export.target import Target
 from rolloutd.formats.rllib.writing import DEFAULT_PACKED, multi_agent_batch, sample_batch
 
@@ -29,6 +31,8 @@ def write(job: Job, target: Target) -> None:
 def _lines(job: Job) -> Iterator[bytes]:
     sources = {source.module: source for source in job.sources()}
     packed = DEFAULT_PACKED if job.packed is None else job.packed
+    if not packed and not job.dataset.modules:
+        note_untrainable(job, sources[names.MAIN], sources[names.MAIN].columns, also=(Json,))
     records, advance = _records(job, sources), job.start()
     for record in records:
         if job.dataset.modules:

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from rolloutd.columns.layout import Array, Node, Struct, Text, describe
 from rolloutd.columns.sparse import OBS
 from rolloutd.errors import DatasetError, UsageError
-from rolloutd.export import flattening, trajectories
+from rolloutd.export import trajectories
 from rolloutd.export.job import Job, Source
 from rolloutd.export.minari_infos import Infos, is_name
+from rolloutd.export.spaces import PORTABLE, is_made_of, space_of
 from rolloutd.export.target import Target
 
 try:
@@ -30,7 +30,6 @@ except ImportError as error:
 # A folder is a dataset to Minari once it has the metadata, so that comes last.
 _FILES = ("data/main_data.hdf5", "data/metadata.json")
 _FIRST_WITHOUT_JPEG = (0, 5, 4)
-_LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text)
 _ENTRY_POINT = re.compile(r"[\w.]+:[\w.]+")
 _DATASET_ID = re.compile(r"(?:[-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
 
@@ -93,8 +92,8 @@ def _storable(column: Any, episode: str) -> Any:
 
 def _space(job: Job, source: Source, column: str, recorded: Any) -> Any:
     node = source.nodes[column]
-    widest = flattening.space_of(node)
-    if _is_storable(node) and _is_known(recorded):
+    widest = space_of(node)
+    if _is_storable(node) and is_made_of(recorded, PORTABLE):
         return recorded
     if _is_storable(node) and widest is not None:
         job.notes.append(f"No space that Minari knows was recorded for {column}, so it is {widest}.")
@@ -110,12 +109,6 @@ def _is_storable(node: Node) -> bool:
         are_keys_fit = node.form == "tuple" or (node.form == "dict" and all(map(is_name, node.nodes())))
         return are_keys_fit and all(_is_storable(field.node) for field in node.fields)
     return isinstance(node, Text) or (isinstance(node, Array) and node.size > 0)
-
-
-def _is_known(space: Any) -> bool:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return all(map(_is_known, space.values() if isinstance(space, spaces.Dict) else space))
-    return isinstance(space, _LEAF_SPACES)
 
 
 def _env_spec(job: Job, source: Source) -> EnvSpec | None:

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.layout import ARROW_DTYPES, Array, Field, Node, Optional, Ragged, Struct
 from rolloutd.columns.sparse import OBS
+from rolloutd.export.advice import note_untrainable
+from rolloutd.export.incomplete import drop_incomplete
 from rolloutd.export.job import Job, Source
 from rolloutd.export.parts import write_parts
-from rolloutd.export.rows import drop_incomplete, note_untrainable
 from rolloutd.export.target import Target
 from rolloutd.formats.parquet import SUFFIX, ParquetWriter
 

@@ -1,0 +1,22 @@
+"""Naming the columns that stop RLlib's new stack from training, with the option that leaves them out."""
+
+import shlex
+from collections.abc import Collection
+
+from rolloutd.columns.layout import ARROW_DTYPES, Array, Bytes, Node, Ragged, describe, walk
+from rolloutd.export.job import Job, Source
+
+
+def note_untrainable(job: Job, source: Source, columns: Collection[str], also: tuple[type, ...] = ()) -> None:
+    """`also` are the kinds of node that stop it in this format alone."""
+    broken = [name for name in columns if any(_stops_rllib(node, also) for node in walk(source.nodes[name]))]
+    if broken:
+        listed = ", ".join(f"{name} ({describe(source.nodes[name])})" for name in broken)
+        others = shlex.quote(",".join(name for name in source.columns if name not in broken))
+        job.notes.append(
+            f"RLlib's new stack cannot train from {source.title} with {listed}. To leave those out: --columns {others}"
+        )
+
+
+def _stops_rllib(node: Node, also: tuple[type, ...]) -> bool:
+    return isinstance(node, (Ragged, Bytes, *also)) or (isinstance(node, Array) and node.dtype not in ARROW_DTYPES)
