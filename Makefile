@@ -24,6 +24,7 @@ fuzz: .venv/.test
 	.venv/bin/python $(PIP) atheris
 	.venv/bin/python -m tests.fuzz.frames -max_total_time=$(FUZZ_SECONDS)
 	.venv/bin/python -m tests.fuzz.spool -max_total_time=$(FUZZ_SECONDS)
+	.venv/bin/python -m tests.fuzz.pickles -max_total_time=$(FUZZ_SECONDS)
 
 # Ray has an environment of its own, since it pins other libraries, and runs where it can reach only loopback.
 test-ray: .venv-ray/.ready

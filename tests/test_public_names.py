@@ -11,8 +11,9 @@ from rolloutd import errors
 def test_the_public_names():
     assert sorted(rolloutd.__all__) == [
         "AsyncWriter",
-        *("Column", "ColumnError", "ConfigError", "Dataset", "DatasetError", "Episode", "Error", "InDoubtError"),
+        *("Column", "ColumnError", "ConfigError", "Dataset", "DatasetError", "DatasetWarning", "Episode", "Error"),
         *(
+            "InDoubtError",
             "LimitError",
             "ProtocolError",
             "RecordingWarning",
@@ -66,3 +67,21 @@ print(*sys.modules)
     assert not heavy & {name.partition(".")[0] for name in loaded}
     assert not [name for name in loaded if name.startswith(("rolloutd.server", "rolloutd.spool", "rolloutd.output"))]
     assert len(daemon.dataset(stream)) == 1
+
+
+def test_rllibs_names_need_no_import_of_their_own_and_no_ray():
+    script = """
+import sys
+sys.modules["ray"] = None
+import rolloutd
+assert "rolloutd.rllib" not in sys.modules and "numpy" not in sys.modules
+print(*(getattr(rolloutd.rllib, name).__name__ for name in rolloutd.rllib.__all__))
+"""
+    assert subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    ).stdout.split() == [
+        *("RecordingCallback", "check_if_args_kwargs_serializable", "compression_supported"),
+        *("convert_numpy_to_python_primitives", "deserialize_type", "from_json", "gym_space_from_dict"),
+        *("gym_space_to_dict", "is_compressed", "output", "pack", "pack_if_needed", "record", "serialize_type"),
+        *("space_from_dict", "space_to_dict", "train_from", "unpack", "unpack_if_needed"),
+    ]

@@ -3,7 +3,7 @@
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.fuzz import frames, spool
+from tests.fuzz import frames, pickles, spool
 
 seeded = settings(derandomize=True, database=None, deadline=None, phases=[Phase.generate], max_examples=250)
 # Hypothesis's own bytes are mostly zeros, which choose the plainest input.
@@ -13,6 +13,7 @@ inputs = st.randoms(use_true_random=True).map(lambda generator: generator.randby
 def test_the_plainest_input_reaches_the_end_of_each_harness():
     assert frames.run(b"")
     assert spool.run(b"") == 1
+    assert pickles.run(b"")
 
 
 @seeded
@@ -25,3 +26,9 @@ def test_a_frame_is_refused_or_read_back(data):
 @given(inputs)
 def test_a_damaged_log_gives_its_intact_rows_and_no_others(data):
     spool.run(data)
+
+
+@seeded
+@given(inputs)
+def test_a_pickle_is_refused_or_is_plain_data(data):
+    pickles.run(data)

@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rolloutd.formats.rllib.packed import pack, unpack
     from rolloutd.rllib.compression import compression_supported, is_compressed, pack_if_needed, unpack_if_needed
-    from rolloutd.rllib.hooks import RecordingCallback as RecordingCallback
-    from rolloutd.rllib.hooks import output as output
-    from rolloutd.rllib.hooks import record as record
+    from rolloutd.rllib.hooks import RecordingCallback, output, record
     from rolloutd.rllib.records import from_json
     from rolloutd.rllib.serialization import (
         check_if_args_kwargs_serializable,
@@ -21,7 +19,7 @@ if TYPE_CHECKING:
     )
     from rolloutd.rllib.spaces_from_dicts import gym_space_from_dict, space_from_dict
     from rolloutd.rllib.spaces_to_dicts import gym_space_to_dict, space_to_dict
-    from rolloutd.rllib.training import train_from as train_from
+    from rolloutd.rllib.training import train_from
 
 _HOMES = {
     "RecordingCallback": "rllib.hooks",
@@ -45,8 +43,8 @@ _HOMES = {
     "unpack_if_needed": "rllib.compression",
 }
 
-# Without the hooks and `train_from`, so that `import *` and `help` work without Ray.
 __all__ = [
+    "RecordingCallback",
     "check_if_args_kwargs_serializable",
     "compression_supported",
     "convert_numpy_to_python_primitives",
@@ -55,11 +53,14 @@ __all__ = [
     "gym_space_from_dict",
     "gym_space_to_dict",
     "is_compressed",
+    "output",
     "pack",
     "pack_if_needed",
+    "record",
     "serialize_type",
     "space_from_dict",
     "space_to_dict",
+    "train_from",
     "unpack",
     "unpack_if_needed",
 ]

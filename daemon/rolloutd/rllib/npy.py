@@ -25,7 +25,7 @@ def decode(text: str, max_size: int) -> NDArray[Any]:
     try:
         return _decode(base64.b64decode(text, validate=True), max_size)
     # All of these can come out of NumPy's parser.
-    except (zlib.error, SyntaxError, TypeError, RecursionError, MemoryError, tokenize.TokenError) as error:
+    except (zlib.error, SyntaxError, TypeError, LookupError, RecursionError, MemoryError, tokenize.TokenError) as error:
         raise ValueError(f"an array is damaged: {error}") from error
 
 

@@ -92,16 +92,17 @@ class _Reader:
     def _leaf_fields(self, kind: str, d: Mapping[str, Any]) -> dict[str, Any]:
         match kind:
             case "box":
-                low, high, dtype = self._array(d["low"]), self._array(d["high"]), _dtype(d, "float32")
+                dtype = _dtype(d, "float32")
+                low, high = self._array(d["low"], dtype), self._array(d["high"], dtype)
                 if not low.shape == high.shape == tuple(d.get("shape", low.shape)):
                     raise ValueError("a box's bounds do not have its shape")
-                return {**_typed(dtype, low.shape), "low": _numbers(low, dtype), "high": _numbers(high, dtype)}
+                return {**_typed(dtype, low.shape), "low": _numbers(low), "high": _numbers(high)}
             case "discrete":
                 return {"dtype": _dtype(d, "int64").name, "n": _plain(d["n"]), "start": _plain(d.get("start", 0))}
             case "multi_discrete":
-                nvec, dtype = self._array(d["nvec"]), _dtype(d, "int64")
+                nvec = self._array(d["nvec"], _dtype(d, "int64"))
                 start = 0 if d.get("start") is None else np.array(d["start"], object).ravel().tolist()
-                return {**_typed(dtype, nvec.shape), "nvec": _numbers(nvec, dtype), "start": start}
+                return {**_typed(nvec.dtype, nvec.shape), "nvec": _numbers(nvec), "start": start}
             case "multi_binary":
                 return {"n": np.array(_plain(d["n"]), object).tolist()}
             case "text":
@@ -111,10 +112,16 @@ class _Reader:
                 return _simplex_fields(d)
         raise ValueError(f"the kind {shorten(kind)} is unknown")
 
-    def _array(self, text: Any) -> NDArray[Any]:
+    def _array(self, text: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
         array = npy.decode(text, self._room)
-        self._room -= array.nbytes
-        return array
+        self._room -= max(array.nbytes, array.size * dtype.itemsize)
+        if self._room < 0:
+            raise ValueError(f"an array of shape {array.shape} is too large")
+        with np.errstate(all="ignore"):
+            cast = array.astype(dtype, copy=False)
+        if dtype.kind != "f" and not np.array_equal(cast, array):
+            raise ValueError(f"an array's values do not fit the dtype {dtype}")
+        return cast
 
 
 def _simplex_fields(d: Mapping[str, Any]) -> dict[str, Any]:
@@ -137,10 +144,8 @@ def _typed(dtype: np.dtype[Any], shape: Any) -> dict[str, Any]:
     return {"dtype": elements.dtype_name(dtype), "shape": _plain(list(shape))}
 
 
-def _numbers(array: NDArray[Any], dtype: np.dtype[Any]) -> Any:
-    if not np.can_cast(array.dtype, dtype, "equiv"):
-        raise ValueError(f"a space of {dtype} has an array of {array.dtype}")
-    if not elements.has_portable_bytes(dtype):
+def _numbers(array: NDArray[Any]) -> Any:
+    if not elements.has_portable_bytes(array.dtype):
         return elements.list_numbers(array)
-    data = array.astype(dtype.newbyteorder("<"), copy=False).tobytes()
+    data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
     return {"zlib": base64.b64encode(zlib.compress(data, 1)).decode("ascii")}

@@ -1,32 +1,50 @@
-"""Bounds on what a pickle's dict keys and set members cost to hash."""
+"""Bounds on what a pickle's dict keys and set members cost to hash.
 
-from collections.abc import Iterable
+Text hashes differently in each process. Other keys can be chosen to collide, which makes a dict quadratic.
+"""
+
 from typing import Any
 
 import numpy as np
 
-# Text hashes differently in each process. Other keys can be chosen to collide, which makes a dict quadratic.
 _SALTED = (str, bytes)
 _ATOMS = (str, bytes, int, float, complex, type(None), np.generic)
 # Honest keys stay below this: 35 floats, all powers of two, share a hash.
 _MAX_ALIKE = 64
 _MAX_PARTS = 64
+# Even keys with different hashes can each be made to probe all before them. This allows 185,000 in one dict.
+_MAX_PROBES = 1 << 34
+
+
+def is_simple(key: object) -> bool:
+    """Whether it is text, or a number that is its own hash."""
+    return type(key) in _SALTED or (type(key) is int and key.bit_length() < 61)
 
 
 class Keys:
     """The keys of one pickle."""
 
     def __init__(self) -> None:
+        # As text, the hashes themselves cannot be made to collide.
         self._by_hash: dict[str, set[Any]] = {}
+        self._probes = 0
 
-    def vet(self, keys: Iterable[Any]) -> None:
-        for key in keys:
-            if type(key) not in _SALTED:
-                _check_parts(key)
-                self._count(key)
+    def vet(self, keys: list[Any], held: int) -> int:
+        """For a container with `held` keys so far. Returns how many of the new ones took memory here."""
+        kept = 0
+        for before, key in enumerate(keys, held):
+            if type(key) in _SALTED:
+                continue
+            self._probes += before
+            if self._probes > _MAX_PROBES:
+                raise ValueError("it has too many keys that are not text")
+            if not is_simple(key):
+                self._keep(key)
+                kept += 1
+        return kept
 
-    def _count(self, key: Any) -> None:
-        # NaNs share a hash with nothing, so they need no care. As text, the hashes themselves cannot collide.
+    def _keep(self, key: Any) -> None:
+        _check_parts(key)
         alike = self._by_hash.setdefault(hex(hash(key)), set())
         alike.add(key)
         if len(alike) > _MAX_ALIKE:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd.errors import UsageError
+from rolloutd.formats.rllib.keys import is_simple
 from rolloutd.formats.rllib.opcodes import OPCODES
 from rolloutd.formats.rllib.unpickle import MAX_DEPTH, MAX_STEPS, PickleError, loads
 
@@ -21,6 +22,7 @@ _SCALAR = ("numpy.core.multiarray", "scalar")
 _KINDS = "biufcSUOMm"
 # With no more parts than this, a pickle is too small to pass the reader's bounds on steps and references.
 _SURELY_READABLE = MAX_STEPS // 16
+_SURELY_FEW_KEYS = 1000
 
 
 def dumps(value: Any, max_size: int) -> bytes:
@@ -65,7 +67,7 @@ class _Pickler:
             raise UsageError(f"cannot pack a {type(value).__name__}: convert it to plain data or NumPy arrays")
 
     def _note_keys(self, keys: Collection[Any]) -> None:
-        self.is_doubtful |= not all(type(key) is str or (type(key) is int and abs(key) < 1 << 60) for key in keys)
+        self.is_doubtful |= len(keys) > _SURELY_FEW_KEYS or not all(map(is_simple, keys))
 
     def _container(self, brackets: tuple[bytes, bytes], items: Iterable[Any], depth: int) -> None:
         if depth >= MAX_DEPTH:

@@ -21,9 +21,10 @@ from rolloutd.formats.rllib.opcodes import OPCODES
 PROTOCOLS = range(2, 6)
 # Code that walks a value by recursion stays well inside Python's limit.
 MAX_DEPTH = 128
-# An opcode is a step, and so is each `_VALUE_SIZE` bytes of a new container. This many take about 1 GiB.
+# An opcode is a step, and so is each `_VALUE_SIZE` bytes of a new container. This bounds time and memory.
 MAX_STEPS = 1 << 24
 _VALUE_SIZE = 64
+_STEPS_A_KEY = 4
 # What references may add to a value's size, were each a copy: this much, and `_VALUE_SIZE` for each byte of pickle.
 _MAX_REPEATED = 256 << 20
 _EMPTY_ROW_SIZE = 16
@@ -39,7 +40,8 @@ class PickleError(DatasetError, ValueError):
 def loads(data: bytes) -> Any:
     try:
         return _Machine(bytes(data)).run()
-    except ValueError as error:
+    # NumPy's scalars raise the others when they are keys, and meet a key that they cannot be compared with.
+    except (ValueError, TypeError, OverflowError) as error:
         raise PickleError(f"cannot read a pickle: {error}") from error
 
 
@@ -196,7 +198,7 @@ class _Machine:
     def extend_set(self) -> None:
         items = self.pop(None)
         slot = self._open(set)
-        slot.value.update(self._vetted(slot.hold(items)))
+        slot.value.update(self._vetted(slot.hold(items), len(slot.value)))
 
     def extend_dict(self, count: int | None) -> None:
         items = self.pop(count)
@@ -204,10 +206,10 @@ class _Machine:
             raise ValueError("a key has no value")
         slot = self._open(dict)
         values = slot.hold(items)
-        slot.value.update(zip(self._vetted(values[::2]), values[1::2], strict=True))
+        slot.value.update(zip(self._vetted(values[::2], len(slot.value)), values[1::2], strict=True))
 
-    def _vetted(self, keys: list[Any]) -> list[Any]:
-        self._keys.vet(keys)
+    def _vetted(self, keys: list[Any], held: int = 0) -> list[Any]:
+        self._steps_left -= _STEPS_A_KEY * self._keys.vet(keys, held)
         return keys
 
     def find(self, module: Any, name: Any) -> None:
