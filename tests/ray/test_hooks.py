@@ -10,6 +10,7 @@ from gymnasium.wrappers import TransformObservation
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.env_to_module import FlattenObservations
+from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
@@ -164,6 +165,23 @@ def test_flattened_observations_get_the_space_that_they_are_in(stack, daemon, st
     rows = dataset.read()
     assert dataset.observation_space.shape == rows["obs"].shape[1:] == (5,)
     np.testing.assert_array_equal(rows["new_obs"][:, 1], rows["t"] + 1)
+
+
+@pytest.mark.no_cluster
+@pytest.mark.parametrize("lookback", [1, 4])
+def test_agents_that_share_the_default_policy_keep_their_steps_wherever_a_chunk_ends(daemon, stream, lookback):
+    config = ppo("new", Turns).env_runners(num_envs_per_env_runner=1, episode_lookback_horizon=lookback)
+    config.multi_agent(policies={"default_policy"})
+    runner = MultiAgentEnvRunner(config=record(config, stream, address=daemon.address))
+    for steps in [1] * 12 + [5] * 12:
+        runner.sample(num_timesteps=steps)
+    dataset = daemon.dataset(stream)
+    rows = dataset.read()
+    assert (dataset.modules, len(dataset)) == ([], 6 * (12 + 4 + 3 + 4))
+    np.testing.assert_array_equal(rows["env_t"], rows["obs"][:, 1])
+    np.testing.assert_array_equal(rows["t"], rows["obs"][:, 2] % 100)
+    np.testing.assert_array_equal(rows["new_obs_missing"], rows["terminateds"] & (rows["agent_id"] == "slow"))
+    assert len(dataset.episodes(finished=True)) == 6
 
 
 @pytest.mark.no_cluster

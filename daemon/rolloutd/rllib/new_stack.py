@@ -70,9 +70,9 @@ def _number(episode_id: Any) -> int:
 def _env_steps(episode: Any, agent: Any, rows: int) -> tuple[Any, bool]:
     """The shared step of each of an agent's actions, and whether RLlib made up its last observation.
 
-    RLlib's timeline of an agent has an entry for each shared step, which is a tag if the agent saw nothing then. It begins
-    some steps before the chunk or, for an agent that joined during the chunk, with the episode. An agent that ends with no
-    observation is given its last one again, in an entry too many.
+    RLlib's timeline of an agent has an entry for each shared step, which is a tag if the agent saw nothing then.
+    It begins some steps before the chunk or, for an agent that joined during the chunk, with the episode. An agent that
+    ends with no observation is given its last one again, in an entry too many.
     """
     timeline = episode.env_t_to_agent_t[agent]
     seen = np.flatnonzero([entry != episode.SKIP_ENV_TS_TAG for entry in timeline.data])

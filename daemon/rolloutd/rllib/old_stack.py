@@ -51,8 +51,8 @@ def _is_multi_agent(worker: Any) -> bool:
 class _Agents:
     """Mends multi-agent batches, which have only a number for each agent and the environment's step as `t`.
 
-    They also repeat the last rows of an agent that has left, in each batch until its episode ends. The callback for each
-    postprocessed trajectory is told the agent and its episode, so this listens to that beside the user's own.
+    They also repeat the last rows of an agent that has left, in each batch until its episode ends. The callback for
+    each postprocessed trajectory is told the agent and its episode, so this listens to that beside the user's own.
     """
 
     def __init__(self, callbacks: Any) -> None:

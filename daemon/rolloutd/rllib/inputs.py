@@ -1,0 +1,123 @@
+"""The files that RLlib is to train from, as its own readers will see them."""
+
+import posixpath
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rolloutd.dataset.dataset import Dataset
+from rolloutd.dataset.files import DataFile
+from rolloutd.dataset.places import Paths, Place, resolve
+from rolloutd.errors import DatasetError, UsageError
+from rolloutd.formats import json_lines, parquet
+from rolloutd.formats.metadata import ForeignFileError
+from rolloutd.formats.readers import SUFFIXES
+from rolloutd.names import shorten
+
+_EXPORTED = re.compile(r"part-\d+\.parquet")
+# RLlib's recorder writes two folders deep. A file's folder may be a home folder, which is not to be searched through.
+_MAX_DEPTH = 3
+
+
+@dataclass(frozen=True)
+class Input:
+    """`dataset` is there for files that describe themselves, which those of an export or of RLlib's writers do not."""
+
+    places: Sequence[Place]
+    dataset: Dataset | None
+
+    @property
+    def files(self) -> Sequence[DataFile]:
+        return [file for table in self.dataset.tables.values() for file in table.files] if self.dataset else []
+
+    @property
+    def is_local(self) -> bool:
+        return all(place.filesystem.is_local for place in self.places)
+
+    def are_all(self, suffix: str) -> bool:
+        return all(place.name.endswith(suffix) for place in self.places)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        """Of Parquet files."""
+        with self.places[0].reaching(), self.places[0].open() as source:
+            return pq.read_schema(source)
+
+    @cached_property
+    def roots(self) -> list[Place]:
+        """The files, with a folder in place of all that it holds. Ray is slow with long lists of files."""
+        by_folder: dict[Place, list[Place]] = {}
+        for place in self.places:
+            by_folder.setdefault(place.at(posixpath.dirname(place.path)), []).append(place)
+        whole = {folder for folder, places in by_folder.items() if set(_under(folder)) == set(places)}
+        return [root for folder, places in by_folder.items() for root in ([folder] if folder in whole else places)]
+
+    def refusal(self, problem: str, *options: str) -> DatasetError:
+        """`options` are those of the export that mends it."""
+        shown = [str(place) for place in self.roots]
+        paths = shlex.join(shown) if len(shown) <= 3 else "PATH..."
+        command = f"rolloutd export {paths} {shlex.join(options)} --output FOLDER"
+        return DatasetError(f"{problem}; run `{command}` and train from FOLDER")
+
+
+def find(source: Dataset | Paths, storage_options: Mapping[str, Any] | None, kind: str) -> Input:
+    """`kind` is the format to ask for, where only an export leaves out the rows that `source` does."""
+    if isinstance(source, Dataset):
+        if storage_options:
+            raise UsageError("storage_options is for a path; a Dataset has its own")
+        return _chosen(source, kind)
+    roots = resolve(source, storage_options)
+    places = [place for root in roots for place in _under(root) or root.find()]
+    if not places or _is_ours(places[0]):
+        return _chosen(Dataset(source, storage_options), kind)
+    folders = sorted({posixpath.dirname(place.path) for place in places if _EXPORTED.fullmatch(place.name)})
+    if len(folders) > len(roots):
+        raise UsageError(f"RLlib trains offline from one module's data; give one of {shorten(folders, 400)}")
+    return Input(places, None)
+
+
+def _chosen(dataset: Dataset, kind: str) -> Input:
+    if dataset.modules:
+        raise UsageError(
+            f"RLlib trains offline from one module's data, and the dataset has {dataset.modules}; "
+            f"give dataset[{dataset.modules[0]!r}] or another"
+        )
+    if not len(dataset):
+        raise DatasetError("the dataset has no samples to train from; check its filters and its discard labels")
+    (table,) = dataset.tables.values()
+    files = list(dict.fromkeys(chunk.file for chunk in table.chunks))
+    found = Input([file.place for file in files], dataset if _is_ours(files[0].place) else None)
+    if len(table) < sum(file.metadata.rows for file in files):
+        raise found.refusal(
+            "RLlib would read every row of the files, and the dataset leaves some out. An export leaves out repeated "
+            "rows and discarded episodes, so label with discard=True any that a filter hides",
+            "--format",
+            kind,
+        )
+    return found
+
+
+def _under(root: Place) -> list[Place]:
+    """What Ray would read, in subfolders too."""
+    with root.reaching() as fs:
+        fs.invalidate_cache()
+        found = map(root.at, fs.find(root.path, maxdepth=_MAX_DEPTH)) if fs.isdir(root.path) else ()
+        return sorted((p for p in found if p.name.endswith(SUFFIXES) and not p.name.startswith((".", "_"))), key=str)
+
+
+def _is_ours(place: Place) -> bool:
+    if not place.name.endswith(SUFFIXES):
+        return False
+    reader = parquet.ParquetReader if place.name.endswith(parquet.SUFFIX) else json_lines.JsonReader
+    with place.reaching(), place.open() as source:
+        try:
+            reader(source, str(place))
+        except ForeignFileError:
+            return False
+    return True

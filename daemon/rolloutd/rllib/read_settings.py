@@ -1,0 +1,130 @@
+"""The settings with which each of RLlib's API stacks reads an input, or the reason why it cannot."""
+
+import re
+from typing import Any, TypeGuard
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.fs
+import pyarrow.parquet as pq
+
+from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Array, Node, walk
+from rolloutd.errors import DatasetError
+from rolloutd.formats import json_lines, parquet
+from rolloutd.rllib.hooks import is_new_stack
+from rolloutd.rllib.inputs import Input
+
+_NEEDED = ("obs", "actions", "rewards", "new_obs", "terminateds")
+_EPISODE_COLUMNS = ["item"]
+_SAMPLE_BATCH = re.compile(rb'"type":\s*"SampleBatch"')
+
+
+class _EpisodeSteps(msgspec.Struct):
+    t: int = 1
+
+
+def has_own_preprocessing(config: Any) -> bool:
+    if not is_new_stack(config):
+        return bool(config._disable_preprocessor_api)
+    return config._learner_connector is not None or getattr(config._rl_module_spec, "module_class", None) is not None
+
+
+def format_for(config: Any) -> str:
+    if not is_new_stack(config):
+        return "json"
+    # BC and IQL derive from MARWIL, and do without returns.
+    family = {base.__name__ for base in type(config).__mro__}
+    return (
+        "episodes" if "MARWILConfig" in family and not family & {"BCConfig", "IQLConfig"} and config.beta else "parquet"
+    )
+
+
+def for_old_stack(found: Input) -> dict[str, Any]:
+    if not found.are_all(json_lines.SUFFIX) or not found.is_local:
+        raise found.refusal("RLlib's old API stack trains from local JSON files", "--format", "json")
+    first = found.places[0]
+    with first.reaching() as fs, fs.open(first.path, "rb") as lines:
+        record = next((line for line in lines if line.strip()), b"")
+    if not _SAMPLE_BATCH.search(record):
+        module = found.files[0].metadata.table if found.files else ""
+        advice = "" if module else ", so with several policies add --module ID"
+        problem = f"RLlib trains from the SampleBatch records of a single agent, and {first} has others{advice}"
+        raise found.refusal(problem, "--format", "json", *(["--module", module] if module else []))
+    return {"input_": [place.path for place in found.places]}
+
+
+def for_new_stack(config: Any, found: Input) -> dict[str, Any]:
+    kind = format_for(config)
+    if not found.are_all(parquet.SUFFIX) or "policy_batches" in found.schema.names:
+        raise found.refusal(
+            "RLlib's new API stack trains from Parquet with a step or an episode a row", "--format", kind
+        )
+    has_episodes = found.schema.names == _EPISODE_COLUMNS
+    if kind == "episodes" and not has_episodes:
+        raise found.refusal("MARWIL needs whole returns, and RLlib takes each row for an episode", "--format", kind)
+    offline = {
+        "input_": [root.path for root in found.roots],
+        "input_read_method": "read_parquet",
+        "input_read_episodes": has_episodes,
+        "input_read_sample_batches": False,
+    }
+    if has_episodes:
+        offline["input_read_batch_size"] = config.input_read_batch_size or _episodes_a_batch(config, found)
+    else:
+        offline["input_read_method_kwargs"] = _read_options(config, found) | config.input_read_method_kwargs
+    if not found.is_local:
+        offline["input_filesystem"] = pyarrow.fs.PyFileSystem(
+            pyarrow.fs.FSSpecHandler(found.places[0].filesystem.get())
+        )
+    if not config.num_learners and not config.dataset_num_iters_per_learner:
+        offline["dataset_num_iters_per_learner"] = 1
+    return offline
+
+
+def _episodes_a_batch(config: Any, found: Input) -> int:
+    """RLlib draws one train batch from each read, and by default reads as many episodes as it needs steps."""
+    first = found.places[0]
+    with first.reaching(), first.open() as source:
+        items = next(pq.ParquetFile(source).iter_batches(16))[0].to_pylist()
+        steps = np.mean([max(msgspec.msgpack.decode(item, type=_EpisodeSteps).t, 1) for item in items])
+    return int(np.ceil(config.train_batch_size_per_learner / steps))
+
+
+def _read_options(config: Any, found: Input) -> dict[str, Any]:
+    """Only the columns that RLlib needs or can make tensors of, and the types of the byte cells among them."""
+    needed = [config.input_read_schema.get(name, name) for name in _NEEDED]
+    unread = {RUN_ID, WRITTEN_AT}
+    if config.ignore_final_observation:
+        unread.add(needed.pop(_NEEDED.index("new_obs")))
+    elif any(file.metadata.sparse for file in found.files):
+        raise found.refusal("the files have a sparse new_obs, which RLlib cannot fill in", "--format", "parquet")
+    if missing := [name for name in needed if name not in found.schema.names]:
+        raise DatasetError(
+            f"RLlib needs the columns {missing}, and the data has {found.schema.names}; "
+            "if they have other names there, give those with config.offline_data(input_read_schema=...)"
+        )
+    nodes = found.files[0].metadata.layout.nodes() if found.files else {}
+    for name in needed:
+        _check_column(config, found, name, nodes.get(name))
+    columns = [f.name for f in found.schema if f.name in needed or (f.name not in unread and _is_numeric(f.type))]
+    cells = {name: (np.dtype(node.dtype), node.shape) for name in columns if _is_cell(node := nodes.get(name))}
+    return {"columns": columns} | ({"tensor_column_schema": cells} if cells else {})
+
+
+def _check_column(config: Any, found: Input, name: str, node: Node | None) -> None:
+    if pa.types.is_list(found.schema.field(name).type) and not has_own_preprocessing(config):
+        raise DatasetError(f"column {name!r} varies in length, which no export mends; pad it in a learner connector")
+    if node is not None and not _is_cell(node) and any(map(_is_cell, walk(node))):
+        flatten = [] if has_own_preprocessing(config) else ["--flatten"]
+        raise found.refusal(f"column {name!r} has byte cells inside it", "--format", "parquet", *flatten)
+
+
+def _is_cell(node: Node | None) -> TypeGuard[Array]:
+    return isinstance(node, Array) and node.cell
+
+
+def _is_numeric(kind: pa.DataType) -> bool:
+    kind = getattr(kind, "storage_type", kind)
+    kind = kind.value_type if pa.types.is_fixed_size_list(kind) else kind
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))

@@ -1,0 +1,92 @@
+"""`train_from`: points an RLlib config at recorded data."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import gymnasium
+
+from rolloutd.dataset.dataset import Dataset
+from rolloutd.dataset.places import Paths
+from rolloutd.errors import UsageError
+from rolloutd.rllib import inputs
+from rolloutd.rllib.hooks import is_new_stack
+from rolloutd.rllib.inputs import Input
+from rolloutd.rllib.read_settings import for_new_stack, for_old_stack, format_for, has_own_preprocessing
+from rolloutd.rllib.recorder import ACTIONS_NORMALIZED
+
+_Config = TypeVar("_Config")
+
+
+def train_from(
+    config: _Config, source: Dataset | Paths, *, storage_options: Mapping[str, Any] | None = None
+) -> _Config:
+    """Have an offline algorithm's `AlgorithmConfig` train from `source`, and return it. Call this last.
+
+    Where RLlib cannot read the data as it is stored, the `DatasetError` gives the export that mends it.
+
+    Args:
+        source: A `Dataset`, the paths of one, or what `rolloutd export` wrote.
+        storage_options: For fsspec, where the paths are URLs.
+    """
+    settings: Any = config
+    is_new = is_new_stack(config)
+    found = inputs.find(source, storage_options, format_for(settings))
+    offline = for_new_stack(settings, found) if is_new else for_old_stack(found)
+    observation_space, action_space = _spaces(settings, found)
+    _check_observations(settings, found, observation_space)
+    # Nothing has been changed up to here, so a config that is refused can be used again.
+    settings.environment(observation_space=observation_space, action_space=action_space).offline_data(**offline)
+    _match_actions(settings, found)
+    if is_new:
+        _cast_integers(settings, observation_space)
+    return config
+
+
+def _spaces(config: Any, found: Input) -> tuple[Any, Any]:
+    """The config's own, else the data's, else those of the config's environment."""
+    spaces = [config.observation_space, config.action_space]
+    if found.dataset is not None:
+        spaces = _filled(spaces, found.dataset)
+    if any(space is None for space in spaces) and isinstance(config.env, str) and config.env in gymnasium.registry:
+        with gymnasium.make(config.env, **config.env_config) as env:
+            spaces = _filled(spaces, env)
+    if any(space is None for space in spaces):
+        raise UsageError(
+            f"RLlib needs both spaces, and {found.roots[0]} does not have them; "
+            "first call config.environment(observation_space=..., action_space=...)"
+        )
+    return spaces[0], spaces[1]
+
+
+def _filled(spaces: list[Any], other: Any) -> list[Any]:
+    theirs = other.observation_space, other.action_space
+    return [their if own is None else own for own, their in zip(spaces, theirs, strict=True)]
+
+
+def _check_observations(config: Any, found: Input, space: Any) -> None:
+    if not isinstance(space, gymnasium.spaces.Box) and not has_own_preprocessing(config):
+        problem = (
+            f"RLlib flattens no recorded observations, and its default models take no {type(space).__name__}. "
+            "Give the config the flat Box once they are flat"
+        )
+        raise found.refusal(problem, "--format", format_for(config), "--flatten")
+
+
+def _match_actions(config: Any, found: Input) -> None:
+    """RLlib's hooks record a policy's own actions, and an environment's recorder those that the environment got."""
+    runs = [run.metadata for file in found.files for run in file.metadata.runs]
+    scales = {run.get(ACTIONS_NORMALIZED, False if "env_id" in run else None) for run in runs}
+    if scales == {True}:
+        config.environment(normalize_actions=True).offline_data(actions_in_input_normalized=True)
+    elif scales == {False} and is_new_stack(config):
+        # It learns actions as they are stored, and would then scale them once more.
+        config.environment(normalize_actions=False, clip_actions=True)
+
+
+def _cast_integers(config: Any, space: Any) -> None:
+    if not has_own_preprocessing(config) and space.dtype.kind != "f":
+        from rolloutd.rllib import connectors
+
+        config.learners(learner_connector=connectors.cast_for_learner)
+        if config._env_to_module_connector is None:
+            config.env_runners(env_to_module_connector=connectors.cast_for_runner)

@@ -1,0 +1,203 @@
+"""RLlib's own algorithms train from the daemon's files, and from the exports that `train_from` asks for."""
+
+import re
+import shlex
+
+import gymnasium
+import numpy as np
+import pyarrow.fs
+import pytest
+from gymnasium import spaces
+from ray.rllib.algorithms.bc import BCConfig
+from ray.rllib.algorithms.marwil import MARWILConfig
+
+import rolloutd
+from rolloutd.rllib.training import train_from
+from tests.support.daemons import cli
+
+no_cluster = pytest.mark.no_cluster
+
+
+class Lamps(gymnasium.Env):
+    """A picture that is bright or dark, and a reward for saying which."""
+
+    observation_space = spaces.Box(0, 255, (42, 42, 3), np.uint8)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, config=None):
+        pass
+
+    def _look(self):
+        self.lit = int(self.np_random.integers(2))
+        return np.full((42, 42, 3), 200 * self.lit, np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self._look(), {}
+
+    def step(self, action):
+        self.t, reward = self.t + 1, float(action == self.lit)
+        return self._look(), reward, self.t == 10, False, {"t": self.t}
+
+
+def play(daemon, stream, env, policy, steps, **extras):
+    env = rolloutd.record(env, stream, address=daemon.address)
+    obs, _ = env.reset(seed=0)
+    for _ in range(steps):
+        env.add(**extras)
+        obs, _, terminated, truncated, _ = env.step(policy(obs))
+        if terminated or truncated:
+            obs, _ = env.reset()
+    env.close()
+    daemon.publish(stream)
+    return daemon.output / stream
+
+
+def balance(obs):
+    return int(obs @ (0.1, 0.5, 10, 2) > 0)
+
+
+@pytest.fixture(scope="module")
+def cartpole(daemon):
+    return play(daemon, "expert", gymnasium.make("CartPole-v1"), balance, 5000)
+
+
+@pytest.fixture(scope="module")
+def lamps(daemon):
+    """With byte cells, and with extra columns that RLlib cannot take."""
+    return play(daemon, "lamps", Lamps(), lambda obs: int(obs.any()), 200, tokens=[1, 2], blob=b"\0")
+
+
+def old_stack(config):
+    return config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
+
+
+def exported(config, source, problem, folder):
+    """Runs the command that the refusal gives."""
+    with pytest.raises(rolloutd.DatasetError, match=problem) as refusal:
+        train_from(config, source)
+    assert config.input_ == "sampler"
+    (command,) = re.findall(r"`rolloutd (export .*) FOLDER`", str(refusal.value))
+    result = cli(*shlex.split(command), folder)
+    assert result.returncode == 0, result.stderr
+    return folder
+
+
+def best_return(config, goal, rounds, updates):
+    """Trains until an evaluation is above the goal."""
+    algorithm, best = config.debugging(seed=0).build_algo(), -np.inf
+    try:
+        for _ in range(rounds):
+            for _ in range(updates):
+                algorithm.train()
+            if (best := max(best, algorithm.evaluate()["env_runners"]["episode_return_mean"])) > goal:
+                break
+    finally:
+        algorithm.stop()
+    return best
+
+
+def evaluated(config, env):
+    """On request only, with the policy's likeliest actions."""
+    config.environment(env).reporting(metrics_num_episodes_for_smoothing=3)
+    return config.evaluation(evaluation_interval=10**6, evaluation_duration=3, evaluation_config={"explore": False})
+
+
+def test_bc_learns_cartpole_from_the_daemons_parquet(cartpole):
+    config = evaluated(BCConfig(), "CartPole-v1").training(lr=1e-3, train_batch_size_per_learner=512)
+    assert best_return(train_from(config, cartpole), 450, rounds=20, updates=30) > 450
+
+
+def test_bc_learns_from_images_in_byte_cells_through_a_filesystem(lamps):
+    config = evaluated(BCConfig(), Lamps).training(lr=1e-2, train_batch_size_per_learner=50)
+    config.rl_module(model_config={"conv_filters": [[4, 8, 8], [4, 6, 6]]})
+    dataset = rolloutd.Dataset(lamps, filesystem=pyarrow.fs.LocalFileSystem())
+    assert best_return(train_from(config, dataset), 9.9, rounds=20, updates=10) == 10
+
+
+def test_marwil_trains_from_the_episodes_that_it_is_sent_to(lamps, tmp_path):
+    config = MARWILConfig().training(train_batch_size_per_learner=50)
+    config.rl_module(model_config={"conv_filters": [[4, 8, 8], [4, 6, 6]]})
+    folder = exported(config, lamps, "whole returns", tmp_path / "episodes")
+    config.environment(observation_space=Lamps.observation_space, action_space=Lamps.action_space)
+    assert train_from(config, folder).input_read_batch_size == 5
+    algorithm = config.build_algo()
+    try:
+        assert np.isfinite(algorithm.train()["learners"]["default_policy"]["total_loss"])
+    finally:
+        algorithm.stop()
+
+
+def test_the_old_stack_learns_from_the_daemons_json(make_daemon):
+    daemon = make_daemon(output={"format": "json"}).start()
+    folder = play(daemon, "expert", gymnasium.make("CartPole-v1"), balance, 3000)
+    config = evaluated(old_stack(BCConfig()), "CartPole-v1").training(lr=1e-3, train_batch_size=1000)
+    config.evaluation(evaluation_config={"explore": False, "input": "sampler"})
+    assert best_return(train_from(config, folder), 450, rounds=20, updates=30) > 450
+
+
+@no_cluster
+def test_each_stack_is_sent_to_its_own_format(cartpole, tmp_path):
+    config = old_stack(BCConfig()).environment("CartPole-v1")
+    lines = exported(config, cartpole, "old API stack", tmp_path / "json")
+    assert train_from(config, lines).input_ == [str(file) for file in sorted(lines.iterdir())]
+    assert config.action_space == spaces.Discrete(2)
+    with pytest.raises(rolloutd.DatasetError, match=r"new API stack .* --format parquet"):
+        train_from(BCConfig(), lines)
+
+
+@no_cluster
+def test_sparse_files_are_exported_unless_new_obs_is_not_wanted(daemon, tmp_path):
+    source = play(daemon, "sparse/lamps", Lamps(), lambda obs: 0, 20)
+    folder = exported(BCConfig(), source, "sparse new_obs", tmp_path / "full")
+    config = BCConfig().environment(observation_space=Lamps.observation_space, action_space=Lamps.action_space)
+    assert train_from(config, folder).input_ == [str(folder)]
+    assert {"obs", "new_obs"} <= set(config.input_read_method_kwargs["columns"])
+    config = train_from(BCConfig().offline_data(ignore_final_observation=True), source)
+    assert "new_obs" not in config.input_read_method_kwargs["columns"]
+
+
+@no_cluster
+def test_rows_that_the_dataset_hides_never_reach_rllib(daemon, tmp_path):
+    source = play(daemon, "ten/lamps", Lamps(), lambda obs: 0, 20)
+    with pytest.raises(rolloutd.DatasetError, match="leaves some out"):
+        train_from(BCConfig(), rolloutd.Dataset(source).filter(t=0))
+    with daemon.writer("ten/lamps") as writer:
+        writer.label(rolloutd.Dataset(source).read("eps_id")["eps_id"][0], discard=True)
+        writer.publish()
+    assert train_from(BCConfig(), source).input_ == [str(daemon.files("ten/lamps")[1])]
+
+
+@no_cluster
+def test_multi_agent_data_is_taken_a_module_at_a_time(make_daemon):
+    daemon = make_daemon(streams={"lines": {"format": "json"}}).start()
+    steps = {"obs": np.ones((2, 1)), "actions": [0, 1], "rewards": [0, 1], "new_obs": np.ones((2, 1))}
+    for stream in ("rows", "lines"):
+        with daemon.writer(stream, observation_space=spaces.Box(0, 1), action_space=spaces.Discrete(2)) as writer:
+            for module in ("cat", "mouse"):
+                writer.write(steps | {"terminateds": [False, True]}, module)
+    with pytest.raises(rolloutd.UsageError, match=r"dataset\['cat'\]"):
+        train_from(BCConfig(), daemon.dataset("rows"))
+    assert train_from(BCConfig(), daemon.dataset("rows")["cat"]).input_ == [str(daemon.output / "rows/module=cat")]
+    config = old_stack(BCConfig()).environment(observation_space=spaces.Box(0, 1), action_space=spaces.Discrete(2))
+    folder = exported(config, daemon.dataset("lines")["cat"], "--module cat", daemon.root / "cat")
+    assert len(train_from(config, folder).input_) == 1
+
+
+@no_cluster
+def test_what_rllibs_defaults_cannot_take_is_named(daemon, hundred):
+    lake = play(daemon, "lake", gymnasium.make("FrozenLake-v1"), lambda obs: 0, 5)
+    with pytest.raises(rolloutd.DatasetError, match=r"no Discrete.* --flatten"):
+        train_from(BCConfig(), lake)
+    with pytest.raises(rolloutd.DatasetError, match="needs the columns"):
+        train_from(BCConfig().offline_data(ignore_final_observation=True), hundred)
+    with pytest.raises(rolloutd.UsageError, match="AlgorithmConfig"):
+        train_from({}, lake)
+
+
+@no_cluster
+def test_actions_in_the_environments_units_are_not_scaled_again(daemon):
+    source = play(daemon, "pendulum", gymnasium.make("Pendulum-v1"), lambda obs: np.float32([2]), 5)
+    config = train_from(BCConfig(), source)
+    assert (config.normalize_actions, config.clip_actions) == (False, True)

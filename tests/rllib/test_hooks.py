@@ -1,0 +1,72 @@
+"""What the hooks do before RLlib has sampled anything. tests/ray has the rest."""
+
+import copy
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import rolloutd
+from rolloutd.rllib.hooks import RecordingCallback, output, record
+from rolloutd.rllib.recorder import Target
+
+
+def test_the_hooks_and_the_training_helper_import_no_ray():
+    code = "import sys; sys.modules['ray'] = None; from rolloutd.rllib import hooks, training"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("hook", [output, RecordingCallback])
+@pytest.mark.parametrize(
+    ("stream", "options", "message"),
+    [
+        ("no good", {}, "not a stream name"),
+        (None, {}, "name a stream"),
+        ("a", {"timeout": -1}, "timeout is a number"),
+        ("a", {"evaluation": True}, "name of a stream"),
+        ("a", {"evaluation": "a/eval"}, "inside the other"),
+        ("a", {"infos": "no"}, "True or False"),
+    ],
+)
+def test_mistakes_are_named_in_the_driver(hook, stream, options, message):
+    with pytest.raises(rolloutd.UsageError, match=message):
+        hook(stream, **options)
+
+
+def test_a_hook_in_the_wrong_place_says_where_it_goes():
+    with pytest.raises(rolloutd.UsageError, match="on_sample_end="):
+        RecordingCallback("a")()
+    with pytest.raises(rolloutd.UsageError, match="AlgorithmConfig"):
+        record(SimpleNamespace(), "a")
+
+
+def write_a_step(target, observation_spaces=()):
+    recorder = copy.deepcopy(target).open({}, 1)
+    with recorder.writer:
+        recorder.write({"obs": np.zeros((1, 2), np.float32)}, None, lambda: (observation_spaces, ()))
+
+
+def test_a_relative_address_holds_in_a_runner_with_another_folder(daemon, stream, monkeypatch, tmp_path):
+    (tmp_path / "d.sock").symlink_to(daemon.address)
+    monkeypatch.chdir(tmp_path)
+    target = Target(stream, address="d.sock", timeout=5)
+    monkeypatch.chdir("/")
+    write_a_step(target)
+    assert len(daemon.dataset(stream)) == 1
+
+
+def test_a_runner_uses_its_own_address_where_the_drivers_socket_is_not(daemon, stream, monkeypatch):
+    target = Target(stream, timeout=5)
+    monkeypatch.setenv("ROLLOUTD_ADDRESS", daemon.address)
+    write_a_step(target)
+    assert len(daemon.dataset(stream)) == 1
+
+
+@pytest.mark.parametrize("fitting", [spaces.Box(0, 1, (2,)), None])
+def test_only_a_space_that_the_values_are_in_is_stored(daemon, stream, fitting):
+    others = [spaces.Dict(a=spaces.Box(0, 1, (2,))), spaces.Box(0, 1, (8,)), spaces.Discrete(2), spaces.Text(2)]
+    write_a_step(Target(stream, address=daemon.address), [*others, fitting])
+    assert daemon.dataset(stream).observation_space == fitting
