@@ -65,5 +65,9 @@ class VersionError(Error):
     """A spool or file has a format version that this release does not know."""
 
 
+class DatasetWarning(UserWarning):
+    """Reading goes on, but without something that is there, such as a file's torn last line."""
+
+
 class RecordingWarning(UserWarning):
     """Recording goes on, but something is not stored the way it came."""

@@ -1,5 +1,6 @@
 """The `rolloutd` command. Each verb has a file, which loads only when the verb is used."""
 
+import keyword
 import os
 import signal
 import sys
@@ -12,7 +13,7 @@ from rolloutd.errors import ConfigError, Error
 
 _VERBS = (
     *("serve", "run", "demo", "status", "publish", "drain", "forget", "check-config"),
-    *("inspect", "verify", "export", "bench"),
+    *("inspect", "verify", "import", "export", "bench"),
 )
 
 
@@ -23,7 +24,8 @@ class _Verbs(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _VERBS:
             return None
-        command: click.Command = import_module(f"rolloutd.cli.{cmd_name.replace('-', '_')}").command
+        module = cmd_name.replace("-", "_") + "_" * keyword.iskeyword(cmd_name)
+        command: click.Command = import_module(f"rolloutd.cli.{module}").command
         return command
 
     def invoke(self, ctx: click.Context) -> object:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def command(paths: Sequence[str], storage_options: dict[str, Any], as_json: bool, plot: str | None) -> None:
     """Show what published files hold: columns, sizes, runs, labels and episodes.
 
-    PATH is a stream's folder, a file, a glob or a URL. Of an output path it lists the streams.
+    PATH is a stream's folder, a file, a glob or a URL, ours or RLlib's. Of an output path it lists the streams.
     """
     from rolloutd.cli import summary
     from rolloutd.dataset.catalog import Catalog
@@ -34,9 +34,10 @@ def command(paths: Sequence[str], storage_options: dict[str, Any], as_json: bool
         _check_plot(plot)
     with progress() as stages:
         sources = resolve(paths, storage_options)
-        streams = [] if plot or any(source.find() for source in sources) else _list(sources, stages)
+        catalog = Catalog(sources).refreshed()
+        streams = [] if plot or catalog.files else _list(sources, stages)
         if not streams:
-            catalog = Catalog(sources).refreshed(allow_empty=False)
+            catalog = catalog.refreshed(allow_empty=False)
             found = survey(catalog.tables(), catalog.labels, stages)
             if plot is not None:
                 from rolloutd.cli.plot import draw, save

@@ -2,7 +2,9 @@
 
 import functools
 import json
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -23,18 +25,26 @@ def paths_and_credentials(verb: Command) -> Command:
     @click.option("--config", "-c", metavar="FILE", help="Take storage_options from a daemon's settings.")
     @functools.wraps(verb)
     def with_options(paths: Sequence[str], storage_option: Sequence[str], config: str | None, **others: Any) -> None:
-        given = dict(map(_option, storage_option))
+        given = dict(map(parse_option, storage_option))
         configured = {} if config is None else _configured(load(config), paths)
-        try:
+        with plain_messages():
             verb(paths=paths, storage_options=configured | given, **others)
-        except (DatasetError, VersionError) as error:
-            # These quote file names and what files hold.
-            raise click.ClickException(printable(str(error).strip())) from error
 
     return with_options
 
 
-def _option(text: str) -> tuple[str, Any]:
+@contextmanager
+def plain_messages() -> Iterator[None]:
+    """Errors and warnings about data quote file names and what files hold."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {printable(str(message))}", err=True)
+        try:
+            yield
+        except (DatasetError, VersionError) as error:
+            raise click.ClickException(printable(str(error).strip())) from error
+
+
+def parse_option(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not key or not equals:
         # The text is not repeated, since it may be a secret.

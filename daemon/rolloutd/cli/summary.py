@@ -81,7 +81,7 @@ def _details(table: TableStatistics) -> Iterator[str]:
     if table.columns:
         rows = [["COLUMN", "STORED", "RAW", "RATIO", "TYPE"]]
         for column in table.columns:
-            sizes = map(format_size, (column.stored_bytes, column.raw_bytes))
+            sizes = format_size(column.stored_bytes) if column.stored_bytes else "-", format_size(column.raw_bytes)
             ratio = _ratio(column.raw_bytes, column.stored_bytes)
             rows.append([clipped(column.name, 60), *sizes, ratio, clipped(column.type)])
         yield ""
@@ -112,7 +112,8 @@ def _runs(runs: list[dict[str, Any]]) -> Iterator[str]:
         # Short entries first, or a recorder's `env_spec` would push the user's own off the line.
         entries = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in run["metadata"].items())
         metadata = clipped(" ".join(sorted(entries, key=len)), 100)
-        rows.append((str(run["id"]), run["started_at"], clipped(f"{run['user']}@{run['host']}", 60), metadata))
+        by = f"{run['user']}@{run['host']}" if run["user"] or run["host"] else "-"
+        rows.append((str(run["id"]), run["started_at"], clipped(by, 60), metadata))
     yield ""
     yield from aligned(rows, "<<<<")
     if len(runs) > _MAX_RUNS:

@@ -9,6 +9,7 @@ import numpy as np
 from rolloutd import names
 from rolloutd.columns.labels import LABELS_LAYOUT
 from rolloutd.columns.layout import WRITTEN_AT
+from rolloutd.dataset import finding, foreign
 from rolloutd.dataset.files import DataFile, Seen, load
 from rolloutd.dataset.places import Place
 from rolloutd.dataset.table import EPISODE, Table, check_agreement
@@ -24,22 +25,26 @@ class Catalog:
     label_files: Sequence[DataFile] = ()
     labels: Labels = field(default_factory=dict)
     label_folders: Sequence[Place] = ()
+    # Those with no rows too, which are not among `files`.
+    foreign_places: frozenset[Place] = frozenset()
 
     def refreshed(self, allow_empty: bool = True) -> "Catalog":
-        """With the files that have appeared since, after the known ones. Only their footers are read."""
-        found = []
-        for source in self.sources:
-            if not (places := source.find()) and not allow_empty:
-                raise source.why_empty()
-            found += places
-        files = _extended(self.files, found)
+        """With the files that have appeared since, after the known ones. Of ours, only footers are read."""
+        known = {file.place: True for file in self.files} | dict.fromkeys(self.foreign_places, False)
+        found = finding.find(self.sources, known)
+        if found.empty and not allow_empty:
+            raise found.empty[0].why_empty()
+        files = [*self.files, *found.own]
+        files += foreign.load(found.foreign, files) if found.foreign else []
+        if not files and not allow_empty:
+            raise DatasetError(f"{self.sources[0]} holds no data files with samples in them")
         _check(files)
         # A link to a stream's folder or file seldom has a link to the labels beside it.
-        new = [place for file in files[len(self.files) :] for place in (file.place, file.place.target())]
+        new = [place for file in found.own for place in (file.place, file.place.target())]
         folders = list(dict.fromkeys([*self.label_folders, *map(Place.labels_folder, new)]))
         label_files = _extended(self.label_files, [place for folder in folders for place in folder.entries()[0]])
         labels = self.labels if len(label_files) == len(self.label_files) else _read_labels(label_files)
-        return Catalog(self.sources, files, label_files, labels, folders)
+        return Catalog(self.sources, files, label_files, labels, folders, self.foreign_places.union(found.foreign))
 
     def tables(self) -> dict[str, Table]:
         """Every row, and each only once, though copies of a file or of a spool have published it twice."""

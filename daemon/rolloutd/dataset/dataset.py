@@ -30,7 +30,7 @@ class Dataset:
     """The files that some paths hold at this moment. It needs no daemon, and it can be pickled.
 
     Args:
-        paths: A stream's folder, a file, a glob or a URL, or a list of them.
+        paths: A stream's folder, a file, a glob or a URL, or a list of them. RLlib's files open too.
         storage_options: For fsspec, where the paths are URLs or `filesystem` is a name.
         filesystem: An fsspec or pyarrow filesystem, or "s3", "gcs" or "abs".
         include_discarded: Keep the episodes that are labelled `discard=True`.
@@ -51,7 +51,7 @@ class Dataset:
     ) -> None:
         sources = resolve(paths, storage_options, filesystem)
         self._catalog = Catalog(sources).refreshed(allow_empty)
-        self._module = _module_of(sources)
+        self._module = None if self._catalog.foreign_places and self._catalog.files else _module_of(sources)
         self.include_discarded = include_discarded
         self._filters: tuple[filters.Filter, ...] | None = () if include_discarded else (filters.without_discarded,)
         self._samplers: dict[tuple[Any, ...], Any] = {}
@@ -111,7 +111,7 @@ class Dataset:
 
     @property
     def files(self) -> list[str]:
-        return [str(file.place) for table in self.tables.values() for file in table.files]
+        return list(dict.fromkeys(str(file.place) for table in self.tables.values() for file in table.files))
 
     @property
     def columns(self) -> Any:

@@ -10,7 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd.dataset.places import Place
-from rolloutd.formats.metadata import FileMetadata, RowRange
+from rolloutd.errors import DatasetError
+from rolloutd.formats.metadata import FileMetadata, ForeignFileError, RowRange
+from rolloutd.formats.readers import Reader, open_reader
+from rolloutd.formats.rllib.reading import Share, ShareReader
 
 Mask: TypeAlias = NDArray[np.bool_]
 
@@ -20,9 +23,21 @@ _FOOTER_THREADS = 16
 
 @dataclass(frozen=True, eq=False)
 class DataFile:
+    """A file of ours or, with a `share`, one table's part of a file of RLlib's."""
+
     place: Place
     metadata: FileMetadata
     group_rows: list[int]
+    share: Share | None = None
+
+    def reader(self, source: Any) -> Reader:
+        name = str(self.place)
+        if self.share is not None:
+            return ShareReader(source, name, self.share, self.metadata)
+        reader = open_reader(source, name)
+        if (reader.metadata.digest, reader.group_rows) != (self.metadata.digest, self.group_rows):
+            raise DatasetError(f"{name} has been replaced since the dataset was opened; open it again")
+        return reader
 
     def chunks(self) -> Iterator["Chunk"]:
         start = 0
@@ -62,10 +77,24 @@ class Chunk:
 
 
 def load(places: Iterable[Place]) -> list[DataFile]:
-    """The files with their footers, in the order in which their rows were acknowledged."""
+    """Files of ours, in order."""
+    files = []
+    for result in probe(places).values():
+        if isinstance(result, ForeignFileError):
+            raise result
+        files.append(result)
+    return in_order(files)
+
+
+def probe(places: Iterable[Place]) -> dict[Place, DataFile | ForeignFileError]:
+    """Each file with its footer, if it has one of ours."""
     unique = list(dict.fromkeys(places))
     with ThreadPoolExecutor(1 if all(place.filesystem.is_local for place in unique) else _FOOTER_THREADS) as pool:
-        files = list(pool.map(_load, unique))
+        return dict(zip(unique, pool.map(_probe, unique), strict=True))
+
+
+def in_order(files: Iterable[DataFile]) -> list[DataFile]:
+    """As their rows were acknowledged."""
     return sorted(files, key=_first_row)
 
 
@@ -83,9 +112,12 @@ def _first_row(file: DataFile) -> tuple[str, int]:
     return next(((span.log, span.start) for span in file.metadata.ranges), ("", 0))
 
 
-def _load(place: Place) -> DataFile:
-    with place.reader() as reader:
-        return DataFile(place, reader.metadata, reader.group_rows)
+def _probe(place: Place) -> DataFile | ForeignFileError:
+    try:
+        with place.reader() as reader:
+            return DataFile(place, reader.metadata, reader.group_rows)
+    except ForeignFileError as error:
+        return error
 
 
 class Seen:

@@ -3,7 +3,7 @@
 import glob
 import os
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -17,7 +17,9 @@ from fsspec.implementations.local import LocalFileSystem
 from rolloutd import names
 from rolloutd.errors import DatasetError, Error, UsageError
 from rolloutd.formats import json_lines, parquet
-from rolloutd.formats.readers import Reader, open_reader
+from rolloutd.formats.footers import MAGIC
+from rolloutd.formats.metadata import ForeignFileError
+from rolloutd.formats.readers import SUFFIXES, Reader, open_reader
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Sequence[PathLike]
@@ -93,9 +95,12 @@ class Place:
     @contextmanager
     def reader(self) -> Iterator[Reader]:
         with self.open() as source, self.reaching():
+            # A name that the caller gives may end in anything.
+            if not self.name.endswith(SUFFIXES) and source.read(len(MAGIC)) != MAGIC:
+                raise ForeignFileError(f"{self} was not written by rolloutd; move it out of the dataset's folder")
             yield open_reader(source, str(self))
 
-    def entries(self) -> tuple[list["Place"], list["Place"]]:
+    def entries(self, wanted: Callable[["Place"], bool] = lambda p: p.is_data) -> tuple[list["Place"], list["Place"]]:
         """The data files and the folders in a folder; none if it does not exist."""
         files: list[Place] = []
         folders: list[Place] = []
@@ -109,7 +114,7 @@ class Place:
                 place = self.at(entry["name"])
                 if entry["type"] == "directory" or (entry.get("islink") and fs.isdir(place.path)):
                     folders += [place] if place != self else []
-                elif place.is_data:
+                elif wanted(place):
                     files.append(place)
         return files, folders
 

@@ -13,7 +13,7 @@ from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import decode
 from rolloutd.dataset.files import Chunk, DataFile
 from rolloutd.errors import DatasetError
-from rolloutd.formats.readers import Reader, open_reader
+from rolloutd.formats.readers import Reader
 
 _T = TypeVar("_T")
 
@@ -85,9 +85,7 @@ class _Readers:
                 self._open.popitem(last=False)[1][0].close()
             source = file.place.open()
             try:
-                reader = open_reader(source, str(file.place))
-                if (reader.metadata.digest, reader.group_rows) != (file.metadata.digest, file.group_rows):
-                    raise DatasetError(f"{file.place} has been replaced since the dataset was opened; open it again")
+                reader = file.reader(source)
             except BaseException:
                 source.close()
                 raise

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import msgspec
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from rolloutd.columns.layout import Array, Struct, walk
 from rolloutd.dataset.files import DataFile
 from rolloutd.dataset.table import Table
+from rolloutd.formats.footers import open_parquet
 from rolloutd.formats.readers import JSON_SUFFIX
 
 # On an object store each footer is a round trip.
@@ -22,7 +22,7 @@ _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 @dataclass
 class Sizes:
-    """Bytes: of whole files, and by column as stored and as arrays."""
+    """Bytes: of whole files, and by column as stored and as arrays. RLlib's files have no `stored`."""
 
     files: int = 0
     stored: Counter[str] = field(default_factory=Counter)
@@ -49,6 +49,8 @@ def measure(table: Table, advance: Callable[[float], None]) -> Sizes:
 
 
 def _measure(file: DataFile) -> Sizes:
+    if file.share is not None:
+        return Sizes(file.share.size, raw=Counter(file.share.raw))
     return _measure_json(file) if file.place.name.endswith(JSON_SUFFIX) else _measure_parquet(file)
 
 
@@ -68,7 +70,7 @@ def _measure_json(file: DataFile) -> Sizes:
 
 def _measure_parquet(file: DataFile) -> Sizes:
     with file.place.reaching(), file.place.open() as source:
-        parquet = pq.ParquetFile(source)
+        parquet = open_parquet(source)
         sizes, footer = Sizes(source.seek(0, 2)), parquet.metadata
         # By position, since a leaf's dotted path is ambiguous where names have dots.
         owners = [column.name for column in parquet.schema_arrow for _ in range(_leaf_count(column.type))]

@@ -162,8 +162,8 @@ def _totals(
             len(kept), finished, len(kept) - finished, len(episodes) - len(kept), returns, _spread(compared.lengths)
         )
     stored, raw = sum(part.files for part in measured), sum(part.raw.total() for part in measured)
-    files, samples = sum(len(table.files) for table in tables), sum(map(len, tables)) - discarded
-    return Totals(files, samples, discarded, stored, raw, raw / stored, figures)
+    files = len({file.place for table in tables for file in table.files})
+    return Totals(files, sum(map(len, tables)) - discarded, discarded, stored, raw, raw / stored, figures)
 
 
 def _spread(values: NDArray[Any]) -> Spread:

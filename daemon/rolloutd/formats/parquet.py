@@ -13,6 +13,7 @@ from rolloutd.columns import arrow, sparse
 from rolloutd.columns.batch import Batch, Flat, flat, is_weightless
 from rolloutd.columns.layout import RUN_ID, Array, Layout, Node, Optional, Ragged, Struct, Text
 from rolloutd.errors import ColumnError, DatasetError
+from rolloutd.formats.footers import open_parquet
 from rolloutd.formats.metadata import FileMetadata, from_pairs, stored_layout
 
 SUFFIX = ".parquet"
@@ -114,7 +115,7 @@ class ParquetReader:
         # Merging small reads pays far from the disk. Near it, it only adds a hop to another thread.
         is_remote = not isinstance(source, pa.NativeFile)
         with self._reading():
-            self._file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=is_remote)
+            self._file = open_parquet(source, page_checksum_verification=True, pre_buffer=is_remote)
             footer = self._file.metadata
             self.metadata = from_pairs(footer.metadata or {}, name)
             self.group_rows = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]

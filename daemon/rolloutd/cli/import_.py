@@ -1,0 +1,84 @@
+"""`rolloutd import`."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+import msgspec
+
+from rolloutd import names
+from rolloutd.cli import options
+from rolloutd.cli.logs import printable
+from rolloutd.cli.progress import progress
+from rolloutd.cli.reading import parse_option, plain_messages, print_json, print_lines
+from rolloutd.cli.words import counted
+from rolloutd.config import Config, redact_url
+
+if TYPE_CHECKING:
+    from rolloutd.importing.importer import Outcome
+
+
+@click.command("import")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.option("--stream", required=True, metavar="NAME", help="The stream to make, or to add to.")
+@options.settings(only=("output", "max_num_samples_per_file", "max_file_size", "compression", "new_obs"))
+@click.option("--skip-bad", is_flag=True, help="Leave out bad records, and list them.")
+@click.option("--storage-option", multiple=True, metavar="KEY=VALUE", help="For every URL's driver; may be repeated.")
+@click.option("--source-option", multiple=True, metavar="KEY=VALUE", help="For the sources' driver, in place of those.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def command(
+    sources: Sequence[str],
+    stream: str,
+    config: Config,
+    skip_bad: bool,
+    storage_option: Sequence[str],
+    source_option: Sequence[str],
+    as_json: bool,
+) -> None:
+    """Turn RLlib's offline data into a stream of Parquet files, with no daemon.
+
+    SOURCE is a folder, a file, a glob or a URL. Run it again after an interruption, or with more sources: it adds
+    only what the stream lacks.
+    """
+    from rolloutd.dataset.places import resolve
+    from rolloutd.importing.importer import Importer
+    from rolloutd.importing.target import Target
+
+    output, given = config.output_for(names.check_stream(stream)), dict(map(parse_option, storage_option))
+    output = msgspec.structs.replace(output, format="parquet", storage_options=output.storage_options | given)
+    places = []
+    for source in sources:
+        # The settings' options are for the output's kind of store.
+        shared = output.storage_options if _scheme(source) == _scheme(output.path) else given
+        places += resolve(source, dict(map(parse_option, source_option)) or shared)
+    with plain_messages(), progress() as stages:
+        target = Target(stream, output)
+        outcome = Importer(target, skip_bad, _tell, stages).run(places)
+    if as_json:
+        print_json({"path": redact_url(target.folder), **asdict(outcome)})
+    else:
+        print_lines(_lines(outcome, redact_url(target.folder)))
+
+
+def _scheme(path: str) -> str:
+    return path.partition("://")[0] if "://" in path else ""
+
+
+def _tell(message: str) -> None:
+    # The progress bar stands in for `sys.stderr`, to keep lines clear of itself.
+    print(f"Warning: {printable(message)}", file=sys.stderr)
+
+
+def _lines(outcome: "Outcome", folder: str) -> list[str]:
+    samples, sources = counted(outcome.samples, "sample"), counted(outcome.sources, "source file")
+    lines = [f"Imported {samples} from {sources} into {counted(outcome.files, 'file')} in {folder}."]
+    lines += [f"Modules: {', '.join(outcome.modules)}."] if outcome.modules else []
+    if outcome.present:
+        lines.append(f"Left out {counted(outcome.present, 'sample')} that the stream has already.")
+    if outcome.skipped:
+        lines.append(f"Skipped {counted(outcome.skipped, 'bad record')}.")
+    if outcome.torn:
+        lines.append(f"Left out the torn end of {counted(outcome.torn, 'file')}.")
+    return lines

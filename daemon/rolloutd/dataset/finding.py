@@ -1,0 +1,52 @@
+"""Which of the files that some paths stand for are ours, and which are RLlib's.
+
+Where a path has data of ours, that is all that it has: other JSON there is passed over, and other Parquet is an error.
+"""
+
+import glob
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rolloutd.dataset import files, streams
+from rolloutd.dataset.files import DataFile
+from rolloutd.dataset.places import Place
+from rolloutd.dataset.searching import search
+from rolloutd.formats.metadata import ForeignFileError
+
+
+@dataclass
+class Found:
+    """The new files, with whether the caller named each that is not ours, and the paths that have no files."""
+
+    own: list[DataFile] = field(default_factory=list)
+    foreign: dict[Place, bool] = field(default_factory=dict)
+    empty: list[Place] = field(default_factory=list)
+
+
+def find(sources: Sequence[Place], known: Mapping[Place, bool]) -> Found:
+    """`known` has the files that need no second look, and whether each is ours."""
+    found = Found()
+    direct = {source: source.find() for source in sources}
+    probed = files.probe(place for places in direct.values() for place in places if place not in known)
+
+    def ours(places: list[Place]) -> list[Place]:
+        return [place for place in places if known.get(place) or isinstance(probed.get(place), DataFile)]
+
+    for source, places in direct.items():
+        others = None if ours(places) else search(source)
+        if others is not None:
+            probed |= files.probe(place for place in others if place not in known and place not in probed)
+            if renamed := ours(others):
+                # Further down they are other streams'.
+                places += [place for place in renamed if streams.parent(place) == source or glob.has_magic(source.path)]
+                others = None
+        for result in (probed.get(place) for place in places if others is None):
+            if isinstance(result, ForeignFileError):
+                raise result
+            found.own += [result] if result else []
+        for place in others or ():
+            if place not in known:
+                found.foreign[place] = found.foreign.get(place, False) or place == source
+        found.empty += [] if places or others else [source]
+    found.own = files.in_order(dict.fromkeys(found.own))
+    return found

@@ -1,0 +1,95 @@
+"""RLlib's files as a dataset's, each with the footer that it would have if it were ours."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from rolloutd.columns.layout import Layout, fingerprint
+from rolloutd.dataset.files import DataFile
+from rolloutd.dataset.places import Place
+from rolloutd.errors import DatasetError, DatasetWarning
+from rolloutd.formats.metadata import FORMAT_VERSION, FileMetadata, RowRange, Run
+from rolloutd.formats.rllib.entries import Problem
+from rolloutd.formats.rllib.lines import Lines
+from rolloutd.formats.rllib.reading import Share
+from rolloutd.formats.rllib.survey import Index, Survey, open_source
+
+# Not a name that a stream can have.
+_STREAM = "(RLlib's files)"
+
+
+def index_of(place: Place, survey: Survey, is_named: bool, passed: Callable[[str], None]) -> Index | None:
+    """Unless the file `is_named` by the caller, it may be something else that lies there, and `passed` is told."""
+    name = str(place)
+    with place.open() as file, place.reaching():
+        try:
+            source = open_source(file, name)
+        except DatasetError as error:
+            survey.report(Problem(name, f"it{str(error).removeprefix(name)}"))
+            return None
+        if not is_named and isinstance(source, Lines) and source.is_unrelated():
+            passed(f"{name} holds none of RLlib's records, and is left out")
+            return None
+        return survey.add(source)
+
+
+def run_of(place: Place, index: Index, metadata: Mapping[str, Any]) -> Run:
+    """A file is a run, whose time is that of the file's last change, where the store keeps one."""
+    changed = 0
+    with place.reaching() as fs, suppress(NotImplementedError):
+        changed = int(fs.modified(place.path).timestamp() * 1e6) * 1000
+    return Run(int(index.fingerprint[:16], 16) >> 1, changed, "", "", 0, dict(metadata))
+
+
+def load(places: Mapping[Place, bool], known: Sequence[DataFile]) -> list[DataFile]:
+    """A data file for each table of each place. `places` has whether the caller named it."""
+    survey = Survey(_report, {file.metadata.table: file.metadata.layout for file in reversed(known)})
+    indexes = {place: index_of(place, survey, is_named, _warn) for place, is_named in places.items()}
+    files: list[DataFile] = []
+    for place, index in indexes.items():
+        if index is not None and index.groups:
+            files += _shares(place, index, survey, len(known) + len(files))
+    return files
+
+
+def _shares(place: Place, index: Index, survey: Survey, number: int) -> list[DataFile]:
+    run = run_of(place, index, {"source": str(place)})
+    with place.reaching() as fs:
+        size = int(fs.size(place.path) or 0)
+    rows = {policy: index.rows(policy) for policy in index.raw}
+    files = []
+    for policy, count in rows.items():
+        groups = [group for group in index.groups if group.rows[policy]]
+        share = Share(policy, groups, max(1, size * count // sum(rows.values())), index.raw[policy])
+        metadata = _metadata(survey.table(policy), survey.layouts[policy], index, policy, run, number)
+        files.append(DataFile(place, metadata, [group.rows[policy] for group in groups], share))
+    return files
+
+
+def _metadata(table: str, layout: Layout, index: Index, policy: str, run: Run, number: int) -> FileMetadata:
+    """Rows go by their file's fingerprint, so a copy counts once. Followers take files in the order of `cut_at`."""
+    return FileMetadata(
+        version=FORMAT_VERSION,
+        stream=_STREAM,
+        table=table,
+        layout=layout,
+        layout_hash=fingerprint(layout),
+        sparse=False,
+        spaces=index.spaces[policy],
+        runs=[run],
+        ranges=[RowRange(index.fingerprint, 0, index.rows(policy))],
+        previous=None,
+        cut_at=number,
+        digest=index.fingerprint,
+    )
+
+
+def _report(problem: Problem) -> None:
+    if not problem.is_torn:
+        raise DatasetError(f"{problem}. `rolloutd import --skip-bad` keeps the sound records")
+    _warn(f"{problem}; all before it is kept")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, DatasetWarning, stacklevel=2)

@@ -1,0 +1,1 @@
+"""Turning RLlib's files into ours, with no daemon."""
