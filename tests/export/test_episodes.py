@@ -5,8 +5,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import rolloutd
 from rolloutd.export import windows
-from tests.support.exports import episode, export, observations, publish, refusal, states
+from tests.support.exports import IMAGE, episode, export, nested, observations, publish, refusal, states
 from tests.support.samples import assert_same
 
 FIRST = 2**62
@@ -100,6 +101,12 @@ def test_observations_with_keys_that_rllib_cannot_read_need_flattening(daemon, s
     assert "use --flatten" in refusal(folder, "--format", "episodes", "--output", out)
     assert "are now float32[4]" in export(folder, "--format", "episodes", "--output", out, "--flatten")
     assert_same(data(states(out)[str(FIRST)], "observations"), observations(columns))
+
+
+def test_tuples_come_back_though_no_space_was_recorded(daemon, stream, out):
+    columns = nested(episode(0, 2, IMAGE, np.uint8))
+    export(publish(daemon, stream, [columns]), "--format", "episodes", "--output", out)
+    assert_same(rolloutd.Dataset(out).read("new_obs"), {"new_obs": columns["new_obs"]})
 
 
 @pytest.mark.parametrize("column", ["new_obs", "eps_id"])

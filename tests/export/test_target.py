@@ -78,7 +78,7 @@ def test_a_url_is_an_output(images):
     fs, root = fsspec.filesystem("memory"), f"memory://{secrets.token_hex(4)}"
     fs.mkdir(root)
     export(images[0], *PARQUET, "--output", root)
-    assert len(pq.read_table(fs.ls(root, detail=False), filesystem=fs)) == 34
+    assert len(pq.read_table(fs.find(root), filesystem=fs)) == 34
     assert "is not empty" in refusal(images[0], *PARQUET, "--output", root)
     fs.rm(root, recursive=True)
 

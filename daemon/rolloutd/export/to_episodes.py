@@ -57,14 +57,16 @@ def _groups(items: Iterator[bytes], size: int) -> Iterator[Batch]:
 
 
 def _items(job: Job, source: Source) -> Iterator[bytes]:
-    given = {
-        OBS: source.observation_space,
-        "actions": source.action_space,
-        "rewards": space_of(source.nodes["rewards"]),
+    recorded = {OBS: source.observation_space, "actions": source.action_space}
+    known = {name: space for name, space in recorded.items() if is_made_of(space, PORTABLE)}
+    spaces = {name: job.space_to_dict(known.get(name)) for name in recorded}
+    # Only a buffer's space tells a reader which of its lists were tuples.
+    buffer_spaces = {
+        name: job.space_to_dict(known[name] if name in known else space_of(source.nodes[name]))
+        for name in (*recorded, "rewards")
     }
-    spaces = {name: job.space_to_dict(space) if is_made_of(space, PORTABLE) else None for name, space in given.items()}
     for trajectory in trajectories.trajectories(job, source):
-        item = msgspec.msgpack.encode(_state(trajectory, spaces))
+        item = msgspec.msgpack.encode(_state(trajectory, spaces, buffer_spaces))
         if len(item) > _MAX_ITEM_BYTES:
             raise DatasetError(
                 f"episode {trajectory.id} takes {len(item):,} bytes, and an episode file holds at most 2 GiB in one; "
@@ -73,7 +75,7 @@ def _items(job: Job, source: Source) -> Iterator[bytes]:
         yield item
 
 
-def _state(episode: Trajectory, spaces: dict[str, Any]) -> dict[str, Any]:
+def _state(episode: Trajectory, spaces: dict[str, Any], buffer_spaces: dict[str, Any]) -> dict[str, Any]:
     steps = episode.steps
     return {
         "id_": episode.id,
@@ -81,9 +83,9 @@ def _state(episode: Trajectory, spaces: dict[str, Any]) -> dict[str, Any]:
         "agent_id": None,
         "module_id": None,
         "multi_agent_episode_id": None,
-        "observations": _buffer(_by_step(episode.observations, steps + 1), spaces[OBS]),
-        "actions": _buffer(_by_step(episode.actions, steps), spaces["actions"]),
-        "rewards": _buffer(_by_step(episode.rewards, steps), spaces["rewards"]),
+        "observations": _buffer(_by_step(episode.observations, steps + 1), buffer_spaces[OBS]),
+        "actions": _buffer(_by_step(episode.actions, steps), buffer_spaces["actions"]),
+        "rewards": _buffer(_by_step(episode.rewards, steps), buffer_spaces["rewards"]),
         "infos": _buffer(list(map(_plain, episode.infos))),
         "extra_model_outputs": {name: _buffer(_by_step(column, steps)) for name, column in episode.extras.items()},
         "is_terminated": episode.terminated,
