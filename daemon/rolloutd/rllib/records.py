@@ -176,10 +176,13 @@ def _flattened(column: Any, space: Any) -> Any:
 
 
 def _vectors(column: Any, space: Any) -> Iterator[NDArray[Any]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
+    if isinstance(space, spaces.Dict):
         # RLlib goes by sorted keys, whatever the space's order.
-        for key in sorted(space.spaces) if isinstance(space, spaces.Dict) else range(len(space)):
+        for key in sorted(space.spaces):
             yield from _vectors(column[key], space[key])
+    elif isinstance(space, spaces.Tuple):
+        for part, inner in zip(column, space, strict=True):
+            yield from _vectors(part, inner)
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
         indexes = (column.astype(np.int64) - space.start).reshape(len(column), len(sizes))

@@ -89,8 +89,8 @@ def _restored(value: Any, budget: Budget) -> Any:
         return {key: _restored(item, budget) for key, item in value.items()}
     if value.get(b"kind") == b"O":
         return budget.charge(loads(value[b"data"]))
-    name = value[b"type"]
-    if not isinstance(name, str | bytes) or np.dtype(name).kind not in "biufcSU":
+    name = value[b"type"].decode() if isinstance(value[b"type"], bytes) else value[b"type"]
+    if not isinstance(name, str) or np.dtype(name).kind not in "biufcSU":
         raise ValueError(f"it has an array of dtype {shorten(name)}, which cannot be stored")
     array = np.frombuffer(value[b"data"], np.dtype(name))
     return array.reshape(value[b"shape"]) if value[b"nd"] else array[0]

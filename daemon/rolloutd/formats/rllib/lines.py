@@ -100,7 +100,7 @@ class Lines:
             if info.flag_bits & _ENCRYPTED or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 # With the other methods, the standard library unpacks a block without a bound.
                 raise NotImplementedError("it is encrypted, or compressed otherwise than by deflate; unzip it first")
-            stream = io.BufferedReader(self._archive.open(info), _BLOCK)  # type: ignore[type-var]
+            stream = io.BufferedReader(self._archive.open(info), _BLOCK)
         return gzip.GzipFile(fileobj=stream, mode="rb") if stream.peek(2).startswith(b"\x1f\x8b") else stream
 
     def entries(self, start: Position, stop: Position | None = None) -> Iterator[Entry | Problem]:
@@ -130,6 +130,8 @@ class Lines:
             while is_long and line and not line.endswith(b"\n"):
                 line = stream.readline(_BLOCK)
             start, at = at, Position(at.member, at.number + 1, stream.tell())
+            # Spares nearly every line a second parsing.
+            is_whole = line.endswith((b"}\n", b"}\r\n")) and line.count(b"{") == line.count(b"}")
             # Files that were joined have a mark each.
             line = line.removeprefix(codecs.BOM_UTF8).strip()
             if not line and not is_long:
@@ -140,7 +142,7 @@ class Lines:
             entry = Entry(start, at, where, partial(_decode, line), line)
             if is_long:
                 yield at, Problem(where, f"it is longer than {MAX_LINE_BYTES >> 20} MiB; write smaller batches")
-            elif stop is None and parsing.is_cut_short(line):
+            elif stop is None and not is_whole and parsing.is_cut_short(line):
                 short = at, entry
             else:
                 yield at, entry

@@ -40,8 +40,6 @@ def parse(text: bytes) -> Any:
 
 def is_cut_short(line: bytes) -> bool:
     """Whether a line is the start of a JSON object and no more. A power cut may leave zeros for the rest."""
-    if line.endswith(b"}") and line.count(b"{") == line.count(b"}"):
-        return False
     text = line.decode(errors="ignore").rstrip(_UNFINISHED)
     if not text.startswith("{"):
         return not line.strip(b"\0")
