@@ -61,10 +61,6 @@ BAD = {
     "colliding keys": (dict.fromkeys(range(0, 100 * (2**61 - 1), 2**61 - 1)), "same hash"),
     "colliding members": (Call(set, (list(range(0, 100 * (2**61 - 1), 2**61 - 1)),)), "same hash"),
     "many number keys": (dict.fromkeys(range(200_000)), "too many keys"),
-    "keys that NumPy cannot compare": (
-        pickle.dumps({np.True_: 0}, 2)[:-1] + pickle.dumps(2**122, 2)[2:-1] + b"Ns.",
-        "too large",
-    ),
     "a large key": ({doubled(8): 1}, "64 parts"),
     "a list as a key": (b"\x80\x04}]Ns.", "list in a key"),
     "deep tuples": (b"\x80\x04N" + b"\x85" * 100_000 + b".", "nested more than"),
@@ -104,3 +100,10 @@ def test_every_cut_is_refused():
     for size in range(len(data)):
         with pytest.raises(rolloutd.DatasetError):
             loads(data[:size])
+
+
+@pytest.mark.skipif(np.__version__.startswith("1."), reason="NumPy 1 can compare them")
+def test_keys_that_cannot_be_compared_are_refused():
+    same_hash = pickle.dumps(2**122, 2)[2:-1]
+    with pytest.raises(rolloutd.DatasetError, match="too large"):
+        loads(pickle.dumps({np.True_: 0}, 2)[:-1] + same_hash + b"Ns.")
