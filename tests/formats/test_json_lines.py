@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -152,3 +153,14 @@ def test_a_cut_keeps_its_format_when_the_setting_changes(make_daemon):
     daemon.configure(output={"format": "parquet"})
     assert_numbered(daemon.start().dataset("s").read(), {0: 25})
     assert [path.suffix for path in daemon.files("s")] == [".json", ".json", ".parquet"]
+
+
+def test_a_value_too_large_to_pack_is_published_as_parquet(make_daemon):
+    small_limit = "import rolloutd.cli, rolloutd.formats.rllib.packed as p; p.MAX_SIZE = 5000; rolloutd.cli.main()"
+    daemon = make_daemon(output={"format": "json"}).start(command=[sys.executable, "-c", small_limit])
+    blobs = [b"small", bytes(10_000), b"small"]
+    for blob in blobs:
+        files = publish(daemon, "s", {"blob": [blob]})
+    assert [path.suffix for path in files] == [".json", ".parquet", ".json"]
+    assert daemon.dataset("s").read()["blob"].tolist() == blobs
+    assert "cannot pack" in daemon.log

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from rolloutd import names
 from rolloutd.config import Output
+from rolloutd.errors import UsageError
 from rolloutd.output.staging import OpenFile, StagedFile
 from rolloutd.server import payloads
 from rolloutd.server.backlog import BATCH_OVERHEAD, Backlog, Bounds, Cursor, Group
@@ -53,6 +54,8 @@ class Encoder:
         self._size_limit = route.output.max_file_size
         # Only getting further than any earlier attempt is progress, or a shutdown would wait on retries for ever.
         self._furthest_row = 0
+        # Whether the next file has a value too large to pack. It is acknowledged, and Parquet holds it.
+        self._is_past_json = False
         self._unencoded_weight = 0
         self._opened_at: float | None = None
         # A file is cut as soon as it reaches one of these rows: for its age, and for a request.
@@ -100,6 +103,7 @@ class Encoder:
             if isinstance(error, OSError) and error.errno in _NO_ROOM:
                 # A smaller file may fit, and publishing it makes room.
                 self._size_limit = min(self._size_limit, max(file.size // 2, _LEAST_FILE_SIZE))
+            self._is_past_json |= isinstance(error, UsageError)
             self._encoded = self._cut
             self.requested = self.acknowledged
             with anyio.CancelScope(shield=True):
@@ -114,7 +118,7 @@ class Encoder:
         output = self._route.output
         if cut is not None:
             return replace(output, format=cut.format, max_num_samples_per_file=1 << 62, max_file_size=1 << 62)
-        kind = "parquet" if self.name == names.LABELS else output.format
+        kind = "parquet" if self.name == names.LABELS or self._is_past_json else output.format
         return replace(output, format=kind, max_file_size=self._size_limit)
 
     async def _until_work(self, file: OpenFile) -> None:
@@ -163,5 +167,6 @@ class Encoder:
             self._last_file = staged.name
         self._size_limit = min(self._size_limit * 5 // 4, self._route.output.max_file_size)
         self._cut, self._recovered_cut, self._aged = self._encoded, None, 0
+        self._is_past_json = False
         self._opened_at = monotonic() if self._cut.row < self.acknowledged else None
         return finished
