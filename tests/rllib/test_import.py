@@ -54,9 +54,11 @@ def names(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*.parquet"))
 
 
-@pytest.mark.parametrize("name", truth.NAMES)
-def test_every_sample_imports_to_its_truth_once(imported, folder, name):
-    count = imported(truth.SAMPLES / name, "--max-num-samples-per-file", 9)["samples"]
+@pytest.mark.parametrize(
+    ("name", "new_obs"), [*((name, "full") for name in truth.NAMES), ("jsonwriter_image", "sparse")]
+)
+def test_every_sample_imports_to_its_truth_once(imported, folder, name, new_obs):
+    count = imported(truth.SAMPLES / name, "--max-num-samples-per-file", 9, "--new-obs", new_obs)["samples"]
     again = imported(truth.SAMPLES / name)
     assert (again["samples"], again["files"], again["present"]) == (0, 0, count)
     dataset = Dataset(folder)

@@ -113,7 +113,10 @@ def test_ordinary_files_read_as_clean_ones_do(tmp_path, monkeypatch, name, data,
 
 
 def test_types_widen_to_hold_every_record_of_every_file(tmp_path):
-    write(tmp_path / "a.json", batch(0, 2, rewards=[0, 1], value=[1, 2], tokens=[[1], [2]], note=[None, None]))
+    write(
+        tmp_path / "a.json",
+        batch(0, 2, rewards=[0, 1], t=[0.0, 1.0], value=[1, 2], tokens=[[1], [2]], note=[None, None]),
+    )
     nan, newer = float("nan"), {"truncateds": [0, 1], "infos": [{}, {"x": 1}], "note": ["a", None]}
     write(tmp_path / "b.json", batch(2, 4, rewards=[nan, -np.inf], value=[0.5, None], tokens=[[], [3, 4]], **newer))
     columns = Dataset(tmp_path).read()
@@ -122,6 +125,7 @@ def test_types_widen_to_hold_every_record_of_every_file(tmp_path):
     assert [row.tolist() for row in columns["tokens"]] == [[1], [2], [], [3, 4]]
     assert_same(columns["truncateds"], np.array([False, False, False, True]))
     assert columns["infos"].tolist() == [{}, {}, {}, {"x": 1}]
+    assert_same(columns["t"], np.arange(4))
     assert columns["note"].tolist() == [None, None, "a", None]
 
 
@@ -342,6 +346,16 @@ def test_steps_go_to_their_modules_and_a_bad_one_is_named_by_its_row(tmp_path):
     pq.write_table(pa.table(columns), tmp_path / "a.parquet", row_group_size=400)
     with pytest.raises(DatasetError, match=r"a\.parquet, row 500: column 'obs' cannot be unpacked"):
         Dataset(tmp_path)
+
+
+def test_a_damaged_footer_is_an_error_and_no_crash(tmp_path):
+    file = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"rewards": [1.0]}), file)
+    # In the footer's schema, this makes the optional column a required one, unlike its chunk.
+    file.write_bytes(file.read_bytes().replace(b"\x25\x02\x18\x07rewards", b"\x25\x00\x18\x07rewards"))
+    result = cli("inspect", file)
+    assert result.returncode == 1
+    assert "rows 1 to 1: they cannot be read" in result.stderr
 
 
 def test_a_finalized_chunk_gives_its_own_steps_without_the_lookback(tmp_path):

@@ -19,7 +19,13 @@ from rolloutd.formats.rllib.survey import Index, Survey, open_source
 _STREAM = "(RLlib's files)"
 
 
-def index_of(place: Place, survey: Survey, is_named: bool, passed: Callable[[str], None]) -> Index | None:
+def index_of(
+    place: Place,
+    survey: Survey,
+    is_named: bool,
+    passed: Callable[[str], None],
+    reached: Callable[[float], None] = lambda fraction: None,
+) -> Index | None:
     """Unless the file `is_named` by the caller, it may be something else that lies there, and `passed` is told."""
     name = str(place)
     with place.open() as file, place.reaching():
@@ -31,7 +37,7 @@ def index_of(place: Place, survey: Survey, is_named: bool, passed: Callable[[str
         if not is_named and isinstance(source, Lines) and source.is_unrelated():
             passed(f"{name} holds none of RLlib's records, and is left out")
             return None
-        return survey.add(source)
+        return survey.add(source, reached)
 
 
 def run_of(place: Place, index: Index, metadata: Mapping[str, Any]) -> Run:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 
@@ -81,11 +82,17 @@ class Importer:
 
     def _survey(self, places: dict[Place, bool], survey: Survey) -> dict[Place, Index]:
         advance = self._stages("Checking", len(places))
-        indexes = {}
-        for place, is_named in places.items():
-            if (index := index_of(place, survey, is_named, self._tell)) is not None:
+        indexes, shown = {}, 0.0
+
+        def reach(files: int, fraction: float) -> None:
+            nonlocal shown
+            advance(files + fraction - shown)
+            shown = files + fraction
+
+        for done, (place, is_named) in enumerate(places.items()):
+            if (index := index_of(place, survey, is_named, self._tell, partial(reach, done))) is not None:
                 indexes[place] = index
-            advance(1)
+            reach(done, 1)
         self._outcome.sources = len(indexes)
         return indexes
 

@@ -68,4 +68,7 @@ class Source(Protocol):
     def digest(self) -> bytes:
         """Of the contents that the entries' texts leave out."""
 
+    def fraction(self, reached: Position) -> float:
+        """About how much of the file has been read."""
+
     def entries(self, start: Position, stop: Position | None = None) -> Iterator[Entry | Problem]: ...

@@ -13,7 +13,7 @@ from rolloutd.columns.batch import MAX_ROWS, Batch
 from rolloutd.columns.encode import INFO_COLUMNS, TableEncoder, length_of
 from rolloutd.columns.infer import infer
 from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Array, Field, Json, Layout, Node, Optional, Ragged, Struct
-from rolloutd.columns.numbers import Mismatch, as_numbers, cast, summary
+from rolloutd.columns.numbers import EXACT_IN_FLOAT, Mismatch, as_numbers, cast, summary
 from rolloutd.errors import ColumnError
 from rolloutd.formats.rllib import values
 from rolloutd.formats.rllib.writing import DEFAULT_POLICY
@@ -27,6 +27,7 @@ _STEADY = ("obs", "new_obs", "actions", *_REWARDS, *_FLAGS)
 # Older files lack these, which says as much as False or {}.
 _DEFAULTS: dict[str, Any] = {"truncateds": False} | {name: {} for name in INFO_COLUMNS}
 _AGENT, _AGENT_INDEX = "agent_id", "agent_index"
+_COUNTS = ("t", "eps_id", _AGENT_INDEX)
 
 
 def module_id(policy: str) -> str:
@@ -55,6 +56,8 @@ def prepared(policy: str, raw: Mapping[str, Any], known: Layout | None, budget: 
     for name in (*_REWARDS, *_FLAGS):
         if name in columns:
             columns[name] = _typed(name, columns[name])
+    for name in columns.keys() & _COUNTS:
+        columns[name] = _whole(columns[name])
     _spread_sequences(columns)
     # Episodes and replays tell agents apart by `agent_id`, and the old stack only numbers them.
     index = columns.get(_AGENT_INDEX)
@@ -77,6 +80,14 @@ def _typed(name: str, column: Any) -> Any:
     except Mismatch as came:
         wanted = "true or false" if name in _FLAGS else "numbers"
         raise ValueError(f"column {name!r} holds {wanted}; got {str(came).partition(';')[0]}") from None
+
+
+def _whole(column: Any) -> Any:
+    """Some tools write 3 as 3.0, and steps are linked only by integers."""
+    if not isinstance(column, np.ndarray) or column.dtype != np.float64:
+        return column
+    is_whole = (np.abs(column) < EXACT_IN_FLOAT).all() and (column == np.rint(column)).all()
+    return column.astype(np.int64) if is_whole else column
 
 
 def _spread_sequences(columns: dict[str, Any]) -> None:

@@ -59,12 +59,12 @@ class Lines:
     def __init__(self, source: Any, name: str) -> None:
         self._name = name
         self._file = io.BufferedReader(_Raw(source), _BLOCK)
+        self._size = self._file.seek(0, os.SEEK_END)
         self._file.seek(0)
-        self._magic = self._file.peek(4)[:4]
         self._archive: zipfile.ZipFile | None = None
         self._members: list[Any] = [None]
         self._open: tuple[int, Any] | None = None
-        if self._magic.startswith(b"PK"):
+        if self._file.peek(2).startswith(b"PK"):
             try:
                 self._archive = zipfile.ZipFile(self._file)
             except (*_UNREADABLE, ValueError) as error:
@@ -74,17 +74,22 @@ class Lines:
     def digest(self) -> bytes:
         return b""
 
+    def fraction(self, reached: Position) -> float:
+        return self._file.tell() / max(self._size, 1)
+
     def is_unrelated(self) -> bool:
         """Whether it holds something, and nothing like RLlib's records."""
         return bool(self._members) and all(map(self._is_unrelated, range(len(self._members))))
 
     def _is_unrelated(self, member: int) -> bool:
         try:
-            head = self._stream(member, 0).read(_BLOCK).replace(b"\0", b"")
+            head = self._stream(member, 0).read(_BLOCK)
         except (*_UNREADABLE, EOFError):
             self._open = None
             return False  # reading it will say what is wrong
-        return not _RECORD_KEYS.search(head) and not parsing.is_cut_short(head.strip())
+        is_torn = len(head) < _BLOCK and parsing.is_cut_short(head.strip())
+        # Without the zeros of UTF-16, so that such a file is refused and not passed over.
+        return not is_torn and not _RECORD_KEYS.search(head.replace(b"\0", b""))
 
     def _stream(self, member: int, offset: int) -> Any:
         """Kept open, because going back in compressed data is starting over."""

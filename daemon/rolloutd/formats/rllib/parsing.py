@@ -34,7 +34,8 @@ def parse(text: bytes) -> Any:
     except UnicodeDecodeError as error:
         raise ValueError(f"byte {error.start + 1} is not UTF-8; save the file as UTF-8") from error
     except json.JSONDecodeError as error:
-        hint = "; each record must be on one line" if text.strip() in (b"{", b"[") else ""
+        is_misplaced = text.strip() in (b"{", b"[") or error.msg == "Extra data"
+        hint = "; each record needs one line to itself, ended by LF or CRLF" if is_misplaced else ""
         raise ValueError(f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno}){hint}") from error
 
 

@@ -89,7 +89,8 @@ class Survey:
         is_single = names.MAIN in self._fixed or (len(self.layouts) == 1 and not self._fixed)
         return names.MAIN if policy == DEFAULT_POLICY and is_single else policy
 
-    def add(self, source: Source) -> Index:
+    def add(self, source: Source, reached: Callable[[float], None]) -> Index:
+        """`reached` is told now and then what fraction of the file is done."""
         index, digest = Index(), hashlib.sha256(source.digest())
         group = None
         for entry, batches in self._sound(source.entries(Position()), index):
@@ -103,6 +104,7 @@ class Survey:
                 or entry.start.member != group.start.member
             ):
                 index.groups.append(group := Group(entry.start, entry.stop, source.stamp))
+                reached(source.fraction(entry.start))
             _count(index, group, entry, batches)
             if entry.text:
                 digest.update(b"%d:%b" % (len(entry.text), entry.text))

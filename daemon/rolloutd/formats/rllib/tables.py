@@ -34,7 +34,9 @@ class Tables:
         self._name = name
         try:
             footer = read_footer(source)
-            self._file = open_parquet(source, footer, page_checksum_verification=True, buffer_size=_BLOCK)
+            self._file = open_parquet(
+                source, footer, page_checksum_verification=True, buffer_size=_BLOCK, pre_buffer=False
+            )
             self._decode = _decoder(self._file.schema_arrow, name)
         except (pa.ArrowException, OSError, ValueError) as error:
             raise DatasetError(f"{name} is damaged or is no Parquet file: {_cause(error)}") from error
@@ -48,6 +50,9 @@ class Tables:
         while block := self._source.read(_BLOCK):
             digest.update(block)
         return digest.digest()
+
+    def fraction(self, reached: Position) -> float:
+        return reached.number / max(int(self._file.metadata.num_rows), reached.number)
 
     def entries(self, start: Position, stop: Position | None = None) -> Iterator[Entry | Problem]:
         footer = self._file.metadata
@@ -67,6 +72,8 @@ class Tables:
 
     def _batches(self, group: int) -> Any:
         """Of a size that the footer says memory can hold, since pages may unpack to thousands of times theirs."""
+        # pyarrow aborts the process on being asked about a damaged column chunk. A read of no rows raises instead.
+        next(self._file.reader.iter_batches(0, [group], use_threads=False), None)
         chunks = self._file.metadata.row_group(group)
         usual = most = 1
         for chunk in map(chunks.column, range(chunks.num_columns)):
