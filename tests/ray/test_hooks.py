@@ -169,19 +169,25 @@ def test_flattened_observations_get_the_space_that_they_are_in(stack, daemon, st
 
 @pytest.mark.no_cluster
 @pytest.mark.parametrize("lookback", [1, 4])
-def test_agents_that_share_the_default_policy_keep_their_steps_wherever_a_chunk_ends(daemon, stream, lookback):
+def test_agents_keep_their_steps_wherever_a_chunk_ends(daemon, stream, lookback):
     config = ppo("new", Turns).env_runners(num_envs_per_env_runner=1, episode_lookback_horizon=lookback)
-    config.multi_agent(policies={"default_policy"})
+    config.multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared")
     runner = MultiAgentEnvRunner(config=record(config, stream, address=daemon.address))
-    for steps in [1] * 12 + [5] * 12:
-        runner.sample(num_timesteps=steps)
+    chunks = [chunk for steps in [1] * 13 + [5] * 13 for chunk in runner.sample(num_timesteps=steps)]
     dataset = daemon.dataset(stream)
-    rows = dataset.read()
-    assert (dataset.modules, len(dataset)) == ([], 6 * (12 + 4 + 3 + 4))
+    rows = dataset["shared"].read()
+    assert len(dataset) == sum(chunk.agent_steps() for chunk in chunks)
     np.testing.assert_array_equal(rows["env_t"], rows["obs"][:, 1])
     np.testing.assert_array_equal(rows["t"], rows["obs"][:, 2] % 100)
     np.testing.assert_array_equal(rows["new_obs_missing"], rows["terminateds"] & (rows["agent_id"] == "slow"))
-    assert len(dataset.episodes(finished=True)) == 6
+    assert rows["new_obs_missing"].any()
+
+
+def test_agents_that_share_the_old_stacks_default_policy_are_one_table(daemon, stream):
+    train(record(ppo("old", Turns), stream, address=daemon.address), 1)
+    rows = daemon.dataset(stream).read()
+    assert set(rows["agent_id"]) == {"steady", "slow", "late", "brief"}
+    np.testing.assert_array_equal(rows["t"], rows["obs"][:, 2] % 100)
 
 
 @pytest.mark.no_cluster

@@ -120,8 +120,8 @@ def test_marwil_trains_from_the_episodes_that_it_is_sent_to(lamps, tmp_path):
     config = MARWILConfig().training(train_batch_size_per_learner=50)
     config.rl_module(model_config={"conv_filters": [[4, 8, 8], [4, 6, 6]]})
     folder = exported(config, lamps, "whole returns", tmp_path / "episodes")
-    config.environment(observation_space=Lamps.observation_space, action_space=Lamps.action_space)
     assert train_from(config, folder).input_read_batch_size == 5
+    assert config.observation_space == Lamps.observation_space
     algorithm = config.build_algo()
     try:
         assert np.isfinite(algorithm.train()["learners"]["default_policy"]["total_loss"])

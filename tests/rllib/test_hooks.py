@@ -70,3 +70,14 @@ def test_only_a_space_that_the_values_are_in_is_stored(daemon, stream, fitting):
     others = [spaces.Dict(a=spaces.Box(0, 1, (2,))), spaces.Box(0, 1, (8,)), spaces.Discrete(2), spaces.Text(2)]
     write_a_step(Target(stream, address=daemon.address), [*others, fitting])
     assert daemon.dataset(stream).observation_space == fitting
+
+
+def test_a_dropping_runner_goes_on_without_a_daemon_and_keeps_its_steps(make_daemon):
+    daemon = make_daemon()
+    recorder = Target("late", address=daemon.address, on_full="drop").open({}, 1)
+    for t in range(3):
+        recorder.write({"t": [t]}, None, lambda: ((), ()))
+        recorder.settle()
+    daemon.start()
+    recorder.writer.close()
+    assert daemon.dataset("late").read()["t"].tolist() == [0, 1, 2]

@@ -49,6 +49,11 @@ class Input:
         with self.places[0].reaching(), self.places[0].open() as source:
             return pq.read_schema(source)
 
+    @property
+    def has_episodes(self) -> bool:
+        """Whether these are RLlib's episode files."""
+        return self.are_all(parquet.SUFFIX) and self.schema.names == ["item"]
+
     @cached_property
     def roots(self) -> list[Place]:
         """The files, with a folder in place of all that it holds. Ray is slow with long lists of files."""

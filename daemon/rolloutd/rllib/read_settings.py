@@ -16,7 +16,6 @@ from rolloutd.rllib.hooks import is_new_stack
 from rolloutd.rllib.inputs import Input
 
 _NEEDED = ("obs", "actions", "rewards", "new_obs", "terminateds")
-_EPISODE_COLUMNS = ["item"]
 _SAMPLE_BATCH = re.compile(rb'"type":\s*"SampleBatch"')
 
 
@@ -34,10 +33,14 @@ def format_for(config: Any) -> str:
     if not is_new_stack(config):
         return "json"
     # BC and IQL derive from MARWIL, and do without returns.
-    family = {base.__name__ for base in type(config).__mro__}
+    family = _family(config)
     return (
         "episodes" if "MARWILConfig" in family and not family & {"BCConfig", "IQLConfig"} and config.beta else "parquet"
     )
+
+
+def _family(config: Any) -> set[str]:
+    return {base.__name__ for base in type(config).__mro__}
 
 
 def for_old_stack(found: Input) -> dict[str, Any]:
@@ -56,11 +59,11 @@ def for_old_stack(found: Input) -> dict[str, Any]:
 
 def for_new_stack(config: Any, found: Input) -> dict[str, Any]:
     kind = format_for(config)
-    if not found.are_all(parquet.SUFFIX) or "policy_batches" in found.schema.names:
+    if not found.are_all(parquet.SUFFIX) or _has_a_batch_a_row(found.schema):
         raise found.refusal(
             "RLlib's new API stack trains from Parquet with a step or an episode a row", "--format", kind
         )
-    has_episodes = found.schema.names == _EPISODE_COLUMNS
+    has_episodes = found.has_episodes
     if kind == "episodes" and not has_episodes:
         raise found.refusal("MARWIL needs whole returns, and RLlib takes each row for an episode", "--format", kind)
     offline = {
@@ -78,15 +81,22 @@ def for_new_stack(config: Any, found: Input) -> dict[str, Any]:
             pyarrow.fs.FSSpecHandler(found.places[0].filesystem.get())
         )
     if not config.num_learners and not config.dataset_num_iters_per_learner:
-        offline["dataset_num_iters_per_learner"] = 1
+        # RLlib requires a number, and its CQL fails on a local learner with 1.
+        offline["dataset_num_iters_per_learner"] = 2 if "CQLConfig" in _family(config) else 1
     return offline
+
+
+def _has_a_batch_a_row(schema: pa.Schema) -> bool:
+    """As from RLlib's `DatasetWriter`."""
+    lists = {field.name for field in schema if pa.types.is_list(field.type)}
+    return "policy_batches" in schema.names or ("type" in schema.names and "rewards" in lists)
 
 
 def _episodes_a_batch(config: Any, found: Input) -> int:
     """RLlib draws one train batch from each read, and by default reads as many episodes as it needs steps."""
     first = found.places[0]
     with first.reaching(), first.open() as source:
-        items = next(pq.ParquetFile(source).iter_batches(16))[0].to_pylist()
+        items = pq.ParquetFile(source).read_row_group(0)[0][:64].to_pylist()
         steps = np.mean([max(msgspec.msgpack.decode(item, type=_EpisodeSteps).t, 1) for item in items])
     return int(np.ceil(config.train_batch_size_per_learner / steps))
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,14 @@ from rolloutd import addresses, names
 from rolloutd.client.sample_batches import DEFAULT_POLICY
 from rolloutd.client.writer import Writer
 from rolloutd.columns.spaces import kind_of
-from rolloutd.errors import UsageError
+from rolloutd.errors import UnavailableError, UsageError
 
 # In a run's metadata: whether a Box's actions are the policy's own, which RLlib maps from [-1, 1] to the bounds.
 ACTIONS_NORMALIZED = "actions_normalized"
+
+# With on_full="drop", a runner waits this long for the daemon and, if that was in vain, not at all for a while.
+_BRIEF_WAIT_SECONDS = 0.5
+_HURRIED_SECONDS = 30.0
 
 # A module's possible observation spaces and its possible action spaces, the likeliest first.
 Spaces = tuple[Iterable[Any], Iterable[Any]]
@@ -80,6 +85,7 @@ class Recorder:
         self._options = options
         self._left_out = () if has_infos else ("infos", "reset_infos")
         self._begun: set[str | None] = set()
+        self._hurried_until = 0.0
 
     def write(self, columns: Mapping[str, Any], module_id: str | None, spaces: Callable[[], Spaces]) -> None:
         if module_id not in self._begun:
@@ -102,6 +108,12 @@ class Recorder:
         """RLlib closes no hook and may kill a runner at any time, so steps are safe before the algorithm gets them."""
         if self._options.get("on_full") != "drop":
             self.writer.flush()
+        elif monotonic() >= self._hurried_until:
+            try:
+                self.writer.flush(_BRIEF_WAIT_SECONDS)
+            except UnavailableError:
+                # The steps stay queued, and the writer warns once it has to drop any.
+                self._hurried_until = monotonic() + _HURRIED_SECONDS
 
 
 def module_of(policy: str, policies: Iterable[str]) -> str | None:

@@ -47,6 +47,9 @@ def _spaces(config: Any, found: Input) -> tuple[Any, Any]:
     spaces = [config.observation_space, config.action_space]
     if found.dataset is not None:
         spaces = _filled(spaces, found.dataset)
+    elif found.has_episodes and any(space is None for space in spaces):
+        first = found.places[0]
+        spaces = _filled(spaces, Dataset(first.path, filesystem=first.filesystem.get()))
     if any(space is None for space in spaces) and isinstance(config.env, str) and config.env in gymnasium.registry:
         with gymnasium.make(config.env, **config.env_config) as env:
             spaces = _filled(spaces, env)
