@@ -22,14 +22,10 @@ class Rotation:
         self._file = OpenFile(path, layout, target.output, table)
         self._waiting: list[Piece] = []
         self._rows = self._bytes = 0
-        self._end = ("", -1)
         self._last: StagedFile | None = None
         self.files = 0
 
     def add(self, piece: Piece) -> None:
-        # A file would take rows whose numbers go on from the last ones for the same log's.
-        if piece.first_row == self._end[1] and piece.log != self._end[0]:
-            self.finish()
         row = piece.first_row
         for batch in split(piece.batch, min(ROW_GROUP_BYTES, self._file.group_bytes)):
             done = 0
@@ -37,7 +33,6 @@ class Rotation:
                 count = min(batch.rows - done, self._file.rows_left - self._rows)
                 self._hold(replace(piece, batch=batch.select(slice(done, done + count)), first_row=row))
                 done, row = done + count, row + count
-        self._end = piece.log, row
 
     def _hold(self, piece: Piece) -> None:
         self._waiting.append(piece)

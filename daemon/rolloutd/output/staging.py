@@ -138,7 +138,7 @@ class OpenFile:
 
     def _note(self, piece: Piece) -> None:
         start, stop = piece.first_row, piece.first_row + piece.batch.rows
-        if self._ranges and self._ranges[-1].stop == start:
+        if self._ranges and (self._ranges[-1].log, self._ranges[-1].stop) == (piece.log, start):
             start = self._ranges.pop().start
         self._ranges.append(RowRange(piece.log, start, stop))
         if piece.run_id not in self._runs:
