@@ -88,7 +88,6 @@ def command(
     minari    A Minari dataset, which d3rlpy and TorchRL read too
     """
     from rolloutd.export.job import Job
-    from rolloutd.rllib.spaces_to_dicts import gym_space_to_dict
 
     if compress_columns is not None and kind != "json":
         raise click.UsageError("--compress-columns is for --format json")
@@ -97,7 +96,7 @@ def command(
     with _exiting_on_sigterm(), progress() as stages, target.open():
         keep = None if incomplete is None else incomplete == "keep"
         dataset = _dataset(paths, storage_options, module)
-        job = Job(dataset, stages, columns, flatten, keep, compress_columns, gym_space_to_dict)
+        job = Job(dataset, stages, columns, flatten, keep, compress_columns)
         write(job, target)
         if not job.rows:
             raise DatasetError(" ".join(["no samples are left to export.", *job.notes]))

@@ -83,7 +83,7 @@ def _never_stored(path: str, value: object) -> None:
 
 @dataclass
 class Job:
-    """`keep_incomplete` is None for the format's own choice, and `space_to_dict` gives RLlib's form of a space."""
+    """`keep_incomplete` is None for the format's own choice."""
 
     dataset: Dataset
     stages: Stages
@@ -91,7 +91,6 @@ class Job:
     flatten: bool
     keep_incomplete: bool | None
     packed: Sequence[str] | None
-    space_to_dict: Callable[[Any], Any]
     rows: int = 0
     notes: list[str] = field(default_factory=list)
 

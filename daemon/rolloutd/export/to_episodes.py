@@ -22,6 +22,7 @@ from rolloutd.export.spaces import PORTABLE, is_made_of, space_of
 from rolloutd.export.target import Target
 from rolloutd.export.trajectories import Trajectory
 from rolloutd.formats.parquet import SUFFIX, ParquetWriter
+from rolloutd.formats.rllib.spaces_to_dicts import gym_space_to_dict
 
 _LAYOUT = Struct((Field("item", Bytes()),))
 _GROUP_BYTES = 4 << 20
@@ -59,10 +60,10 @@ def _groups(items: Iterator[bytes], size: int) -> Iterator[Batch]:
 def _items(job: Job, source: Source) -> Iterator[bytes]:
     recorded = {OBS: source.observation_space, "actions": source.action_space}
     known = {name: space for name, space in recorded.items() if is_made_of(space, PORTABLE)}
-    spaces = {name: job.space_to_dict(known.get(name)) for name in recorded}
+    spaces = {name: gym_space_to_dict(known.get(name)) for name in recorded}
     # Only a buffer's space tells a reader which of its lists were tuples.
     buffer_spaces = {
-        name: job.space_to_dict(known[name] if name in known else space_of(source.nodes[name]))
+        name: gym_space_to_dict(known[name] if name in known else space_of(source.nodes[name]))
         for name in (*recorded, "rewards")
     }
     for trajectory in trajectories.trajectories(job, source):

@@ -1,28 +1,12 @@
-"""RLlib's helpers for values, types and arguments that are to leave the process."""
+"""RLlib's helpers for types and arguments that are to leave the process."""
 
 import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cloudpickle
-import numpy as np
 
 from rolloutd.errors import UsageError
-
-
-def convert_numpy_to_python_primitives(obj: Any) -> Any:
-    """`obj` with Python's scalars in place of NumPy's, and lists in place of arrays, at any depth."""
-    if isinstance(obj, dict):
-        return {key: convert_numpy_to_python_primitives(value) for key, value in obj.items()}
-    if isinstance(obj, list | tuple):
-        items = map(convert_numpy_to_python_primitives, obj)
-        return list(items) if isinstance(obj, list) else tuple(items)
-    if not isinstance(obj, np.ndarray | np.generic):
-        return obj
-    if obj.dtype.kind == "O":
-        return convert_numpy_to_python_primitives(obj.tolist())
-    # `tolist` leaves long doubles as they are.
-    return obj.astype({"g": float, "G": complex}.get(obj.dtype.char, obj.dtype), copy=False).tolist()
 
 
 def serialize_type(type_: type | str) -> str:

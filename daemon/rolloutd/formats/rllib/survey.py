@@ -10,11 +10,11 @@ from typing import Any
 from rolloutd import names
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.layout import Layout, difference
+from rolloutd.errors import UsageError
 from rolloutd.formats import parquet
 from rolloutd.formats.footers import MAGIC
 from rolloutd.formats.rllib import fitting, lines
 from rolloutd.formats.rllib.entries import MALFORMED, Entry, Position, Problem, Source
-from rolloutd.formats.rllib.space_descriptions import described
 from rolloutd.formats.rllib.tables import Tables
 from rolloutd.formats.rllib.values import Budget
 from rolloutd.formats.rllib.writing import DEFAULT_POLICY
@@ -139,7 +139,7 @@ class Survey:
                 if columns := fitting.prepared(policy, raw, self.layouts.get(policy), budget):
                     layouts[policy] = self._widened(policy, fitting.layout_of(columns))
                     batches[policy] = fitting.encode(layouts[policy], columns)
-            spaces = {policy: described(record.spaces) for policy in batches if policy not in index.spaces}
+            spaces = {policy: _described(record.spaces) for policy in batches if policy not in index.spaces}
         except MALFORMED as error:
             return Problem(entry.where, f"it lacks {error}" if isinstance(error, KeyError) else str(error))
         self.layouts |= layouts
@@ -162,6 +162,20 @@ class Survey:
         if wider.nodes().keys() != known.nodes().keys():
             raise ValueError(f"its columns are not those of the stream's files: {difference(wider, known)}")
         return known
+
+
+def _described(spaces: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """RLlib's dicts, by role, as our files describe spaces."""
+    if not spaces:
+        return {}
+    # These load gymnasium, which files without spaces have no use for.
+    from rolloutd.columns.spaces import describe
+    from rolloutd.formats.rllib.spaces_from_dicts import space_from_dict
+
+    try:
+        return {role: describe(space_from_dict({"space": space})) for role, space in spaces.items()}
+    except UsageError as error:
+        raise ValueError(str(error)) from error
 
 
 def _count(index: Index, group: Group, entry: Entry, batches: Mapping[str, Batch]) -> None:

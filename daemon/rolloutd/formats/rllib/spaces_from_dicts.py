@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from rolloutd.columns import elements, tagged
 from rolloutd.columns.spaces import MAX_DEPTH, MAX_REBUILT_BYTES, rebuild
 from rolloutd.errors import DatasetError, UsageError
+from rolloutd.formats.rllib import npy
+from rolloutd.formats.rllib.primitives import convert_numpy_to_python_primitives as _plain
+from rolloutd.formats.rllib.spaces_to_dicts import RLLIB_NAMES
 from rolloutd.names import shorten
-from rolloutd.rllib import npy
-from rolloutd.rllib.serialization import convert_numpy_to_python_primitives as _plain
-from rolloutd.rllib.spaces_to_dicts import RLLIB_NAMES
 
 _OUR_NAMES = {theirs: ours for ours, theirs in RLLIB_NAMES.items()}
 _DTYPE = re.compile(r"[<>|=]?[biuf][0-9]{1,2}|bool|(u?int|float)[0-9]{1,3}")

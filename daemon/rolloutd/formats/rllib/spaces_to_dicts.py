@@ -7,7 +7,7 @@ from gymnasium import Space
 
 from rolloutd.columns.spaces import MAX_DEPTH, describe, kind_of
 from rolloutd.errors import UsageError
-from rolloutd.rllib import npy
+from rolloutd.formats.rllib import npy
 
 # Where RLlib's name for a kind is not ours.
 RLLIB_NAMES = {"multi_discrete": "multi-discrete", "multi_binary": "multi-binary"}
