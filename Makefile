@@ -12,7 +12,7 @@ test: .venv/.test
 	.venv/bin/pytest $(PYTEST_FLAGS)
 
 # What needs outside servers, heavy libraries or a build of the package. It installs and starts them itself.
-test-full: test-ray .venv-full/.ready .tools/seaweedfs/.ready .tools/azurite/.ready .tools/gcs/.ready
+test-full: test-ray .venv-full/.ready .tools/seaweedfs/.ready .tools/azurite/.ready .tools/gcs/.ready .tools/compose/.ready
 	.venv-full/bin/pytest $(PYTEST_FLAGS) tests/full
 
 # The crash and leak tests at full length. It prints what it has measured.
@@ -77,4 +77,11 @@ clean:
 .tools/gcs/.ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) 'gcp-storage-emulator>=2026.7'
+	touch $@
+
+# The client alone, which checks deploy/compose.yaml with no container engine.
+.tools/compose/.ready:
+	@command -v micromamba >/dev/null || { echo "make test-full needs micromamba on PATH, to install Docker Compose" >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge 'docker-compose>=2.24'
 	touch $@

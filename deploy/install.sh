@@ -79,6 +79,9 @@ lock() {
     mkdir -p "$prefix/releases"
     exec 9<"$prefix"
     flock --nonblock 9 || die "another install.sh is at work in $prefix; wait for it"
+}
+
+find_previous() {
     previous=''
     if [[ -d $prefix/current ]]; then previous=$prefix/$(readlink "$prefix/current"); fi
 }
@@ -248,10 +251,13 @@ check_launcher_is_ours() {
 
 install_service() {
     check_launcher_is_ours
-    lock
+    find_previous
     choose_python
     check_python_is_visible
     choose_extras
+    lock
+    # Again, since another run may have ended before the lock was ours.
+    find_previous
     build_release
     if [[ $check == yes ]] && is_edited; then check_configuration; fi
     make_accounts_and_folders
