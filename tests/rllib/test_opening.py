@@ -358,6 +358,14 @@ def test_a_damaged_footer_is_an_error_and_no_crash(tmp_path):
     assert "rows 1 to 1: they cannot be read" in result.stderr
 
 
+def test_a_damaged_footer_of_ours_is_an_error_and_no_crash(tmp_path):
+    assert cli("import", truth.SAMPLES / "jsonwriter_cartpole", "--stream", "s", "--output", tmp_path).returncode == 0
+    (file,) = (tmp_path / "s").glob("*.parquet")
+    file.write_bytes(file.read_bytes().replace(b"\x25\x02\x18\x05infos", b"\x25\x00\x18\x05infos"))
+    result = cli("inspect", file)
+    assert (result.returncode, file.name in result.stderr) == (1, True)
+
+
 def test_a_finalized_chunk_gives_its_own_steps_without_the_lookback(tmp_path):
     def nd(array):
         if array.dtype == object:

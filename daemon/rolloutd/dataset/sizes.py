@@ -11,7 +11,7 @@ import pyarrow as pa
 from rolloutd.columns.layout import Array, Struct, walk
 from rolloutd.dataset.files import DataFile
 from rolloutd.dataset.table import Table
-from rolloutd.formats.footers import open_parquet
+from rolloutd.formats.footers import column_chunks, open_parquet
 from rolloutd.formats.readers import JSON_SUFFIX
 
 # On an object store each footer is a round trip.
@@ -70,13 +70,13 @@ def _measure_json(file: DataFile) -> Sizes:
 
 def _measure_parquet(file: DataFile) -> Sizes:
     with file.place.reaching(), file.place.open() as source:
-        parquet = open_parquet(source)
+        # Buffered, so that the check of a chunk does not fetch its pages.
+        parquet = open_parquet(source, buffer_size=1, pre_buffer=False)
         sizes, footer = Sizes(source.seek(0, 2)), parquet.metadata
         # By position, since a leaf's dotted path is ambiguous where names have dots.
         owners = [column.name for column in parquet.schema_arrow for _ in range(_leaf_count(column.type))]
-        for group in map(footer.row_group, range(footer.num_row_groups)):
-            for index, name in enumerate(owners):
-                leaf = group.column(index)
+        for group in range(footer.num_row_groups):
+            for name, leaf in zip(owners, column_chunks(parquet, group), strict=True):
                 sizes.stored[name] += leaf.total_compressed_size
                 sizes.raw[name] += leaf.total_uncompressed_size
     return sizes

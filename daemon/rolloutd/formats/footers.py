@@ -58,3 +58,11 @@ def open_parquet(source: Any, footer: bytes | None = None, **options: Any) -> An
     for old, new in _RENAMES:
         footer = footer.replace(old, new)
     return pq.ParquetFile(source, metadata=pq.read_metadata(pa.BufferReader(MAGIC + footer)), **options)
+
+
+def column_chunks(file: Any, group: int) -> list[Any]:
+    """What a `ParquetFile`'s footer says of each leaf column in a row group."""
+    # pyarrow aborts the process on being asked about a damaged column chunk. A read of no rows raises instead.
+    next(file.reader.iter_batches(0, [group], use_threads=False), None)
+    chunks = file.metadata.row_group(group)
+    return [chunks.column(index) for index in range(chunks.num_columns)]
