@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from gymnasium import spaces
 
 import rolloutd
 from rolloutd.export import windows
@@ -88,8 +89,8 @@ def test_infos_and_extra_columns_go_where_rllib_keeps_them(daemon, stream, out):
 def test_each_agent_has_its_own_episodes_in_its_modules_folder(hunt, out):
     folder, agents = hunt
     export(folder, "--format", "episodes", "--output", out)
-    assert set(states(out / "prey")) == {"0/hare", "1/hare"}
-    found = states(out / "prey") | states(out / "predator")
+    assert set(states(out / "module=prey")) == {"0/hare", "1/hare"}
+    found = states(out / "module=prey") | states(out / "module=predator")
     assert len(found) == len(agents)
     for (game, agent), columns in agents.items():
         assert_same(data(found[f"{game}/{agent}"], "observations"), observations(columns))
@@ -107,6 +108,13 @@ def test_tuples_come_back_though_no_space_was_recorded(daemon, stream, out):
     columns = nested(episode(0, 2, IMAGE, np.uint8))
     export(publish(daemon, stream, [columns]), "--format", "episodes", "--output", out)
     assert_same(rolloutd.Dataset(out).read("new_obs"), {"new_obs": columns["new_obs"]})
+
+
+def test_a_space_that_does_not_start_at_zero_is_read_back(daemon, stream, out):
+    space = spaces.MultiDiscrete([3, 3], start=[-1, 5])
+    folder = publish(daemon, stream, [episode(0, 2) | {"actions": np.array([[-1, 5], [1, 7]])}], action_space=space)
+    export(folder, "--format", "episodes", "--output", out)
+    assert rolloutd.Dataset(out).action_space == space
 
 
 @pytest.mark.parametrize("column", ["new_obs", "eps_id"])

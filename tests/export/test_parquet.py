@@ -1,6 +1,7 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from gymnasium import spaces
 
 import rolloutd
@@ -65,7 +66,27 @@ def test_text_cannot_be_flattened(daemon, stream, out):
 
 def test_each_module_gets_a_folder(hunt, out):
     export(hunt[0], "--format", "parquet", "--output", out)
-    assert {folder.name: len(pq.read_table(folder)) for folder in out.iterdir()} == {"predator": 48, "prey": 10}
+    rows = {folder.name: len(pq.read_table(folder)) for folder in out.iterdir()}
+    assert rows == {"module=predator": 48, "module=prey": 10}
+
+
+@pytest.mark.parametrize("kind", ["parquet", "episodes"])
+def test_modules_with_the_same_columns_are_read_back_apart(daemon, stream, out, kind):
+    modules = {"cat": episode(0, 3), "mouse": episode(1, 2)}
+    with daemon.writer(stream) as writer:
+        for module, columns in modules.items():
+            writer.write(columns, module_id=module)
+        writer.publish()
+    export(daemon.output / stream, "--format", kind, "--output", out)
+    read = dict(rolloutd.Dataset(out).read("obs"))
+    assert_same(read, {module: {"obs": own["obs"]} for module, own in modules.items()})
+    assert_same(rolloutd.Dataset(out / "module=mouse").read("obs"), {"obs": modules["mouse"]["obs"]})
+
+
+def test_infos_are_read_back_as_they_were(daemon, stream, out):
+    infos = [{"speed": np.float32(0.5), 7: (1, 2)}, {}]
+    export(publish(daemon, stream, [episode(0, 2) | {"infos": infos}]), "--format", "parquet", "--output", out)
+    assert_same(list(rolloutd.Dataset(out).read("infos")["infos"]), infos)
 
 
 def test_discarded_episodes_are_left_out(flawed, out):

@@ -4,6 +4,7 @@ import pytest
 from gymnasium import spaces
 
 import rolloutd
+from rolloutd.rllib import train_from
 from tests.support.exports import IMAGE, NESTED, episode, export, nested, observations, publish
 from tests.support.samples import assert_same
 
@@ -101,23 +102,19 @@ def test_rllib_reads_episodes_with_their_spaces(daemon, stream, tmp_path, observ
 @pytest.mark.no_cluster
 def test_marwil_sees_whole_returns(vectors, tmp_path):
     from ray.rllib.algorithms.marwil import MARWILConfig
-    from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer
-
-    # RLlib's own buffer hands on single steps, whatever it has read.
-    class ToTheEnd(EpisodeReplayBuffer):
-        def sample(self, **options):
-            return super().sample(**options | {"batch_length_T": 10**9})
 
     export(vectors, "--format", "episodes", "--output", tmp_path)
     assert [one.get_return() for one in read_episodes(tmp_path)] == pytest.approx([sum(e["rewards"]) for e in EPISODES])
 
-    config = MARWILConfig().training(gamma=1.0, train_batch_size_per_learner=1000)
-    config.offline_data(input_=str(tmp_path), input_read_episodes=True, prelearner_buffer_class=ToTheEnd)
+    config = train_from(MARWILConfig().training(gamma=1.0, train_batch_size_per_learner=1000), tmp_path)
     batch = train_batch(config, {"item": pq.read_table(tmp_path)["item"].to_pylist()}, *VECTOR.values())
-    longest = EPISODES[0]
-    drawn, steps = np.nonzero((batch["obs"][:, None] == longest["obs"]).all(axis=2) & batch["loss_mask"][:, None])
-    assert steps.min() < 10
-    assert batch["value_targets"][drawn] == pytest.approx(np.cumsum(longest["rewards"][::-1])[::-1][steps], abs=1e-3)
+    # The third is truncated, so its targets end in the value function's guess.
+    for columns in EPISODES[:2]:
+        drawn, steps = np.nonzero((batch["obs"][:, None] == columns["obs"]).all(axis=2) & batch["loss_mask"][:, None])
+        returns = np.cumsum(columns["rewards"][::-1])[::-1]
+        assert batch["value_targets"][drawn] == pytest.approx(returns[steps], abs=1e-3)
+        assert len(set(np.bincount(steps, minlength=len(returns)))) == 1, "early steps are drawn as often as late ones"
+        assert len(steps)
 
 
 def test_ray_reads_tensors_from_parquet_with_no_settings(daemon, stream, vectors, tmp_path):

@@ -13,6 +13,7 @@ from ray.rllib.algorithms.marwil import MARWILConfig
 
 import rolloutd
 from rolloutd.rllib.training import train_from
+from tests.rllib.truth import SAMPLES
 from tests.support.daemons import cli
 
 no_cluster = pytest.mark.no_cluster
@@ -197,7 +198,24 @@ def test_what_rllibs_defaults_cannot_take_is_named(daemon, hundred):
 
 
 @no_cluster
-def test_actions_in_the_environments_units_are_not_scaled_again(daemon):
-    source = play(daemon, "pendulum", gymnasium.make("Pendulum-v1"), lambda obs: np.float32([2]), 5)
-    config = train_from(BCConfig(), source)
-    assert (config.normalize_actions, config.clip_actions) == (False, True)
+def test_actions_in_the_environments_units_are_not_scaled_again(daemon, tmp_path):
+    source = play(daemon, "pendulum", gymnasium.make("Pendulum-v1"), lambda obs: np.float32([2]), 200)
+    episodes = exported(MARWILConfig(), source, "whole returns", tmp_path)
+    for config in train_from(BCConfig(), source), train_from(MARWILConfig(), episodes):
+        assert (config.normalize_actions, config.clip_actions) == (False, True)
+
+
+@no_cluster
+def test_a_second_call_keeps_nothing_of_the_first_data(lamps, cartpole):
+    config = train_from(BCConfig(), lamps).offline_data(dataset_num_iters_per_learner=7)
+    again, fresh = train_from(config, cartpole), train_from(BCConfig(), cartpole)
+    for name in ("input_", "input_read_method_kwargs", "observation_space", "_learner_connector"):
+        assert getattr(again, name) == getattr(fresh, name)
+    assert again.dataset_num_iters_per_learner == 7
+
+
+@no_cluster
+@pytest.mark.parametrize("sample", ["new_rows_cartpole", "new_rows_cartpole_unpacked"])
+def test_rllibs_own_rows_are_taken_as_they_are(sample):
+    config = train_from(BCConfig().environment("CartPole-v1"), SAMPLES / sample)
+    assert {"obs", "new_obs"} <= set(config.input_read_method_kwargs["columns"])

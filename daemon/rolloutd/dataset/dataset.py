@@ -51,7 +51,9 @@ class Dataset:
     ) -> None:
         sources = resolve(paths, storage_options, filesystem)
         self._catalog = Catalog(sources).refreshed(allow_empty)
-        self._module = None if self._catalog.foreign_places and self._catalog.files else _module_of(sources)
+        self._module = _module_of(sources)
+        if self._catalog.foreign_places and any(file.metadata.table != self._module for file in self._catalog.files):
+            self._module = None  # RLlib's files, in a folder that only has such a name
         self.include_discarded = include_discarded
         self._filters: tuple[filters.Filter, ...] | None = () if include_discarded else (filters.without_discarded,)
         self._samplers: dict[tuple[Any, ...], Any] = {}

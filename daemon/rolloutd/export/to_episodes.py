@@ -1,8 +1,6 @@
 """The episode files of RLlib's new stack: Parquet with one column, `item`, that holds an episode as msgpack."""
 
 from collections.abc import Iterator
-from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -17,11 +15,11 @@ from rolloutd.errors import DatasetError
 from rolloutd.export import trajectories
 from rolloutd.export.advice import note_untrainable
 from rolloutd.export.job import Job, Source
-from rolloutd.export.parts import up_to, write_parts
+from rolloutd.export.parts import up_to
 from rolloutd.export.spaces import PORTABLE, is_made_of, space_of
+from rolloutd.export.tables import write_tables
 from rolloutd.export.target import Target
 from rolloutd.export.trajectories import Trajectory
-from rolloutd.formats.parquet import SUFFIX, ParquetWriter
 from rolloutd.formats.rllib.spaces_to_dicts import gym_space_to_dict
 
 _LAYOUT = Struct((Field("item", Bytes()),))
@@ -35,10 +33,9 @@ def write(job: Job, target: Target) -> None:
     for source in sources:
         trajectories.check(source)
         _check_keys(source)
-    open_writer = partial(ParquetWriter, layout=_LAYOUT, compression="zstd", columns=None)
     for source in sources:
         groups = _groups(_items(job, source), min(_GROUP_BYTES, target.max_file_size))
-        write_parts(target, source.module, SUFFIX, groups, attrgetter("nbytes"), open_writer)
+        write_tables(target, source, _LAYOUT, groups)
         note_untrainable(job, source, trajectories.extra_columns(source))
 
 

@@ -1,8 +1,6 @@
 """Plain Parquet, a step a row, in which every array has its type and shape."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
-from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -12,9 +10,8 @@ from rolloutd.columns.sparse import OBS
 from rolloutd.export.advice import note_untrainable
 from rolloutd.export.incomplete import drop_incomplete
 from rolloutd.export.job import Job, Source
-from rolloutd.export.parts import write_parts
+from rolloutd.export.tables import write_tables
 from rolloutd.export.target import Target
-from rolloutd.formats.parquet import SUFFIX, ParquetWriter
 
 
 def write(job: Job, target: Target) -> None:
@@ -22,9 +19,7 @@ def write(job: Job, target: Target) -> None:
     sources, advance = job.sources(), job.start()
     for source in sources:
         layout = _struct_without_cells(source.layout)
-        open_writer = partial(ParquetWriter, layout=layout, compression="zstd", columns=None)
-        batches = _batches(job, source, layout, advance)
-        write_parts(target, source.module, SUFFIX, batches, attrgetter("nbytes"), open_writer)
+        write_tables(target, source, layout, _batches(job, source, layout, advance))
         note_untrainable(job, source, source.columns)
         if isinstance(source.nodes.get(OBS), Struct):
             job.notes.append(f"The observations of {source.title} are nested. RLlib's default models need --flatten.")

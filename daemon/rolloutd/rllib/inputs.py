@@ -9,15 +9,17 @@ from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.files import DataFile
 from rolloutd.dataset.places import Paths, Place, resolve
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats import json_lines, parquet
+from rolloutd.formats.footers import open_parquet
 from rolloutd.formats.metadata import ForeignFileError
 from rolloutd.formats.readers import SUFFIXES
+from rolloutd.formats.rllib.action_scales import are_normalized
+from rolloutd.formats.rllib.export_notes import ExportNote, note_in
 from rolloutd.names import shorten
 
 _EXPORTED = re.compile(r"part-\d+\.parquet")
@@ -47,7 +49,17 @@ class Input:
     def schema(self) -> pa.Schema:
         """Of Parquet files."""
         with self.places[0].reaching(), self.places[0].open() as source:
-            return pq.read_schema(source)
+            return open_parquet(source).schema_arrow
+
+    @cached_property
+    def actions_normalized(self) -> bool | None:
+        """None where the files do not tell, or disagree."""
+        if self.dataset is not None or not self.are_all(parquet.SUFFIX):
+            return are_normalized(run.metadata for file in self.files for run in file.metadata.runs)
+        # The files of one export have one note.
+        by_folder = {posixpath.dirname(place.path): place for place in self.places}
+        scales = {_note(place).actions_normalized for place in by_folder.values()}
+        return scales.pop() if len(scales) == 1 else None
 
     @property
     def has_episodes(self) -> bool:
@@ -114,6 +126,11 @@ def _under(root: Place) -> list[Place]:
         fs.invalidate_cache()
         found = map(root.at, fs.find(root.path, maxdepth=_MAX_DEPTH)) if fs.isdir(root.path) else ()
         return sorted((p for p in found if p.name.endswith(SUFFIXES) and not p.name.startswith((".", "_"))), key=str)
+
+
+def _note(place: Place) -> ExportNote:
+    with place.reaching(), place.open() as source:
+        return note_in(open_parquet(source).metadata.metadata)
 
 
 def _is_ours(place: Place) -> bool:

@@ -7,11 +7,12 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.fs
-import pyarrow.parquet as pq
 
 from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Array, Node, walk
 from rolloutd.errors import DatasetError
 from rolloutd.formats import json_lines, parquet
+from rolloutd.formats.footers import open_parquet
+from rolloutd.formats.rllib.arrow_values import is_ray_column
 from rolloutd.rllib.hooks import is_new_stack
 from rolloutd.rllib.inputs import Input
 
@@ -76,6 +77,10 @@ def for_new_stack(config: Any, found: Input) -> dict[str, Any]:
         offline["input_read_batch_size"] = config.input_read_batch_size or _episodes_a_batch(config, found)
     else:
         offline["input_read_method_kwargs"] = _read_options(config, found) | config.input_read_method_kwargs
+    if kind == "episodes" and config.prelearner_buffer_class is None:
+        from rolloutd.rllib.buffers import WholeEpisodes
+
+        offline["prelearner_buffer_class"] = WholeEpisodes
     if not found.is_local:
         offline["input_filesystem"] = pyarrow.fs.PyFileSystem(
             pyarrow.fs.FSSpecHandler(found.places[0].filesystem.get())
@@ -96,7 +101,7 @@ def _episodes_a_batch(config: Any, found: Input) -> int:
     """RLlib draws one train batch from each read, and by default reads as many episodes as it needs steps."""
     first = found.places[0]
     with first.reaching(), first.open() as source:
-        items = pq.ParquetFile(source).read_row_group(0)[0][:64].to_pylist()
+        items = open_parquet(source).read_row_group(0)[0][:64].to_pylist()
         steps = np.mean([max(msgspec.msgpack.decode(item, type=_EpisodeSteps).t, 1) for item in items])
     return int(np.ceil(config.train_batch_size_per_learner / steps))
 
@@ -123,7 +128,8 @@ def _read_options(config: Any, found: Input) -> dict[str, Any]:
 
 
 def _check_column(config: Any, found: Input, name: str, node: Node | None) -> None:
-    if pa.types.is_list(found.schema.field(name).type) and not has_own_preprocessing(config):
+    field = found.schema.field(name)
+    if pa.types.is_list(field.type) and not is_ray_column(field) and not has_own_preprocessing(config):
         raise DatasetError(f"column {name!r} varies in length, which no export mends; pad it in a learner connector")
     if node is not None and not _is_cell(node) and any(map(_is_cell, walk(node))):
         flatten = [] if has_own_preprocessing(config) else ["--flatten"]

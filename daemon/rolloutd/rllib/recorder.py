@@ -12,9 +12,7 @@ from rolloutd.client.sample_batches import DEFAULT_POLICY
 from rolloutd.client.writer import Writer
 from rolloutd.columns.spaces import kind_of
 from rolloutd.errors import UnavailableError, UsageError
-
-# In a run's metadata: whether a Box's actions are the policy's own, which RLlib maps from [-1, 1] to the bounds.
-ACTIONS_NORMALIZED = "actions_normalized"
+from rolloutd.formats.rllib.action_scales import ACTIONS_NORMALIZED
 
 # With on_full="drop", a runner waits this long for the daemon and, if that was in vain, not at all for a while.
 _BRIEF_WAIT_SECONDS = 0.5

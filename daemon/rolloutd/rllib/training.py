@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import gymnasium
 
@@ -12,9 +13,11 @@ from rolloutd.rllib import inputs
 from rolloutd.rllib.hooks import is_new_stack
 from rolloutd.rllib.inputs import Input
 from rolloutd.rllib.read_settings import for_new_stack, for_old_stack, format_for, has_own_preprocessing
-from rolloutd.rllib.recorder import ACTIONS_NORMALIZED
 
 _Config = TypeVar("_Config")
+
+# By config, each setting that `train_from` has changed, before and after. Not in the config, which checkpoints hold.
+_changes: WeakKeyDictionary[Any, dict[str, tuple[Any, Any]]] = WeakKeyDictionary()
 
 
 def train_from(
@@ -28,18 +31,31 @@ def train_from(
         source: A `Dataset`, the paths of one, or what `rolloutd export` wrote.
         storage_options: For fsspec, where the paths are URLs.
     """
-    settings: Any = config
-    is_new = is_new_stack(config)
-    found = inputs.find(source, storage_options, format_for(settings))
-    offline = for_new_stack(settings, found) if is_new else for_old_stack(found)
-    observation_space, action_space = _spaces(settings, found)
-    _check_observations(settings, found, observation_space)
-    # Nothing has been changed up to here, so a config that is refused can be used again.
-    settings.environment(observation_space=observation_space, action_space=action_space).offline_data(**offline)
-    _match_actions(settings, found)
-    if is_new:
-        _cast_integers(settings, observation_space)
+    found = inputs.find(source, storage_options, format_for(config))
+    _undo(config)
+    before = dict(vars(config))
+    _point(config, found)
+    _changes[config] = {name: (old, new) for name, old in before.items() if (new := vars(config)[name]) is not old}
     return config
+
+
+def _undo(config: Any) -> None:
+    """Or what an earlier call took from other data would pass for the user's own choice."""
+    for name, (old, new) in _changes.pop(config, {}).items():
+        if getattr(config, name) is new:
+            setattr(config, name, old)
+
+
+def _point(config: Any, found: Input) -> None:
+    is_new = is_new_stack(config)
+    offline = for_new_stack(config, found) if is_new else for_old_stack(found)
+    observation_space, action_space = _spaces(config, found)
+    _check_observations(config, found, observation_space)
+    # Nothing has been set up to here, so a config that is refused can be used again.
+    config.environment(observation_space=observation_space, action_space=action_space).offline_data(**offline)
+    _match_actions(config, found)
+    if is_new:
+        _cast_integers(config, observation_space)
 
 
 def _spaces(config: Any, found: Input) -> tuple[Any, Any]:
@@ -76,12 +92,9 @@ def _check_observations(config: Any, found: Input, space: Any) -> None:
 
 
 def _match_actions(config: Any, found: Input) -> None:
-    """RLlib's hooks record a policy's own actions, and an environment's recorder those that the environment got."""
-    runs = [run.metadata for file in found.files for run in file.metadata.runs]
-    scales = {run.get(ACTIONS_NORMALIZED, False if "env_id" in run else None) for run in runs}
-    if scales == {True}:
+    if found.actions_normalized:
         config.environment(normalize_actions=True).offline_data(actions_in_input_normalized=True)
-    elif scales == {False} and is_new_stack(config):
+    elif found.actions_normalized is False and is_new_stack(config):
         # It learns actions as they are stored, and would then scale them once more.
         config.environment(normalize_actions=False, clip_actions=True)
 

@@ -22,9 +22,8 @@ def to_column(field: Any, array: Any, budget: Budget) -> Any:
         values = to_column(field, array.drop_null(), budget) if array.null_count < len(array) else []
         present = (row_of(values, row) for row in range(len(array)))
         return [next(present) if there else None for there in array.is_valid().to_pylist()]
-    name = (field.metadata or {}).get(_NAME, b"")
-    if name.startswith(RAY_TYPE):
-        return _ray_column(name.removeprefix(RAY_TYPE), field, array, budget)
+    if is_ray_column(field):
+        return _ray_column(field.metadata[_NAME].removeprefix(RAY_TYPE), field, array, budget)
     if isinstance(array, pa.FixedShapeTensorArray):
         return array.to_numpy_ndarray()
     if isinstance(array, pa.StructArray):
@@ -36,6 +35,11 @@ def to_column(field: Any, array: Any, budget: Budget) -> Any:
     if pa.types.is_temporal(array.type):
         return array.cast(pa.int64() if array.type.bit_width == 64 else pa.int32()).to_numpy()
     return array.to_numpy(zero_copy_only=False) if pa.types.is_primitive(array.type) else array.to_pylist()
+
+
+def is_ray_column(field: Any) -> bool:
+    """Whether it is the storage of one of Ray's extension types."""
+    return bool((field.metadata or {}).get(_NAME, b"").startswith(RAY_TYPE))
 
 
 def row_of(column: Any, row: int) -> Any:

@@ -9,14 +9,16 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from rolloutd.columns import tagged
 from rolloutd.columns.decode import select
 from rolloutd.errors import DatasetError, UsageError
-from rolloutd.formats.footers import open_parquet, read_footer
+from rolloutd.formats.footers import column_chunks, open_parquet, read_footer
 from rolloutd.formats.metadata import ForeignFileError
 from rolloutd.formats.rllib import parsing
 from rolloutd.formats.rllib.arrow_values import row_of, to_column
 from rolloutd.formats.rllib.entries import Entry, Position, Problem, Record
 from rolloutd.formats.rllib.episode_states import decode_episode
+from rolloutd.formats.rllib.export_notes import note_in
 from rolloutd.formats.rllib.values import MAX_RECORD_BYTES, Budget
 from rolloutd.formats.rllib.writing import DEFAULT_POLICY
 
@@ -37,7 +39,8 @@ class Tables:
             self._file = open_parquet(
                 source, footer, page_checksum_verification=True, buffer_size=_BLOCK, pre_buffer=False
             )
-            self._decode = _decoder(self._file.schema_arrow, name)
+            self._decoder = _decoder(self._file.schema_arrow, name)
+            self._note = note_in(self._file.metadata.metadata)
         except (pa.ArrowException, OSError, ValueError) as error:
             raise DatasetError(f"{name} is damaged or is no Parquet file: {_cause(error)}") from error
         if b"rolloutd" in (self._file.metadata.metadata or {}):
@@ -63,7 +66,7 @@ class Tables:
                 for batch in self._batches(group) if max(row, first) < min(end, last) else ():
                     low, high = max(row, first), min(row + len(batch), last)
                     if low < high:
-                        yield from self._entries(batch.slice(low - row, high - low), low, self._decode is _steps)
+                        yield from self._entries(batch.slice(low - row, high - low), low, self._decoder is _steps)
                     if (row := row + len(batch)) >= last:
                         return
             except (pa.ArrowException, OSError, ValueError) as error:
@@ -72,12 +75,10 @@ class Tables:
 
     def _batches(self, group: int) -> Any:
         """Of a size that the footer says memory can hold, since pages may unpack to thousands of times theirs."""
-        # pyarrow aborts the process on being asked about a damaged column chunk. A read of no rows raises instead.
-        next(self._file.reader.iter_batches(0, [group], use_threads=False), None)
-        chunks = self._file.metadata.row_group(group)
+        count = self._file.metadata.row_group(group).num_rows
         usual = most = 1
-        for chunk in map(chunks.column, range(chunks.num_columns)):
-            usual += max(chunk.total_uncompressed_size, 4 * chunk.num_values) // chunks.num_rows
+        for chunk in column_chunks(self._file, group):
+            usual += max(chunk.total_uncompressed_size, 4 * chunk.num_values) // count
             if chunk.has_dictionary_page and chunk.physical_type.endswith("BYTE_ARRAY"):
                 # Every row may repeat one value that fills the dictionary.
                 stored = max(chunk.data_page_offset - chunk.dictionary_page_offset, 0)
@@ -96,6 +97,18 @@ class Tables:
         for row in range(first, first + len(batch)):
             decode = partial(self._decode, batch.slice(row - first, 1))
             yield Entry(Position(0, row), Position(0, row + 1), f"{self._name}, row {row}", decode)
+
+    def _decode(self, rows: Any, unwanted: Collection[str]) -> Record:
+        record, policies = self._decoder(rows, unwanted), {}
+        for policy, columns in record.policies.items():
+            restored = {name: _untagged(columns[name]) for name in self._note.tagged if name in columns}
+            # Or the modules of an export would run together.
+            policies[(self._note.module or policy) if policy == DEFAULT_POLICY else policy] = {**columns, **restored}
+        return Record(policies, record.spaces)
+
+
+def _untagged(texts: Any) -> list[Any]:
+    return [tagged.loads(text) if text else {} for text in texts]
 
 
 def _cause(error: Exception) -> str:

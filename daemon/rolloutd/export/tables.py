@@ -1,0 +1,32 @@
+"""A source's Parquet files, each with a note of what its rows leave unsaid."""
+
+from collections.abc import Iterable
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+
+from rolloutd import names
+from rolloutd.columns.batch import Batch
+from rolloutd.columns.layout import Json, Layout
+from rolloutd.export.job import Source
+from rolloutd.export.parts import write_parts
+from rolloutd.export.target import Target
+from rolloutd.formats.parquet import SUFFIX, ParquetWriter
+from rolloutd.formats.rllib.action_scales import are_normalized
+from rolloutd.formats.rllib.export_notes import ExportNote
+
+
+class _NotingWriter(ParquetWriter):
+    def __init__(self, layout: Layout, note: ExportNote, path: Path) -> None:
+        super().__init__(path, layout, "zstd", None)
+        self._writer.add_key_value_metadata(note.to_pairs())
+
+
+def write_tables(target: Target, source: Source, layout: Layout, batches: Iterable[Batch]) -> None:
+    note = ExportNote(
+        source.module,
+        are_normalized(run.metadata for file in source.table.files for run in file.metadata.runs),
+        tuple(str(name) for name, node in layout.nodes().items() if isinstance(node, Json)),
+    )
+    folder = source.module and names.MODULE_PREFIX + source.module
+    write_parts(target, folder, SUFFIX, batches, attrgetter("nbytes"), partial(_NotingWriter, layout, note))

@@ -1,0 +1,26 @@
+"""What MARWIL needs in order to see whole returns. This module imports Ray."""
+
+from typing import Any
+
+from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer
+
+
+class WholeEpisodes(EpisodeReplayBuffer):  # type: ignore[misc]
+    """Draws whole episodes, all equally likely and so all steps too. RLlib's own buffer draws single steps."""
+
+    def sample(self, num_items: int | None = None, **options: Any) -> Any:
+        if options.get("batch_length_T"):
+            # A recurrent module has asked for sequences of its own length.
+            return super().sample(num_items, **options)
+        drawn, steps = [], 0
+        while steps < (num_items or self.batch_size_B):
+            episode = self.episodes[self.rng.integers(len(self.episodes))]
+            # A copy, since connectors change what they are given. They tell episodes apart by id.
+            copy = episode.slice(slice(0, len(episode)), len_lookback_buffer=options.get("lookback", 0))
+            copy.id_ = f"{episode.id_}#{len(drawn)}"
+            if not options.get("include_extra_model_outputs"):
+                # As RLlib's own buffer does. The learner would make a tensor of each, and some are no numbers.
+                copy.extra_model_outputs.clear()
+            drawn.append(copy)
+            steps += max(len(episode), 1)
+        return drawn
