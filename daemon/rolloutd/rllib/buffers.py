@@ -12,7 +12,8 @@ class WholeEpisodes(EpisodeReplayBuffer):  # type: ignore[misc]
         if options.get("batch_length_T"):
             # A recurrent module has asked for sequences of its own length.
             return super().sample(num_items, **options)
-        drawn, steps = [], 0
+        drawn: list[Any] = []
+        steps = 0
         while steps < (num_items or self.batch_size_B):
             episode = self.episodes[self.rng.integers(len(self.episodes))]
             # A copy, since connectors change what they are given. They tell episodes apart by id.
