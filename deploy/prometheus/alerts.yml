@@ -13,6 +13,15 @@ groups:
             {{- else }}Prometheus has no target in the job rolloutd{{ end }}.
           runbook: docs/runbook.md#rolloutddown
 
+      - alert: RolloutdRestarting
+        # A daemon that is restarted within seconds of each crash is never down for long.
+        expr: changes(process_start_time_seconds{job="rolloutd"}[15m]) > 3
+        labels:
+          severity: critical
+        annotations:
+          summary: rolloutd on {{ $labels.instance }} has restarted {{ $value }} times in 15 minutes.
+          runbook: docs/runbook.md#rolloutdrestarting
+
       - alert: RolloutdPublishingStalled
         # Age shows a hang, which makes no error. Errors show an outage long before a large max_file_age has passed.
         expr: |
@@ -69,7 +78,7 @@ groups:
           runbook: docs/runbook.md#rolloutdsamplesdropped
 
       - alert: RolloutdSpoolDamaged
-        # Recovery finds damage before the first scrape, so this takes the count and not its increase.
+        # Recovery can find damage before the first scrape, so this takes the count and not its increase.
         # The hour keeps a prompt restart from hiding it.
         expr: |
           max_over_time(rolloutd_spool_damage_total[1h]) > 0 or max_over_time(rolloutd_lost_samples_total[1h]) > 0

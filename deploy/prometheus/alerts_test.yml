@@ -39,6 +39,25 @@ tests:
               summary: Prometheus has no target in the job rolloutd.
               runbook: docs/runbook.md#rolloutddown
 
+  - name: restart after restart fires, and an upgrade does not
+    interval: 1m
+    input_series:
+      - series: process_start_time_seconds{job="rolloutd", instance="a"}
+        values: 0x19 1200x19 2400+60x3 2580x20
+      - series: process_start_time_seconds{job="other", instance="b"}
+        values: 0+60x60
+    alert_rule_test:
+      - {alertname: RolloutdRestarting, eval_time: 21m}
+      - {alertname: RolloutdRestarting, eval_time: 42m}
+      - alertname: RolloutdRestarting
+        eval_time: 43m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: rolloutd, instance: a}
+            exp_annotations:
+              summary: rolloutd on a has restarted 4 times in 15 minutes.
+              runbook: docs/runbook.md#rolloutdrestarting
+      - {alertname: RolloutdRestarting, eval_time: 60m}
+
   - name: an age is a stall only well past the stream's own max_file_age
     interval: 1m
     input_series:

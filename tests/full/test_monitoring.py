@@ -33,13 +33,17 @@ EPISODES = {"ALE/Pong-v5": [(10, 2.0), (30, -1.0)], "cartpole": [(50, 1.0)]}
 FIRING = {"RolloutdSpoolDamaged", "RolloutdBatchesRefused", "RolloutdSamplesDropped"}
 
 
-def play(writer, episodes):
-    for steps, reward in episodes:
-        last = np.arange(steps) == steps - 1
-        columns = {"obs": np.zeros((steps, 84, 84), np.uint8), "rewards": np.full(steps, reward)}
-        with writer.episode() as episode:
-            episode.write(columns | {"terminateds": last, "truncateds": np.zeros(steps, bool)})
-    writer.publish()
+def steps_of(count, reward):
+    last = np.arange(count) == count - 1
+    return {"obs": np.zeros((count, 84, 84), np.uint8), "rewards": np.full(count, reward), "terminateds": last}
+
+
+def play(*writers):
+    for writer, episodes in zip(writers, EPISODES.values(), strict=True):
+        for count, reward in episodes:
+            with writer.episode() as episode:
+                episode.write(steps_of(count, reward))
+        writer.publish()
 
 
 def damage_the_spool(daemon):
@@ -67,7 +71,7 @@ def be_refused(daemon):
 
 @pytest.fixture(scope="module")
 def watched(tmp_path_factory):
-    """All the trouble comes before the first scrape, where `increase` cannot see it. The load comes after."""
+    """All the trouble comes before the first scrape, where `increase` cannot see it."""
     folder = tmp_path_factory.mktemp("monitoring")
     with closing(Daemon(folder / "daemon")) as daemon:
         damage_the_spool(daemon.start())
@@ -76,32 +80,29 @@ def watched(tmp_path_factory):
         dropping.close()
         be_refused(daemon)
         instance = urllib.parse.urlsplit(daemon.status().metrics).netloc
-        with closing(Prometheus(folder, instance)) as prometheus:
-            at = load(daemon, prometheus)
-            yield SimpleNamespace(daemon=daemon, prometheus=prometheus, instance=instance, at=at)
+        with daemon.writer("ALE/Pong-v5") as pong, daemon.writer("cartpole") as cartpole:
+            # A first scrape in the middle of a round would shift the means.
+            play(pong, cartpole)
+            with closing(Prometheus(folder, instance)) as prometheus:
+                prometheus.wait()
+                at = load(prometheus, pong, cartpole)
+                yield SimpleNamespace(daemon=daemon, prometheus=prometheus, instance=instance, at=at)
 
 
-def load(daemon, prometheus):
-    """Returns a time by which Prometheus has seen all of it, and at which the writers were still connected."""
+def load(prometheus, pong, cartpole):
+    """Returns the time of a scrape that has seen all of it."""
 
-    def scraped(samples):
-        return [value for _, value in prometheus.query('rolloutd_samples_total{stream="cartpole"}')] == [samples]
+    def scrape_with(count):
+        samples = 'rolloutd_samples_total{stream="cartpole"}'
+        return wait_for(lambda: prometheus.query(f"timestamp({samples}) and {samples} == {count}"), "a scrape")[0][1]
 
-    prometheus.wait()
-    with daemon.writer("ALE/Pong-v5") as pong, daemon.writer("cartpole") as cartpole:
-        for done in range(1, 6):
-            for writer, episodes in zip((pong, cartpole), EPISODES.values(), strict=True):
-                play(writer, episodes)
-            wait_for(lambda done=done: scraped(done * 50), "a scrape")
-        # One more, so that the last scrape has the last files too.
-        cartpole.append({**cartpole_step(), "eps_id": cartpole.new_episode_id(), "t": 0})
-        cartpole.flush()
-        wait_for(lambda: scraped(251), "a scrape")
-        return prometheus.query("vector(time())")[0][1]
-
-
-def cartpole_step():
-    return {"obs": np.zeros((84, 84), np.uint8), "rewards": 1.0, "terminateds": False, "truncateds": False}
+    for rounds in range(1, 5):
+        scrape_with(rounds * 50)
+        play(pong, cartpole)
+    with cartpole.episode() as unfinished:
+        unfinished.write(steps_of(1, 1.0) | {"terminateds": [False]})
+    cartpole.flush()
+    return scrape_with(251)
 
 
 def fill_in(query, **chosen):
@@ -196,6 +197,11 @@ def test_a_panel_shows_nothing_of_a_daemon_that_is_not_chosen(watched, title):
         assert series == ([({}, 0)] if title == "Alerts firing" else [])
 
 
+def test_the_runbooks_query_gives_data(watched):
+    (query,) = re.findall(r"```promql\n(.*?)```", RUNBOOK, re.DOTALL)
+    assert watched.prometheus.query(query, watched.at)
+
+
 def test_the_variables_offer_the_daemon_and_its_streams(watched):
     offered = {}
     for name, variable in VARIABLES.items():
@@ -219,6 +225,6 @@ def test_the_panels_show_what_happened(watched):
 def test_trouble_from_before_the_first_scrape_fires_its_alerts_and_no_others(watched):
     (group,) = watched.prometheus.get("rules")["groups"]
     assert {rule["name"]: rule["health"] for rule in group["rules"]} == dict.fromkeys(RULES, "ok")
-    assert {rule["name"] for rule in group["rules"] if rule["alerts"]} == FIRING
+    assert {rule["name"] for rule in group["rules"] if rule["state"] == "firing"} == FIRING
     assert set(shown(watched, "Alerts")) == FIRING
     assert shown(watched, "Alerts firing") == {"": len(FIRING)}

@@ -31,11 +31,11 @@ def promtool(*arguments, **options):
 
 
 class Prometheus:
-    """Scrapes `target` in place of the shipped address, and five times a second."""
+    """Scrapes `target` in place of the shipped address, and twice a second."""
 
     def __init__(self, folder, target):
         config = yaml.safe_load((SHIPPED / "prometheus.yml").read_text())
-        config["global"] |= {"scrape_interval": "200ms", "evaluation_interval": "200ms"}
+        config["global"] |= {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
         (job,) = config["scrape_configs"]
         job["static_configs"] = [{"targets": [target]}]
         folder = shutil.copytree(SHIPPED, folder / "prometheus")
