@@ -229,7 +229,7 @@ def test_a_failed_upgrade_leaves_the_old_release_running(home):
     assert (home.release, home.config.read_text()) == (release, default)
 
     releases = home.releases
-    home.edit("pyproject.toml", '"anyio>=4.7,<5"', '"anyio<0"')
+    home.edit("pyproject.toml", '"hatchling.build"', '"missing.build"')
     assert "pip could not install" in home.run(status=1)
     assert (home.release, home.releases, home.calls()) == (release, releases, [])
 

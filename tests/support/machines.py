@@ -102,8 +102,8 @@ chmod +x "$venv/bin/pip"
     return path
 
 
-# pip takes these as the values of `compile` and `build_isolation`.
-QUICK_PIP = {"PIP_COMPILE": "0", "PIP_NO_BUILD_ISOLATION": "0", "PIP_NO_INDEX": "1"}
+# pip takes the first two as the values of `compile` and `build_isolation`.
+QUICK_PIP = {"PIP_COMPILE": "0", "PIP_NO_BUILD_ISOLATION": "0", "PIP_NO_INDEX": "1", "PIP_NO_DEPS": "1"}
 
 
 def read_unit(path):
