@@ -9,6 +9,14 @@ listen:
   socket: /run/rolloutd/rolloutd.sock
   # Who may record, in octal: the service's user and group.
   socket_mode: "0660"
+  # Who may forget any stream, beside root and the service's user, such as [ops, "@wheel"].
+  admins: []
+  # For containers and other hosts, such as 0.0.0.0:9734. It needs tokens, and off loopback a certificate and key.
+  tcp: null
+  # A token a line, each with an optional user's name after it.
+  token_file: null
+  tls_certificate: null
+  tls_key: null
 
 spool:
   # Acknowledged samples wait here until they are published. Use a local disk that outlives a reboot.
@@ -39,6 +47,8 @@ output:
   new_obs: full
   # How long an object store may make no progress before the attempt is given up and retried.
   timeout: 60s
+  # Record a user's `cartpole` as <user>/cartpole.
+  per_user: false
 
 # Overrides of `output`, by stream name or glob. Globs apply from top to bottom, then the exact name.
 streams:
@@ -55,6 +65,12 @@ max_memory: 256MiB
 metrics:
   # Where Prometheus scrapes. null turns it off.
   listen: 127.0.0.1:9733
+
+log:
+  # text, journal or json. auto is journal under systemd, and else text.
+  format: auto
+  # debug, info, warning or error.
+  level: info
 
 limits:
   # One frame from a writer, and so also the largest single sample. At most 1GiB.

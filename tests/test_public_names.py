@@ -10,6 +10,7 @@ from rolloutd import errors
 
 def test_the_public_names():
     assert sorted(rolloutd.__all__) == [
+        "AccessError",
         "AsyncWriter",
         *("Column", "ColumnError", "ConfigError", "Dataset", "DatasetError", "DatasetWarning", "Episode", "Error"),
         *(

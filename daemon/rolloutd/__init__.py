@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rolloutd.errors import (
+    AccessError,
     ColumnError,
     ConfigError,
     DatasetError,
@@ -46,6 +47,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "AccessError",
     "AsyncWriter",
     "Column",
     "ColumnError",

@@ -1,16 +1,62 @@
 """Where daemons listen, and where writers look for them."""
 
+import grp
 import os
+import pwd
+import shlex
 import socket
 import stat
+from dataclasses import dataclass
+from pathlib import PurePath
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
-from rolloutd.errors import UsageError
+from rolloutd.errors import AccessError, UsageError
 
 ENVIRONMENT_VARIABLE = "ROLLOUTD_ADDRESS"
+TOKEN_VARIABLE = "ROLLOUTD_TOKEN_FILE"
+CA_VARIABLE = "ROLLOUTD_CA_FILE"
+TCP = "tcp://"
 SYSTEM_SOCKET = "/run/rolloutd/rolloutd.sock"
 
 # `sun_path` holds 108 bytes, the last of which is the terminator.
 MAX_SOCKET_PATH = 107
+
+
+# A peer that has vanished is noticed after a minute.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
+
+
+@dataclass(frozen=True)
+class TcpAddress:
+    host: str
+    port: int
+    token_file: str | None = None
+    ca_file: str | None = None
+
+    @classmethod
+    def parse(cls, address: str) -> "TcpAddress":
+        """The message does not show the address, into which someone may have put a token."""
+        try:
+            url = urlsplit(address)
+            files = {key: os.path.abspath(os.path.expanduser(path)) for key, path in parse_qsl(url.query, False, True)}
+            has_more = url.username is not None or url.path.strip("/") or url.fragment
+            if url.hostname and url.port and not has_more and files.keys() <= {"token_file", "ca_file"}:
+                url.hostname.encode("idna")
+                return cls(url.hostname, url.port, **files)
+        except ValueError:
+            pass
+        raise UsageError("a TCP address is tcp://HOST:PORT, and may end in ?token_file=PATH&ca_file=PATH")
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        files = {key: path for key, path in (("token_file", self.token_file), ("ca_file", self.ca_file)) if path}
+        return f"{TCP}{host}:{self.port}?{urlencode(files, safe='/')}".removesuffix("?")
+
+
+def tune_tcp(sock: socket.socket) -> None:
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in {socket.TCP_NODELAY: 1, **_KEEPALIVE}.items():
+        sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 def user_socket() -> str:
@@ -33,12 +79,14 @@ def is_planted(path: str) -> bool:
 
 
 def candidates(address: str | os.PathLike[str] | None) -> list[str]:
-    """The sockets to try, in order."""
+    """The addresses to try, in order."""
     chosen = os.fspath(address) if address is not None else os.environ.get(ENVIRONMENT_VARIABLE)
     if not chosen:
         return [user_socket(), SYSTEM_SOCKET]
+    if chosen.lower().startswith(TCP):
+        return [str(TcpAddress.parse(chosen))]
     if "://" in chosen:
-        raise UsageError(f"the address {chosen!r} is a URL; give the path of the daemon's Unix socket")
+        raise UsageError(f"an address is the path of the daemon's Unix socket or {TCP}HOST:PORT, and no other URL")
     path = os.path.abspath(os.path.expanduser(chosen))
     if len(os.fsencode(path)) > MAX_SOCKET_PATH:
         raise UsageError(
@@ -49,7 +97,10 @@ def candidates(address: str | os.PathLike[str] | None) -> list[str]:
 
 
 def connect(addresses: list[str], timeout: float) -> tuple[socket.socket, str]:
-    """Connect to the first of `addresses` that answers. The `ConnectionError` says why each one did not."""
+    """Connect to the first of `addresses` that answers. The `ConnectionError` says why each one did not.
+
+    Where there is one address and it is closed to this user, waiting will not help, and the error is `AccessError`.
+    """
     reasons = []
     for address in addresses:
         if is_planted(address):
@@ -61,10 +112,31 @@ def connect(addresses: list[str], timeout: float) -> tuple[socket.socket, str]:
             sock.connect(address)
         except OSError as error:
             sock.close()
-            reasons.append(f"{address} ({error.strerror or error})")
+            if not isinstance(error, PermissionError):
+                reasons.append(f"{address} ({error.strerror or error})")
+            elif len(addresses) > 1:
+                reasons.append(f"{address} (this user is denied access; {_how_to_get_in(address)})")
+            else:
+                raise AccessError(f"this user is denied access to {address}; {_how_to_get_in(address)}") from None
         else:
             return sock, address
     raise ConnectionError(f"no daemon answers at {' or '.join(reasons)}")
+
+
+def _how_to_get_in(path: str) -> str:
+    folders = [str(folder) for folder in reversed(PurePath(path).parents)]
+    closed = next((folder for folder in folders if not os.access(folder, os.X_OK, effective_ids=True)), path)
+    try:
+        found = os.stat(closed)
+    except OSError as error:
+        return f"cannot look at {closed}: {error.strerror}"
+    if not found.st_mode & (stat.S_IWGRP if closed == path else stat.S_IXGRP):
+        return f"{closed} is open to its owner alone, who can change that or listen.socket_mode"
+    try:
+        group, user = grp.getgrgid(found.st_gid).gr_name, pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return f"run with the group {found.st_gid}, as with Docker's --group-add or Kubernetes' supplementalGroups"
+    return f"join the group {group} with `{shlex.join(['sudo', 'usermod', '-aG', group, user])}`, and log in again"
 
 
 HOW_TO_START = "Start one with `rolloutd serve`, or run your program as `rolloutd run -- COMMAND`"

@@ -25,6 +25,10 @@ class LimitError(RefusedError):
     """A request is past one of the daemon's `limits`."""
 
 
+class AccessError(RefusedError):
+    """This user, or this token, may not do that."""
+
+
 class ProtocolError(Error):
     """The peer sent bytes that the wire protocol does not allow."""
 

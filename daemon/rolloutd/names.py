@@ -4,6 +4,7 @@ A stream has one table, or one table a module, and beside those a table of label
 `MAIN`, `LABELS` or a module id; the three cannot be confused, since a module id starts with a letter or digit.
 """
 
+import hashlib
 import re
 
 from rolloutd.errors import UsageError
@@ -32,6 +33,14 @@ def check_module(name: object) -> str:
     if not isinstance(name, str) or len(name) > MAX_LENGTH or not _MODULE.fullmatch(name):
         raise UsageError(f"{shorten(name)} is not a module id: use {_RULE}")
     return name
+
+
+def personal(user: str, stream: str) -> str:
+    """A stream's name under `output.per_user`. A user's name that cannot be a part of it gets a hash, to stay apart."""
+    if not _MODULE.fullmatch(user):
+        legible = re.sub(r"[^A-Za-z0-9]+", "_", user).strip("_")[:32] or "user"
+        user = f"{legible}-{hashlib.sha256(user.encode(errors='backslashreplace')).hexdigest()[:12]}"
+    return f"{user}/{stream}"
 
 
 def is_module(table: str) -> bool:

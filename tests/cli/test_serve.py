@@ -127,11 +127,12 @@ def test_a_second_signal_stops_the_wait_for_a_broken_output(make_daemon):
     assert_numbered(daemon.dataset("walk").read(), {0: 5})
 
 
-def test_under_nohup_a_hangup_does_not_stop_it(spawn, short_folder):
+def test_a_hangup_reloads_also_with_no_file_and_under_nohup(spawn, short_folder):
     address = short_folder / "rolloutd.sock"
     process = spawn("serve", "--metrics", "off", "--socket", address, before=["nohup"])
     assert "listening" in process.stderr.readline()
     process.send_signal(signal.SIGHUP)
+    assert "reloaded" in process.stderr.readline()
     assert cli("status", "--address", address).returncode == 0
 
 

@@ -1,6 +1,5 @@
 import json
 import shutil
-import sys
 
 import gymnasium as gym
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 import rolloutd
 from rolloutd.columns import trees
 from rolloutd.formats.rllib.packed import unpack
-from tests.support.daemons import cli, wait_for
+from tests.support.daemons import cli, patched, wait_for
 from tests.support.samples import assert_numbered, assert_same, numbered
 
 DTYPES = ["bool", *(f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)), "f2", "f4", "f8", "c8", "c16"]
@@ -156,8 +155,8 @@ def test_a_cut_keeps_its_format_when_the_setting_changes(make_daemon):
 
 
 def test_a_value_too_large_to_pack_is_published_as_parquet(make_daemon):
-    small_limit = "import rolloutd.cli, rolloutd.formats.rllib.packed as p; p.MAX_SIZE = 5000; rolloutd.cli.main()"
-    daemon = make_daemon(output={"format": "json"}).start(command=[sys.executable, "-c", small_limit])
+    small_limit = patched("from rolloutd.formats.rllib import packed; packed.MAX_SIZE = 5000")
+    daemon = make_daemon(output={"format": "json"}).start(command=small_limit)
     blobs = [b"small", bytes(10_000), b"small"]
     for blob in blobs:
         files = publish(daemon, "s", {"blob": [blob]})

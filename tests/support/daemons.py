@@ -1,12 +1,15 @@
 """Real daemons in processes of their own."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
+import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -34,6 +37,21 @@ def wait_for(condition, what="the condition", timeout=60.0):
 
 def cli(*arguments, **options):
     return subprocess.run([*ROLLOUTD, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
+
+
+def http_get(url):
+    """The status and the text."""
+    try:
+        with _http.open(url, timeout=60) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        with error:
+            return error.code, error.read().decode()
+
+
+def patched(code):
+    """The command for a daemon that has run `code` first."""
+    return [sys.executable, "-c", f"{textwrap.dedent(code)}\nimport rolloutd.cli; rolloutd.cli.main()"]
 
 
 def _merge(base, changes):
@@ -98,6 +116,15 @@ class Daemon:
         """Returns the exit status."""
         self.process.send_signal(signum)
         return self.process.wait(120)
+
+    def reload(self, **settings):
+        """Returns what the daemon has logged about it."""
+        if settings:
+            self.configure(**settings)
+        start = len(self.log)
+        self.process.send_signal(signal.SIGHUP)
+        wait_for(lambda: re.search("reloaded|cannot reload", self.log[start:]), "the reload")
+        return self.log[start:]
 
     def kill(self):
         self.stop(signal.SIGKILL)

@@ -21,6 +21,7 @@ from rolloutd.protocol.messages import Data
 from rolloutd.server.budget import Claim
 from rolloutd.server.committer import Submission
 from rolloutd.server.payloads import Arrival
+from rolloutd.server.shared import Shared
 from rolloutd.server.streams import open_streams
 from rolloutd.spool.folder import Spool
 from tests.support.simulated_disk import Platter, RecordingDisk
@@ -110,7 +111,7 @@ def live(root, world, batches=0, **faults):
 
 async def _serve(root, config, disk, world, totals):
     with contextlib.closing(Spool(config.spool.path, config.spool.max_size, disk)) as spool:
-        async with open_streams(config, spool, disk) as streams:
+        async with open_streams(Shared(config, spool, disk)) as streams:
             stream = await streams.open(STREAM)
             for producer, sequence in world.acknowledged.items():
                 assert stream.journal.ledger.producers[producer].sequence >= sequence, "a position has gone back"

@@ -8,9 +8,9 @@ import anyio
 import click
 
 from rolloutd.cli import options
-from rolloutd.cli.logs import log_to_stderr
+from rolloutd.cli.logs import hide, log_to_stderr
 from rolloutd.cli.words import counted
-from rolloutd.config import Config
+from rolloutd.config import Config, secrets_in
 from rolloutd.errors import InUseError
 
 
@@ -22,7 +22,8 @@ def command(config: Config) -> None:
     That is the spool of `serve` and those of killed `run`s. Spools in use are left alone. The status is 75 if
     samples could not be published.
     """
-    log_to_stderr(logging.INFO)
+    hide(secrets_in(config))
+    log_to_stderr(logging.INFO, config.log.format)
     published, left = anyio.run(_drain, config)
     if published or left:
         click.echo(f"Published {counted(published, 'sample')}.")

@@ -1,9 +1,19 @@
 """The daemon's log: one line an event, on standard error."""
 
+import json
 import logging
+import os
 import re
+import sys
+from collections.abc import Collection
+from datetime import UTC, datetime
+
+from rolloutd.config.redaction import MASK
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_PRIORITIES = {"CRITICAL": 2, "ERROR": 3, "WARNING": 4, "INFO": 6}
+# journald splits lines at 48 KiB, and the second part would start with whatever a client chose.
+_MAX_JOURNAL_LINE = 10_000
 
 
 def printable(text: str) -> str:
@@ -12,13 +22,52 @@ def printable(text: str) -> str:
 
 
 class _OneLine(logging.Formatter):
+    """`form` is `text`, `journal` or `json`. Lines of text start with the time, or else with `prefix`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.form = "text"
+        self.prefix: str | None = None
+        # Longest first, since one may hold another.
+        self.secrets: list[str] = []
+
     def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
+        message = super().format(record)
+        for secret in self.secrets:
+            message = message.replace(secret, MASK)
+        if self.form == "journal":
+            return f"<{_PRIORITIES.get(record.levelname, 7)}>{printable(message)[:_MAX_JOURNAL_LINE]}"
+        time = datetime.fromtimestamp(record.created, UTC)
+        if self.form == "json":
+            stamp = time.isoformat(timespec="milliseconds")
+            event = {"time": stamp, "level": record.levelname.lower(), "logger": record.name, "message": message}
+            return json.dumps(event)
+        start = self.prefix or f"{time.astimezone():%Y-%m-%dT%H:%M:%S%z}"
+        return f"{start} {record.levelname} {printable(message)}"
 
 
-def log_to_stderr(level: int, prefix: str = "%(asctime)s") -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_OneLine(f"{prefix} %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
-    logger = logging.getLogger("rolloutd")
-    logger.addHandler(handler)
-    logger.setLevel(level)
+_formatter = _OneLine()
+_handler = logging.StreamHandler()
+_handler.setFormatter(_formatter)
+
+
+def log_to_stderr(level: int | str, form: str = "auto", prefix: str | None = None) -> str:
+    """It can be repeated. Libraries' warnings take the same form. Returns the form that `auto` has come to."""
+    _formatter.form = form if form != "auto" else "journal" if _is_journal() else "text"
+    _formatter.prefix = prefix
+    logging.getLogger().addHandler(_handler)
+    logging.getLogger("rolloutd").setLevel(level)
+    logging.captureWarnings(True)
+    return _formatter.form
+
+
+def hide(secrets: Collection[str]) -> None:
+    """Mask these in every line from now on, as a store's own error may repeat one."""
+    _formatter.secrets = sorted({*_formatter.secrets, *secrets}, key=len, reverse=True)
+
+
+def _is_journal() -> bool:
+    if "JOURNAL_STREAM" not in os.environ or sys.stderr is None:
+        return False
+    stream = os.fstat(sys.stderr.fileno())
+    return os.environ["JOURNAL_STREAM"] == f"{stream.st_dev}:{stream.st_ino}"

@@ -8,8 +8,6 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import anyio
 import anyio.to_thread
@@ -18,12 +16,9 @@ from msgspec.structs import replace
 
 from rolloutd import addresses
 from rolloutd.cli import options
-from rolloutd.cli.logs import log_to_stderr
+from rolloutd.cli.logs import hide, log_to_stderr
 from rolloutd.cli.words import counted
-from rolloutd.config import Config
-
-if TYPE_CHECKING:
-    from rolloutd.protocol.messages import Report
+from rolloutd.config import Config, Listen, secrets_in
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +44,8 @@ def command(config: Config, argv: tuple[str, ...]) -> None:
         exists = os.sep in argv[0] and os.path.exists(argv[0])
         click.echo(f"Error: cannot run {argv[0]!r}: {'it is not executable' if exists else 'not found'}", err=True)
         sys.exit(_CANNOT_EXECUTE if exists else _NOT_FOUND)
-    log_to_stderr(logging.WARNING, "rolloutd:")
+    hide(secrets_in(config))
+    log_to_stderr(logging.WARNING, "text", "rolloutd:")
     # Where our parent ignores it, the kernel would discard the command's status.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # Before NumPy starts its threads, which inherit the mask, so that every signal waits for `_Command`.
@@ -115,38 +111,36 @@ async def _run(config: Config, child: _Command) -> int:
     from rolloutd.server import daemon, private
 
     ended, impatient = anyio.Event(), anyio.CancelScope()
-    reports: list[Callable[[], Report]] = []
+    served: list[daemon.Daemon] = []
 
-    def ready(report: "Callable[[], Report]") -> None:
-        reports.append(report)
-        child.start(report().socket)
-        daemon.allow_more_files()  # only now, since the command would inherit it
-
-    async def watch(shutdown: daemon.Shutdown) -> None:
+    async def watch(running: daemon.Daemon) -> None:
         await child.next_event()
         ended.set()
         await child.next_event()
-        shutdown.drain.cancel()
+        running.drain.cancel()
         impatient.cancel()
 
-    async def own(shutdown: daemon.Shutdown) -> None:
+    async def own(running: daemon.Daemon) -> None:
+        served.append(running)
+        child.start(running.report().socket)
+        daemon.allow_more_files()  # only now, since the command would inherit it
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(watch, shutdown)
+            tasks.start_soon(watch, running)
             with impatient:
                 if recovered := (await private.drain_abandoned(config))[0]:
                     click.echo(
                         f"rolloutd: published {counted(recovered, 'sample')} that a killed run had left", err=True
                     )
             await ended.wait()
-            shutdown.advance()
+            running.stop()
 
     daemon.check_outputs(config)  # before there is a spool to leave behind
     with private.new_spool(config) as own_config, _socket_folder() as folder:
-        listen = replace(config.listen, socket=os.path.join(folder, "rolloutd.sock"), socket_mode=0o600)
-        left = await daemon.serve(replace(own_config, listen=listen), ready, own)
+        listen = Listen(socket=os.path.join(folder, "rolloutd.sock"), socket_mode=0o600)
+        left = await daemon.serve(replace(own_config, listen=listen), own)
         if not left:
             private.delete_spool(own_config)
-    for stream in reports[0]().streams:
+    for stream in served[0].report().streams:
         if stream.published_samples:
             samples, files = counted(stream.published_samples, "sample"), counted(stream.published_files, "file")
             click.echo(f"rolloutd: {samples} in {files} at {stream.output}", err=True)

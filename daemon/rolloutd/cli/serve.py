@@ -1,60 +1,84 @@
 """`rolloutd serve`."""
 
 import logging
+import os
 import signal
+import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from functools import partial
 
 import anyio
 import click
 
-from rolloutd.cli import options
-from rolloutd.cli.logs import log_to_stderr
-from rolloutd.config import Config, redact_url
-
-if TYPE_CHECKING:
-    from rolloutd.protocol.messages import Report
+from rolloutd.cli import logs, options
+from rolloutd.config import Config, redact_url, secrets_in
+from rolloutd.errors import ConfigError, Error
 
 logger = logging.getLogger(__name__)
 
 
 @click.command("serve")
-@options.settings()
-def command(config: Config) -> None:
+@options.loader()
+def command(load: Callable[[], Config]) -> None:
     """Run the daemon.
 
     SIGTERM or Ctrl-C stops intake, publishes the open files and exits. A second one stops waiting for that:
-    what is left stays in the spool for the next start.
+    what is left stays in the spool for the next start. SIGHUP reloads the settings.
     """
-    log_to_stderr(logging.INFO)
-    anyio.run(_serve, config)
+    # Until the daemon can reload, a request for that must not end it.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    asked = (click.get_current_context().params["log_format"] or "").lower()
+    form = logs.log_to_stderr(logging.INFO, asked if asked in ("text", "journal", "json") else "auto")
+    try:
+        config = load()
+        form = _set_up_log(config)
+        anyio.run(_serve, config, load)
+    except Error as error:
+        if form == "text":
+            raise
+        logger.critical("%s", error)
+        sys.exit(os.EX_CONFIG if isinstance(error, ConfigError) else 1)
+    except Exception:
+        logger.critical("stopped on an unexpected error; what was acknowledged is in the spool", exc_info=True)
+        sys.exit(1)
 
 
-async def _serve(config: Config) -> None:
-    # Under `nohup`, the end of the terminal is no reason to stop.
-    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+def _set_up_log(config: Config) -> str:
+    logs.hide(secrets_in(config))
+    return logs.log_to_stderr(config.log.level.upper(), config.log.format)
+
+
+async def _serve(config: Config, load: Callable[[], Config]) -> None:
     # From here on, so that a signal during the imports or the recovery is not lost.
-    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, *hangup) as signals:
-        from rolloutd.server import daemon
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+        from rolloutd.server import systemd
+        from rolloutd.server.daemon import Daemon, allow_more_files, serve
 
-        def ready(status: "Callable[[], Report]") -> None:
-            report = status()
+        def follow(daemon: Daemon) -> None:
+            logs.hide(daemon.shared.guard.secrets)
+            _set_up_log(daemon.shared.config)
+
+        async def reload(daemon: Daemon, turn: anyio.Lock) -> None:
+            async with turn:
+                await daemon.reload(load, partial(follow, daemon))
+
+        async def own(daemon: Daemon) -> None:
+            follow(daemon)
+            report, turn = daemon.report(), anyio.Lock()
             logger.info(
                 "rolloutd %s is listening on %s (output %s, spool %s, metrics %s)",
-                *(
-                    report.version,
-                    report.socket,
-                    redact_url(config.output.path),
-                    report.spool,
-                    report.metrics or "off",
-                ),
+                *(report.version, " and ".join(filter(None, (report.socket, report.tcp)))),
+                *(redact_url(config.output.path), report.spool, report.metrics or "off"),
             )
+            async with anyio.create_task_group() as reloads:
+                async for signum in signals:
+                    is_stopping = daemon.stopping.is_set()
+                    if signum != signal.SIGHUP:
+                        logger.info("stopping now" if is_stopping else "stopping: publishing the open files")
+                        daemon.stop()
+                    elif not is_stopping:
+                        reloads.start_soon(reload, daemon, turn)
 
-        async def watch(shutdown: daemon.Shutdown) -> None:
-            async for _ in signals:
-                logger.info("stopping now" if shutdown.begun.is_set() else "stopping: publishing the open files")
-                shutdown.advance()
-
-        daemon.allow_more_files()
-        await daemon.serve(config, ready, watch)
+        allow_more_files()
+        await serve(config, own, systemd.inherited_socket(), systemd.Notifier.from_environment())
         logger.info("stopped")

@@ -1,5 +1,6 @@
 """A blocking connection to the daemon: frames out, replies in."""
 
+import contextlib
 import select
 import socket
 import struct
@@ -21,7 +22,8 @@ class Channel:
     def __init__(self, sock: socket.socket) -> None:
         sock.settimeout(None)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_SLICE)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+        if sock.family == socket.AF_UNIX:  # TCP sizes its own
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
         self._socket = sock
         self._parser = frames.ReplyParser()
         self._opening = frames.PREAMBLE
@@ -39,14 +41,15 @@ class Channel:
         self._opening = b""
         for buffer, size in zip(buffers, sizes, strict=True):
             parts += (buffer, _PADDING[: frames.padding(size)])
-        views = [memoryview(part) for part in parts if len(part)]
+        with contextlib.suppress(ConnectionError):
+            self._transmit([memoryview(part) for part in parts if len(part)], meanwhile)
+
+    def _transmit(self, views: list[memoryview], meanwhile: Callable[[], None] | None) -> None:
         while True:
             try:
                 sent = self._socket.sendmsg(views[:_MAX_PARTS], (), socket.MSG_NOSIGNAL)
             except BlockingIOError:
                 sent = 0
-            except ConnectionError:
-                return
             done = 0
             while done < len(views) and sent >= len(views[done]):
                 sent -= len(views[done])
@@ -69,4 +72,7 @@ class Channel:
         data = self._socket.recv(1 << 16)
         if not data:
             raise ConnectionResetError("the daemon closed the connection")
-        return self._parser.feed(data)
+        return self._parser.feed(self._plain(data))
+
+    def _plain(self, data: bytes) -> bytes:
+        return data

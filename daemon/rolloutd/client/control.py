@@ -5,7 +5,7 @@ from time import monotonic
 from typing import TypeVar
 
 from rolloutd import addresses
-from rolloutd.client.channel import Channel
+from rolloutd.client.connecting import connect
 from rolloutd.errors import ProtocolError, UnavailableError
 from rolloutd.protocol.messages import Refused, Reply, Request
 
@@ -19,10 +19,10 @@ class NoDaemonError(UnavailableError):
 def ask(candidates: list[str], request: Request, expected: type[_R], timeout: float) -> _R:
     deadline = monotonic() + timeout
     try:
-        sock, address = addresses.connect(candidates, timeout=min(timeout, 1.0))
+        channel, address = connect(candidates, timeout)
     except ConnectionError as error:
         raise NoDaemonError(f"{error}. {addresses.HOW_TO_START}") from None
-    with closing(Channel(sock)) as channel:
+    with closing(channel):
         try:
             channel.send(request)
             while not (replies := channel.receive(min(deadline - monotonic(), 3600))):
@@ -31,7 +31,9 @@ def ask(candidates: list[str], request: Request, expected: type[_R], timeout: fl
                         f"the daemon at {address} did not finish within {timeout:.3g} s. What it has acknowledged "
                         "is safe in its spool, and `rolloutd status` says what holds it up"
                     )
-        except ConnectionError as error:
+        except UnavailableError:
+            raise
+        except OSError as error:
             raise NoDaemonError(f"the daemon at {address} went away: {error}. {addresses.HOW_TO_START}") from None
     reply = replies[0]
     if isinstance(reply, Refused):

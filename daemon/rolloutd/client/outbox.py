@@ -66,6 +66,8 @@ class Outbox:
         self.batch_size = 4 << 20
         self.max_frame_size = 128 << 20
         self.address: str | None = None
+        # The stream's full name at the daemon.
+        self.stream = ""
         # Since when, and why, there is no connection. A `refusal` is a daemon's own no.
         self.offline_since: float | None = monotonic()
         self.problem = "no daemon has answered yet"

@@ -195,7 +195,7 @@ class Producer:
 
     def publish(self, timeout: float) -> None:
         deadline = monotonic() + timeout
-        outbox, request = self.outbox, messages.Publish(self.terms.stream)
+        outbox = self.outbox
         self.flush(timeout)
         while True:
             with outbox.lock:
@@ -203,6 +203,7 @@ class Producer:
             self._wait(lambda: outbox.offline_since is None, deadline - monotonic(), reported=timeout)
             try:
                 left = max(deadline - monotonic(), 0.1)
+                request = messages.Publish(outbox.stream or self.terms.stream)
                 control.ask([outbox.address or ""], request, messages.Done, left)
                 return
             except control.NoDaemonError:

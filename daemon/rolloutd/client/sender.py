@@ -1,6 +1,7 @@
 """A writer's thread: it connects, agrees layouts, sends batches, and resends them after any break."""
 
 import contextlib
+import math
 import os
 import select
 from collections import deque
@@ -9,8 +10,8 @@ from time import monotonic
 
 import msgspec
 
-from rolloutd import addresses
 from rolloutd.client.channel import Channel
+from rolloutd.client.connecting import connect
 from rolloutd.client.outbox import Declaration, Outbox
 from rolloutd.client.packing import Parcel, pack
 from rolloutd.columns import sparse
@@ -108,10 +109,10 @@ class Sender:
     def _converse(self) -> None:
         self._unsent.clear()
         outbox = self._outbox
-        sock, address = addresses.connect([outbox.address] if outbox.address else self._candidates, timeout=1.0)
+        channel, address = connect([outbox.address] if outbox.address else self._candidates, math.inf)
         self._agreed.clear()
         self._replies.clear()
-        with contextlib.closing(Channel(sock)) as self.channel:
+        with contextlib.closing(channel) as self.channel:
             outbox.problem = f"the daemon at {address} does not answer"
             self._greet(address)
             while True:
@@ -129,6 +130,7 @@ class Sender:
         with outbox.lock:
             self._unsent = deque(outbox.parcels)
             outbox.address, outbox.offline_since, outbox.refusal = address, None, None
+            outbox.stream = welcome.stream
             outbox.batch_size, outbox.max_frame_size = welcome.batch_size, welcome.max_frame_size
             outbox.changed.notify_all()
 

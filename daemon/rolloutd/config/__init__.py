@@ -3,7 +3,8 @@
 from rolloutd.config.describing import describe
 from rolloutd.config.loading import load
 from rolloutd.config.places import split_host_port
-from rolloutd.config.redaction import redact_url
+from rolloutd.config.redaction import redact_url, secrets_in
+from rolloutd.config.reloading import reloaded
 from rolloutd.config.settings import Config, Limits, Listen, Metrics, Output, SpoolSettings
 from rolloutd.config.units import format_duration, format_size, parse_duration, parse_size
 
@@ -21,5 +22,7 @@ __all__ = [
     "parse_duration",
     "parse_size",
     "redact_url",
+    "reloaded",
+    "secrets_in",
     "split_host_port",
 ]

@@ -52,6 +52,7 @@ def load(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | Non
     fields["streams"] = {pattern: _stream(pattern, node) for pattern, node in streams.items()}
     config = msgspec.convert(fields, Config)
 
+    _check_guards(config.listen, given)
     culprit = given.get("output.path") or nodes["spool.path"]
     _keep_apart(config.spool.path, config.output.path, "output.path", culprit)
     for pattern, changes in config.streams.items():
@@ -98,8 +99,26 @@ def _stream(pattern: str, node: Node) -> dict[str, Any]:
         if f"output.{key}" not in READERS:
             advice = _advice("output", key)
             raise child.error(f"unknown setting {setting}; a stream takes the settings of output; {advice}")
+        if key == "per_user":
+            raise child.error(
+                f"{setting} cannot differ between streams, since it decides their names; set output.{key}"
+            )
         changes[key] = READERS[f"output.{key}"](child, setting)
     return changes
+
+
+def _check_guards(listen: Listen, given: dict[str, Node]) -> None:
+    if bool(listen.tls_certificate) != bool(listen.tls_key):
+        node = given["listen.tls_key" if listen.tls_key else "listen.tls_certificate"]
+        raise node.error("listen.tls_certificate and listen.tls_key go together; set both or neither")
+    if listen.tcp and not listen.token_file:
+        raise given["listen.tcp"].error(
+            "listen.tcp needs listen.token_file, since anyone can reach a port; make one with `openssl rand -hex 32`"
+        )
+    if listen.tcp and not (listen.tls_key or places.is_loopback(places.split_host_port(listen.tcp)[0])):
+        raise given["listen.tcp"].error(
+            f"listen.tcp ({listen.tcp}) is not on loopback, so it needs listen.tls_certificate and listen.tls_key"
+        )
 
 
 def _keep_apart(spool: str, output: str, setting: str, node: Node) -> None:

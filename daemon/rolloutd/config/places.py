@@ -74,6 +74,13 @@ def overlap(spool: str, output: str) -> str | None:
     return None
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def split_host_port(text: str) -> tuple[str, int]:
     """The host and port of `host:port` or `[v6]:port`. With `port` or `:port` the host is loopback."""
     match = _HOST_PORT.fullmatch(text.strip())

@@ -1,10 +1,15 @@
 """Keeps credentials out of logs, messages and printed settings."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import quote
+
+from rolloutd.config.settings import Config
 
 MASK = "***"
+# A shorter value under a secret's name is a word such as `anon`, and masking it would garble other text.
+_MIN_SECRET_LENGTH = 8
 
 _SECRET_NAME = re.compile(
     r"secret|token|passw|passphrase|pwd|credential|auth|cookie|private|sas"
@@ -49,3 +54,30 @@ def redact_options(value: Any, secret: bool = False) -> Any:
     if secret:
         return MASK
     return redact_url(value) if isinstance(value, str) else value
+
+
+def secrets_in(config: Config) -> set[str]:
+    """The credentials in the settings, in the spellings that a driver's error may repeat."""
+    found = {secret for output in config.outputs() for secret in _secrets([output.path, output.storage_options], False)}
+    return {
+        spelling for secret in found if len(secret) >= _MIN_SECRET_LENGTH for spelling in (secret, quote(secret, ""))
+    }
+
+
+def _secrets(value: Any, secret: bool) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _secrets(item, secret or looks_secret(str(key)))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _secrets(item, secret)
+    elif isinstance(value, str) and secret:
+        yield value
+        # A connection string or a shared access signature holds its key beside harmless parts.
+        yield from (
+            part[2] for part in re.finditer(r"(\w+)=([^;&]+)", value) if looks_secret(part[1]) or part[1] == "sig"
+        )
+    elif isinstance(value, str) and ":/" in value:
+        yield value.partition("?")[2]
+        for credential in filter(None, (_PASSWORD.search(value), _TOKEN.search(value))):
+            yield value[credential.end(1) : credential.end() - 1]

@@ -23,6 +23,11 @@ class Listen(Struct, frozen=True, kw_only=True):
 
     socket: str = field(default_factory=addresses.user_socket)
     socket_mode: int = 0o660
+    admins: tuple[str, ...] = ()
+    tcp: str | None = None
+    token_file: str | None = None
+    tls_certificate: str | None = None
+    tls_key: str | None = None
 
 
 class SpoolSettings(Struct, frozen=True, kw_only=True):
@@ -45,12 +50,20 @@ class Output(Struct, frozen=True, kw_only=True):
     compress_columns: tuple[str, ...] | None = None
     new_obs: Literal["full", "sparse"] = "full"
     timeout: float = 60.0
+    per_user: bool = False
 
 
 class Metrics(Struct, frozen=True, kw_only=True):
     """Where Prometheus scrapes. `None` is nowhere."""
 
     listen: str | None = "127.0.0.1:9733"
+
+
+class Log(Struct, frozen=True, kw_only=True):
+    """What goes to standard error, and in which form."""
+
+    format: Literal["auto", "text", "journal", "json"] = "auto"
+    level: Literal["debug", "info", "warning", "error"] = "info"
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -74,14 +87,24 @@ class Config(Struct, frozen=True, kw_only=True):
     workers: int = field(default_factory=automatic_workers)
     max_memory: int = 256 * MIB
     metrics: Metrics = field(default_factory=Metrics)
+    log: Log = field(default_factory=Log)
     limits: Limits = field(default_factory=Limits)
     shutdown_timeout: float = 20.0
 
     def output_for(self, stream: str) -> Output:
-        """`output` with the overrides of each matching glob, in order, and then those of the exact name."""
+        """`output` with the overrides of each matching glob, in order, and then those of the exact name.
+
+        Under `per_user`, a stream goes by its name with the user's part and without.
+        """
+        names = [stream.partition("/")[2], stream] if self.output.per_user and "/" in stream else [stream]
         changes: dict[str, Any] = {}
         for pattern, overrides in self.streams.items():
-            if fnmatchcase(stream, pattern):
+            if any(fnmatchcase(name, pattern) for name in names):
                 changes |= overrides
-        changes |= self.streams.get(stream, {})
+        for name in names:
+            changes |= self.streams.get(name, {})
         return structs.replace(self.output, **changes)
+
+    def outputs(self) -> list[Output]:
+        """One for each override, and the plain one."""
+        return [*map(self.output_for, self.streams), self.output]

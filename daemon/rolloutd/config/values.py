@@ -72,6 +72,10 @@ def _path(parse: Callable[[str], str]) -> Reader:
     return read
 
 
+def _optional(read: Reader) -> Reader:
+    return lambda node, setting: None if node.is_null else read(node, setting)
+
+
 def _within(value: int, least: int, most: int, show: Callable[[int], str]) -> int:
     if value < least:
         raise RuleError(f"must be at least {show(least)}")
@@ -142,8 +146,40 @@ def _metrics_address(text: str) -> str | None:
         return None
     if text.lower() in _TRUE:
         return Metrics().listen
+    return _host_and_port(text)
+
+
+@_scalar
+def _tcp_address(text: str) -> str | None:
+    return None if text.lower() in _OFF else _host_and_port(text.removeprefix("tcp://"))
+
+
+def _host_and_port(text: str) -> str:
     host, port = places.split_host_port(text)
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+@_scalar
+def _switch(text: str) -> bool:
+    if text.lower() not in _TRUE + _FALSE:
+        raise RuleError("must be true or false")
+    return text.lower() in _TRUE
+
+
+@_scalar
+def _level(text: str) -> str:
+    return "warning" if text.lower() == "warn" else _choose(text, "debug", "info", "warning", "error")
+
+
+@_scalar
+def _admin(text: str) -> str:
+    if not text.removeprefix("@") or "," in text:
+        raise RuleError('must be a list of users and groups, such as [ops, "@wheel"]')
+    return text
+
+
+def _admins(node: Node, setting: str) -> Any:
+    return tuple(_admin(item, setting) for item in (node.value if isinstance(node.value, list) else [node]))
 
 
 @_scalar
@@ -205,6 +241,11 @@ def _option(node: Node, setting: str, secret: bool) -> Any:
 READERS: dict[str, Reader] = {
     "listen.socket": _path(places.socket_path),
     "listen.socket_mode": _mode,
+    "listen.admins": lambda node, setting: () if node.is_null else _admins(node, setting),
+    "listen.tcp": _tcp_address,
+    "listen.token_file": _optional(_scalar(places.local_path)),
+    "listen.tls_certificate": _optional(_scalar(places.local_path)),
+    "listen.tls_key": _optional(_scalar(places.local_path)),
     "spool.path": _path(places.local_path),
     "spool.max_size": _size(MIB),
     "output.path": _path(places.output_path),
@@ -217,9 +258,12 @@ READERS: dict[str, Reader] = {
     "output.compress_columns": _columns,
     "output.new_obs": _scalar(lambda text: _choose(text, "full", "sparse")),
     "output.timeout": _duration,
+    "output.per_user": _switch,
     "workers": _workers,
     "max_memory": _size(MIB),
     "metrics.listen": _metrics_address,
+    "log.format": _scalar(lambda text: _choose(text, "auto", "text", "journal", "json")),
+    "log.level": _level,
     "limits.max_frame_size": _size(MIB, GIB),
     # Parquet that is nested deeper is written without complaint and cannot be read back.
     "limits.max_nesting": _count(24),

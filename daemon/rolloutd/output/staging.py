@@ -47,6 +47,8 @@ class StagedFile:
     name: str
     size: int
     metadata: FileMetadata
+    # What its rows take as arrays.
+    raw_size: int
 
     @property
     def format(self) -> str:
@@ -72,7 +74,7 @@ class OpenFile:
         self._chunks = 0
         self._digest = hashlib.sha256()
         self._last_record = b""
-        self._row_bytes = 0
+        self._row_bytes = self._raw_size = 0
         self.rows = 0
         self.size = 0
 
@@ -110,6 +112,10 @@ class OpenFile:
         self.size = sink.tell()
         self.rows += group.rows
         self._chunks += len(group.buffers)
+        self._raw_size += group.nbytes
+        if self._sparse:
+            stored = sum(map(len, group.columns()[sparse.NEW_OBS]))
+            self._raw_size += group.rows * sparse.observation_bytes(self._layout) - stored
         for piece in pieces:
             self._note(piece)
 
@@ -172,7 +178,8 @@ class OpenFile:
         sink.close()
         self._open = None
         first = self._ranges[0]
-        return StagedFile(self._path, f"{first.log}-{first.start:012d}.{self._output.format}", size, metadata)
+        name = f"{first.log}-{first.start:012d}.{self._output.format}"
+        return StagedFile(self._path, name, size, metadata, self._raw_size)
 
     def discard(self) -> None:
         if self._open is not None:

@@ -15,6 +15,12 @@ class _Message(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=Tr
     pass
 
 
+class Authenticate(_Message):
+    """The first message over TCP."""
+
+    token: str
+
+
 class Hello(_Message):
     """Opens a producer's connection. `acknowledged` and `sent` are sequence numbers, 0 before the first."""
 
@@ -76,6 +82,8 @@ class Welcome(_Message):
     stored: int
     batch_size: int
     max_frame_size: int
+    # The stream's full name, which under `output.per_user` starts with the user's.
+    stream: str = ""
 
 
 class Agreed(_Message):
@@ -108,6 +116,12 @@ class StreamReport(msgspec.Struct):
     dropped: int
     spool_bytes: int
     error: str | None
+    owner: str = ""
+    rate: float = 0.0
+    unpublished_age: float = 0.0
+    # Unlike `error`, this stays once the trouble is over, and includes what writers were refused.
+    last_error: str | None = None
+    last_error_age: float | None = None
 
 
 class Report(_Message):
@@ -120,6 +134,7 @@ class Report(_Message):
     spool_bytes: int
     spool_max_size: int
     streams: list[StreamReport]
+    tcp: str | None = None
 
 
 _ERRORS: dict[str, type[errors.Error]] = {
@@ -129,6 +144,7 @@ _ERRORS: dict[str, type[errors.Error]] = {
     "in_doubt": errors.InDoubtError,
     "usage": errors.UsageError,
     "version": errors.VersionError,
+    "denied": errors.AccessError,
     "refused": errors.RefusedError,
 }
 REASONS = tuple(_ERRORS)
@@ -151,5 +167,5 @@ class Refused(_Message):
         return _ERRORS.get(self.reason, errors.RefusedError)(self.message)
 
 
-Request: TypeAlias = Hello | Declare | Data | Dropped | Goodbye | Publish | Forget | Status
+Request: TypeAlias = Authenticate | Hello | Declare | Data | Dropped | Goodbye | Publish | Forget | Status
 Reply: TypeAlias = Welcome | Agreed | Ack | Done | Report | Refused

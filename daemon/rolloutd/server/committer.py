@@ -140,14 +140,17 @@ class Committer:
         changes = list(self._changes)
         work = partial(self._write, [waiting.change for waiting in changes], [item.arrival for item in group], is_probe)
         try:
-            await in_thread(self._shared.syncs, work)
+            await self._on_disk(work)
         except OSError as error:
             self._metrics.spool_errors.add()
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self._shared.health.failures.pop(self._stream, None)
                 return f"the spool's disk is full ({error.strerror})"
-            return f"the spool cannot be written ({error})"
+            self._shared.health.failures[self._stream] = trouble = f"the spool cannot be written ({error})"
+            return trouble
         finally:
             self._note_size()
+        self._shared.health.failures.pop(self._stream, None)
         for _ in group:
             self._finish(self._batches.popleft())
         del self._changes[: len(changes)]
@@ -158,6 +161,9 @@ class Committer:
                 isinstance(waiting.change, Published | Left) and bool(self._journal.needless_segments())
             )
         return None
+
+    async def _on_disk(self, work: Callable[[], None]) -> None:
+        await in_thread(self._shared.syncs, partial(self._shared.health.watched, work))
 
     def _write(self, changes: list[Change], arrivals: list[Arrival], is_probe: bool) -> None:
         if arrivals or is_probe:
@@ -170,6 +176,7 @@ class Committer:
         self._has_failed = True
         self._journal.commit(changes, arrivals)
         self._has_failed = False
+        self._shared.episodes.count(self._stream, arrivals, self._metrics)
 
     def _finish(self, submission: Submission) -> None:
         arrival = submission.arrival
@@ -184,7 +191,7 @@ class Committer:
 
     async def _checkpoint(self) -> None:
         try:
-            await in_thread(self._shared.syncs, partial(self._journal.checkpoint, set(self._connected())))
+            await self._on_disk(partial(self._journal.checkpoint, set(self._connected())))
         except OSError as error:
             self._metrics.spool_errors.add()
             self._warn("stream %r: cannot write its checkpoint (%s); trying again", self._stream, error)
@@ -198,6 +205,7 @@ class Committer:
 
     def _set_trouble(self, trouble: str | None) -> None:
         if trouble:
+            self._metrics.note_error(trouble)
             text = "stream %r: %s; its writers wait, and go on by themselves once there is room"
             self._is_announced |= self._warn(text, self._stream, trouble)
             if self._batches and monotonic() - self._batches[0].arrival.received_at > _HOLD_SECONDS:

@@ -6,7 +6,6 @@ no later batch can then be stored, and hide the refusal from a client that recon
 """
 
 import contextlib
-import pwd
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -16,11 +15,12 @@ import msgspec
 from rolloutd import names
 from rolloutd.columns.labels import LABELS_LAYOUT
 from rolloutd.columns.layout import Layout, buffer_count
-from rolloutd.errors import Error, InDoubtError, ProtocolError
+from rolloutd.errors import AccessError, Error, InDoubtError, ProtocolError
 from rolloutd.formats.metadata import Run
 from rolloutd.protocol import frames, messages
 from rolloutd.protocol.messages import Refused, Reply, Report, Request
 from rolloutd.server import screening
+from rolloutd.server.access import Caller
 from rolloutd.server.backlog import BATCH_OVERHEAD
 from rolloutd.server.budget import Claim
 from rolloutd.server.committer import Submission
@@ -39,6 +39,8 @@ _BATCH_BYTES = 4 << 20
 _PARALLEL_BYTES = 256 << 10
 # How long an ending connection waits to send its last acknowledgement or its refusal.
 _FAREWELL_SECONDS = 2.0
+# How long a client over TCP has to show its token.
+_STRANGER_SECONDS = 10.0
 
 
 class Connection:
@@ -60,6 +62,8 @@ class Connection:
         self._report = report
         self._refusals = refusals
         self._screeners = screeners
+        self._caller: Caller | None = None
+        self._token = ""
         self._stream: Stream | None = None
         self._producer = 0
         self._run = b""
@@ -87,8 +91,13 @@ class Connection:
         finally:
             self._detach()
 
-    def has_hung_up(self) -> bool:
-        return self._wire.has_hung_up()
+    @property
+    def is_stranger(self) -> bool:
+        return self._wire.uid is None and not self._token
+
+    def is_over(self) -> bool:
+        """Whether its client has gone, or a reload has taken its token away."""
+        return self._wire.has_hung_up() or bool(self._token and self._shared.guard.caller(self._token) != self._caller)
 
     def _fencing(self) -> Refused | None:
         """Every reconnect may end an old connection, so this is neither logged nor counted."""
@@ -129,14 +138,37 @@ class Connection:
             await self._wire.write(frames.head(reply))
 
     def _refuse(self, error: Error, sequence: int | None = None, closing: bool = False) -> Refused:
-        return self._refusals.refuse(self._wire.peer()[0], error, sequence, closing)
+        if self._stream:
+            self._stream.metrics.note_error(f"refused {self._wire.client}: {error}")
+        return self._refusals.refuse(self._wire.client, error, sequence, closing)
 
     async def _read(self) -> None:
-        with anyio.move_on_after(STALL_SECONDS) as silence:
+        with anyio.move_on_after(_STRANGER_SECONDS if self.is_stranger else STALL_SECONDS) as silence:
+            if self.is_stranger and (tls := self._shared.guard.tls):
+                await self._wire.start_tls(tls)
             frames.check_preamble(await self._wire.read_start(len(frames.PREAMBLE)))
+            if self.is_stranger:
+                await self._authenticate()
         while not silence.cancelled_caught:
             if reply := await self._next_frame():
                 await self._send(reply)
+
+    async def _authenticate(self) -> None:
+        """Until this passes, a client gets nothing from us but one small read."""
+        size, body = frames.PREFIX.unpack(await self._wire.read_start(frames.PREFIX.size))
+        request = None if body or size > SMALL else frames.parse_request(await self._wire.read(size))
+        if not isinstance(request, messages.Authenticate):
+            raise AccessError("over TCP, the first message must be `authenticate`, with a token")
+        if (caller := self._shared.guard.caller(request.token)) is None:
+            raise AccessError("the token is not one of those in the daemon's listen.token_file; ask its operator")
+        self._caller, self._token = caller, request.token
+        await self._send(messages.Done())
+
+    async def _who(self) -> Caller:
+        if self._caller is None:
+            assert self._wire.uid is not None, "a client over TCP has shown its token"
+            self._caller = await in_thread(self._shared.lookups, partial(Caller.local, self._wire.uid), abandon=True)
+        return self._caller
 
     async def _next_frame(self) -> Reply | None:
         """A parsed message can take many times its size, so it is let go before the client is waited for again."""
@@ -174,7 +206,7 @@ class Connection:
             body = await self._wire.read_claimed(size, claim)
             arrival = Arrival(self._producer, self._run, message, layout, body)
             if size >= _PARALLEL_BYTES:
-                await in_thread(self._shared.compressors, arrival.prepare)
+                await self._shared.compressors.run(arrival.prepare)
             if self.reading.cancel_called:
                 raise Disconnected  # this batch must not overtake one that was turned back
         except BaseException:
@@ -224,10 +256,22 @@ class Connection:
                 await self._send(messages.Done())
                 raise Disconnected
             case messages.Publish(stream):
-                await self._while_connected(lambda: self._streams.publish(stream))
+                await self._while_connected(partial(self._publish, stream))
             case messages.Forget(stream):
-                await self._while_connected(lambda: self._streams.forget(stream))
+                await self._while_connected(partial(self._forget, stream))
+            case messages.Authenticate():
+                raise ProtocolError("the client sent a token, which is only the first message over TCP")
         return messages.Done()
+
+    async def _publish(self, stream: str | None) -> None:
+        if stream is not None and stream not in self._streams.by_name:
+            stream = self._streams.find(stream, (await self._who()).user)
+        await self._streams.publish(stream)
+
+    async def _forget(self, stream: str) -> None:
+        caller, admins = await self._who(), self._shared.config.listen.admins
+        is_admin = await in_thread(self._shared.lookups, partial(caller.is_admin, admins), abandon=True)
+        await self._streams.forget(self._streams.find(stream, caller.user), None if is_admin else caller.user)
 
     async def _while_connected(self, work: Callable[[], Awaitable[None]]) -> None:
         """Work that an outage can draw out is given up when its client goes."""
@@ -258,16 +302,18 @@ class Connection:
             raise ProtocolError("the client said hello twice")
         screening.check_numbers(hello.producer, hello.acknowledged, hello.sent, hello.started_at, hello.pid)
         screening.check_metadata(hello.metadata)
-        user = await in_thread(self._shared.lookups, lambda: _user_name(self._wire.peer()[1]), abandon=True)
-        run = Run(hello.producer, hello.started_at, hello.host[:255], user, hello.pid, hello.metadata)
+        caller = await self._who()
+        run = Run(hello.producer, hello.started_at, hello.host[:255], caller.user, hello.pid, hello.metadata)
         self._run = msgspec.json.encode(run)
-        self._stream = stream = await self._streams.open(names.check_stream(hello.stream))
-        self._producer = hello.producer
+        back = hello.producer if hello.sent or hello.acknowledged else None
+        stream = await self._streams.open(self._streams.name_for(hello.stream, caller.user, back))
+        stream.check_producer(hello.producer, caller.identity)
+        self._stream, self._producer = stream, hello.producer
         if fenced := stream.producers.get(hello.producer):
             fenced.cancel()
         stream.producers[hello.producer] = self.reading
         try:
-            stored = await stream.join(hello.producer, hello.acknowledged, hello.sent)
+            stored = await stream.join(hello.producer, hello.acknowledged, hello.sent, caller.identity)
         except InDoubtError:
             self._detach()
             raise
@@ -275,7 +321,7 @@ class Connection:
         config = self._shared.config
         largest = config.limits.max_frame_size
         batch_size = min(_BATCH_BYTES, largest // 2, config.spool.max_size // 32, config.max_memory // 32)
-        return messages.Welcome(self._shared.spool.id, stored, batch_size, largest)
+        return messages.Welcome(self._shared.spool.id, stored, batch_size, largest, stream.name)
 
     async def _declare(self, request: messages.Declare) -> messages.Agreed:
         stream, table, proposed = self._joined(), request.table, request.layout
@@ -286,14 +332,8 @@ class Connection:
         known = stream.tables[table].encoder.spaces if table in stream.tables else {}
         if new := {role: space for role, space in request.spaces.items() if role not in known}:
             await in_thread(self._screeners, partial(screening.check_spaces, new))
-        layout = await stream.declare(table, proposed, request.spaces, self._streams.claim_folder)
+        user = (await self._who()).user
+        layout = await stream.declare(table, proposed, request.spaces, self._streams.claim_folder, user)
         if layout is not None:
             self._layouts[table] = layout
         return messages.Agreed(layout)
-
-
-def _user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)

@@ -1,9 +1,11 @@
-"""The daemon's life: lock, listen, recover, serve, drain."""
+"""The daemon's life: lock, listen, recover, serve, reload, drain."""
 
 import contextlib
 import os
 import resource
+import socket
 from collections.abc import Callable, Coroutine
+from functools import partial
 from importlib.metadata import version
 from logging import getLogger
 from time import monotonic
@@ -11,78 +13,132 @@ from typing import Any
 
 import anyio
 
-from rolloutd.config import Config
+from rolloutd.config import Config, reloaded
 from rolloutd.disk import Disk
+from rolloutd.errors import Error
 from rolloutd.output.opening import check_output
 from rolloutd.protocol.messages import Report
-from rolloutd.server.listener import Listener, bind
-from rolloutd.server.streams import open_streams
+from rolloutd.server.access import Guard
+from rolloutd.server.endpoint import serve_http
+from rolloutd.server.listener import Listener
+from rolloutd.server.shared import Shared, in_thread
+from rolloutd.server.sockets import bind, bind_tcp
+from rolloutd.server.streams import Streams, open_streams
+from rolloutd.server.systemd import Notifier
+from rolloutd.server.waiting import beside
 from rolloutd.spool.folder import Spool
 
 logger = getLogger(__name__)
 
 
-class Shutdown:
-    """The first `advance` ends intake and starts the drain. The second gives up on the drain."""
+class Daemon:
+    """A daemon that has recovered, as its owner sees it. Cancelling `drain` gives up on publishing at the end."""
 
-    def __init__(self) -> None:
-        self.begun = anyio.Event()
+    def __init__(
+        self, streams: Streams, notifier: Notifier, path: str, tcp: str | None, metrics: str | None, started: float
+    ) -> None:
+        self.shared = streams.shared
+        self.stopping = anyio.Event()
         self.drain = anyio.CancelScope()
+        self._streams = streams
+        self._notifier = notifier
+        self._places = path, tcp, metrics
+        self._started = started
+        self._version = version("rolloutd")
 
-    def advance(self) -> None:
-        if self.begun.is_set():
+    def stop(self) -> None:
+        """The first call ends intake and starts the drain. The second gives up on the drain."""
+        if self.stopping.is_set():
             self.drain.cancel()
-        self.begun.set()
+            return
+        self.shared.health.phase = "stopping"
+        self._notifier.stopping()
+        self.stopping.set()
+
+    def report(self) -> Report:
+        shared, (path, tcp, metrics) = self.shared, self._places
+        return Report(
+            version=self._version,
+            pid=os.getpid(),
+            uptime=monotonic() - self._started,
+            socket=path,
+            tcp=tcp,
+            metrics=metrics,
+            spool=shared.spool.path,
+            spool_bytes=shared.room.used,
+            spool_max_size=shared.config.spool.max_size,
+            streams=[stream.report() for _, stream in sorted(self._streams.by_name.items())],
+        )
+
+    async def reload(self, load: Callable[[], Config], on_change: Callable[[], None]) -> None:
+        """Take all that can change of what `load` gives, or else nothing. One call at a time."""
+        shared = self.shared
+        self._notifier.reloading()
+        try:
+            config, guard, pending = await in_thread(shared.lookups, partial(self._prepare, load), abandon=True)
+        except (Error, OSError) as error:
+            logger.error("cannot reload, and goes on with the settings as they were: %s", error)
+            shared.metrics.last_reload_successful.set(0)
+            status = "serving; the last reload failed"
+        else:
+            shared.config, shared.guard = config, guard
+            for stream in self._streams.by_name.values():
+                stream.reconfigure()
+            on_change()
+            shared.metrics.last_reload_successful.set(1)
+            if pending:
+                logger.warning("these changed settings need a restart: %s", ", ".join(pending))
+            logger.info("reloaded the settings")
+            status = f"serving; a restart is needed for {', '.join(pending)}" if pending else "serving"
+        if not self.stopping.is_set():
+            self._notifier.ready(status)
+
+    def _prepare(self, load: Callable[[], Config]) -> tuple[Config, Guard, list[str]]:
+        config, pending = reloaded(self.shared.config, load())
+        check_outputs(config)
+        return config, Guard.load(config.listen), pending
 
 
 async def serve(
     config: Config,
-    on_ready: Callable[[Callable[[], Report]], None],
-    owner: Callable[[Shutdown], Coroutine[Any, Any, None]],
-    disk: Disk | None = None,
+    owner: Callable[[Daemon], Coroutine[Any, Any, None]],
+    inherited: socket.socket | None = None,
+    notifier: Notifier | None = None,
 ) -> int:
-    """Serve until `owner`, a task beside the daemon's, says to stop. Returns the rows left unpublished.
-
-    `on_ready` gets the function that reports the daemon's status.
-    """
+    """Serve until `owner`, a task that starts after the recovery, stops the daemon. Returns the rows left."""
     check_outputs(config)
-    disk = disk or Disk()
-    started, release = monotonic(), version("rolloutd")
+    started, listen, notifier = monotonic(), config.listen, notifier or Notifier()
+    guard, disk = Guard.load(listen), Disk()
     with contextlib.ExitStack() as stack:
         # Listening before recovery lets writers wait in the backlog, however long that takes.
-        sock = stack.enter_context(bind(config.listen.socket, config.listen.socket_mode))
+        sockets = [stack.enter_context(inherited or bind(listen.socket, listen.socket_mode))]
         spool = stack.enter_context(contextlib.closing(Spool(config.spool.path, config.spool.max_size, disk)))
-        async with open_streams(config, spool, disk) as streams:
-            metrics_url = stack.enter_context(streams.shared.metrics.serve(config.metrics.listen))
-
-            def report() -> Report:
-                return Report(
-                    version=release,
-                    pid=os.getpid(),
-                    uptime=monotonic() - started,
-                    socket=config.listen.socket,
-                    metrics=metrics_url,
-                    spool=spool.path,
-                    spool_bytes=streams.shared.room.used,
-                    spool_max_size=config.spool.max_size,
-                    streams=[stream.report() for _, stream in sorted(streams.by_name.items())],
-                )
-
-            on_ready(report)
-            shutdown = Shutdown()
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(owner, shutdown)
-                await Listener(sock, streams, report).serve(shutdown.begun)
-                with shutdown.drain:
-                    await streams.drain()
-                tasks.cancel_scope.cancel()
+        tcp = None
+        if listen.tcp:
+            sockets.append(stack.enter_context(bind_tcp(listen.tcp)))
+            tcp = f"tcp://{listen.tcp.rpartition(':')[0]}:{sockets[-1].getsockname()[1]}"
+        shared = Shared(config, spool, disk, guard)
+        metrics = stack.enter_context(serve_http(config.metrics.listen, shared.metrics.registry, shared.health))
+        async with contextlib.AsyncExitStack() as tasks:
+            await tasks.enter_async_context(beside(notifier.feed_watchdog, shared))
+            recovery = await tasks.enter_async_context(beside(notifier.extend, shared))
+            streams = await tasks.enter_async_context(open_streams(shared))
+            recovery.cancel()
+            daemon = Daemon(streams, notifier, sockets[0].getsockname(), tcp, metrics, started)
+            listener = Listener(sockets, streams, daemon.report)
+            shared.health.phase = "serving"
+            notifier.ready()
+            async with beside(owner, daemon):
+                await listener.serve(daemon.stopping)
+                async with beside(notifier.extend, shared):
+                    with daemon.drain:
+                        await streams.drain()
     return streams.unpublished()
 
 
 def check_outputs(config: Config) -> None:
-    for name in config.streams:
-        check_output(config.output_for(name))
-    check_output(config.output)
+    for output in config.outputs():
+        check_output(output)
 
 
 def allow_more_files() -> None:

@@ -20,7 +20,6 @@ from rolloutd.server.backlog import BATCH_OVERHEAD, Backlog, Bounds, Cursor, Gro
 from rolloutd.server.ledger import Cut, TableState
 from rolloutd.server.payloads import Arrival
 from rolloutd.server.route import Route
-from rolloutd.server.shared import in_thread
 from rolloutd.server.waiting import Signal
 from rolloutd.spool.log import START
 from rolloutd.spool.records import Position
@@ -73,6 +72,11 @@ class Encoder:
         self.requested = self.acknowledged
         self._wake.notify()
 
+    def reconfigure(self) -> None:
+        """A file that has rows keeps its settings, but for its age."""
+        self._size_limit = self._route.output.max_file_size
+        self._wake.notify()
+
     def stored(self, arrival: Arrival) -> None:
         self.acknowledged += arrival.message.rows
         self._unencoded_weight += payloads.weight(arrival.message, self.layout) + BATCH_OVERHEAD
@@ -84,21 +88,23 @@ class Encoder:
         """If this raises, nothing is left of the file, and the next call begins it anew."""
         cut = self._recovered_cut
         path = os.path.join(self._shared.spool.staging, f"{self._shared.spool.log_id}-{secrets.token_hex(8)}.tmp")
-        file = OpenFile(path, self.layout, self._output(cut), self.name)
+        file, output = OpenFile(path, self.layout, self._output(cut), self.name), self._route.output
         counted = 0
         try:
             while True:
-                await self._until_work(file)
+                if not await self._until_work(file, output):
+                    file, output = OpenFile(path, self.layout, self._output(cut), self.name), self._route.output
+                    continue
                 stop = cut.stop if cut else self.acknowledged
                 turn = partial(self._add_groups, file, stop, self._route.log.end, self._unencoded_weight)
-                group = await in_thread(self._shared.encoders, turn)
+                group = await self._shared.encoders.run(turn)
                 self._shared.room.staged_bytes += file.size - counted
                 counted = file.size
                 self._advance(group)
                 if self._is_complete(file, group):
                     break
             finish = partial(file.finish, self._route.stream, self.name, self.spaces, self._last_file)
-            staged = await in_thread(self._shared.encoders, finish) if file.rows else None
+            staged = await self._shared.encoders.run(finish) if file.rows else None
         except BaseException as error:
             if isinstance(error, OSError) and error.errno in _NO_ROOM:
                 # A smaller file may fit, and publishing it makes room.
@@ -107,7 +113,7 @@ class Encoder:
             self._encoded = self._cut
             self.requested = self.acknowledged
             with anyio.CancelScope(shield=True):
-                await in_thread(self._shared.encoders, file.discard)
+                await self._shared.encoders.run(file.discard)
             raise
         finally:
             self._shared.room.staged_bytes -= counted
@@ -121,15 +127,17 @@ class Encoder:
         kind = "parquet" if self.name == names.LABELS or self._is_past_json else output.format
         return replace(output, format=kind, max_file_size=self._size_limit)
 
-    async def _until_work(self, file: OpenFile) -> None:
-        while True:
+    async def _until_work(self, file: OpenFile, output: Output) -> bool:
+        """False if the settings have changed from `output` before the file has any rows."""
+        while file.rows or output is self._route.output:
             deadline = math.inf if self._opened_at is None else self._opened_at + self._route.output.max_file_age
             if monotonic() >= deadline:
                 self._aged = self._aged or self.acknowledged
             fills = self.acknowledged - self._encoded.row >= file.rows_left
             if fills or self._unencoded_weight >= file.group_bytes or self._due_row() is not None:
-                return
+                return True
             await self._wake.wait(deadline - monotonic())
+        return False
 
     def _due_row(self) -> int | None:
         return min((row for row in (self.requested, self._aged) if row > self._cut.row), default=None)

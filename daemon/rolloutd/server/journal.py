@@ -1,6 +1,6 @@
 """A stream's log together with its ledger: what is stored, under which row numbers, and what may go."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from time import monotonic
 
@@ -27,12 +27,13 @@ class Journal:
         self._needs: dict[str, dict[str, int]] = {}
         self._ticked = monotonic()
 
-    def recover(self) -> None:
+    def recover(self, progress: Callable[[], None] = lambda: None) -> None:
         known = START
         if (data := self.log.read_checkpoint()) is not None:
             checkpoint = entries.decode_checkpoint(data)
             self.ledger, known = checkpoint.ledger, Position(checkpoint.segment, checkpoint.offset)
         for record, is_intact in self.log.recover(known):
+            progress()
             try:
                 entry = entries.decode_entry(record.entry)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

@@ -21,6 +21,7 @@ class Declared(_Entry):
     table: str
     layout: Layout
     spaces: Spaces
+    owner: str = ""
 
 
 class Joined(_Entry):
@@ -28,6 +29,7 @@ class Joined(_Entry):
 
     producer: int
     sequence: int
+    identity: str = ""
 
 
 class Left(_Entry):
@@ -80,6 +82,7 @@ class TableState(msgspec.Struct):
 class ProducerState(msgspec.Struct, array_like=True):
     sequence: int
     seen: float
+    identity: str = ""
 
 
 class Ledger(_Entry):
@@ -88,6 +91,7 @@ class Ledger(_Entry):
     tables: dict[str, TableState] = {}
     producers: dict[int, ProducerState] = {}
     clock: float = 0.0
+    owner: str = ""
 
     def apply(self, entry: "Change") -> None:
         match entry:
@@ -95,11 +99,12 @@ class Ledger(_Entry):
                 self.tables[entry.table].next_row = entry.first_row + entry.rows
                 self._advance(entry.producer, entry.sequence)
             case Joined():
-                self._advance(entry.producer, entry.sequence)
+                self._advance(entry.producer, entry.sequence).identity = entry.identity
             case Left():
                 self.producers.pop(entry.producer, None)
             case Declared():
                 self.tables.setdefault(entry.table, TableState(entry.layout, {})).spaces = entry.spaces
+                self.owner = entry.owner
             case Cut() | Published():
                 table = self.tables[entry.table]
                 table.next_row = max(table.next_row, entry.stop)
@@ -107,9 +112,10 @@ class Ledger(_Entry):
                 if isinstance(entry, Published):
                     table.published, table.last_file = entry.stop, entry.file
 
-    def _advance(self, producer: int, sequence: int) -> None:
-        known = self.producers.get(producer)
-        self.producers[producer] = ProducerState(max(sequence, known.sequence if known else 0), self.clock)
+    def _advance(self, producer: int, sequence: int) -> ProducerState:
+        state = self.producers.setdefault(producer, ProducerState(0, 0.0))
+        state.sequence, state.seen = max(sequence, state.sequence), self.clock
+        return state
 
 
 class Checkpoint(msgspec.Struct):

@@ -58,6 +58,7 @@ class Arrival:
     body: Flat
     received_at: float = field(default_factory=monotonic)
     codec: str = "none"
+    batch: Batch | None = None
     payload: Payload | None = None
     refusal: Error | None = None
     position: Position | None = None
@@ -85,7 +86,7 @@ class Arrival:
         data = self.body
         if len(compressed := _LZ4.compress(data)) < _WORTHWHILE * len(data):
             self.codec, data = "lz4", flat(compressed)
-        self.payload = Payload.of(data)
+        self.batch, self.payload = batch, Payload.of(data)
 
     def entry(self, first_row: int) -> Stored:
         message = self.message

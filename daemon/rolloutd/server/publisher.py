@@ -9,7 +9,7 @@ import msgspec
 
 from rolloutd import names
 from rolloutd.config import format_size, redact_url
-from rolloutd.output.destination import Redirected
+from rolloutd.output.destination import Destination, Redirected
 from rolloutd.output.staging import StagedFile
 from rolloutd.server.encoder import Finished
 from rolloutd.server.ledger import Cut, Published, TableState
@@ -51,6 +51,7 @@ class Publisher:
             self.last_file = file.name
         if lost := finished.stop - self.published - (file.metadata.rows if file else 0):
             self._route.metrics.lost_samples.add(lost)
+            self._route.metrics.note_error(f"{lost} acknowledged rows are lost to damage in the spool")
             logger.error("%s: %d acknowledged rows are lost to damage in the spool", self._retries.title, lost)
         await self._route.record(Published(self._name, finished.stop, self.last_file))
         self.published, self.cut, self._furthest_byte = finished.stop, None, 0
@@ -58,14 +59,13 @@ class Publisher:
         self._shared.published.notify()
 
     async def _place(self, file: StagedFile, stop: int, cut: Cut | None) -> tuple[str, bool]:
-        destination, digest = self._route.destination, file.metadata.digest
+        digest = file.metadata.digest
         if cut is None:
-            url = await self._at_store(destination.root, partial(destination.choose, file))
-            cut = await self._log(Cut(self._name, stop, destination.root, url, file.format, digest))
+            root, url = await self._at_store(None, lambda destination: (destination.root, destination.choose(file)))
+            cut = await self._log(Cut(self._name, stop, root, url, file.format, digest))
         while True:
-            put = partial(destination.publish, file, cut.root, cut.url, {cut.digest, digest}, self._uploaded)
             try:
-                return cut.url, await self._at_store(cut.root, put)
+                return cut.url, await self._at_store(cut.root, partial(self._put, file, cut))
             except Redirected as redirected:
                 cut = await self._log(msgspec.structs.replace(cut, url=redirected.url, digest=digest))
 
@@ -74,9 +74,16 @@ class Publisher:
         await self._route.record(cut)
         return cut
 
-    async def _at_store(self, root: str, work: Callable[[], _T]) -> _T:
-        threads = self._shared.uploads[self._route.destination.place(root)]
-        return await self._retries.until_done("publish", partial(in_thread, threads, work, abandon=True))
+    def _put(self, file: StagedFile, cut: Cut, destination: Destination) -> bool:
+        return destination.publish(file, cut.root, cut.url, {cut.digest, file.metadata.digest}, self._uploaded)
+
+    async def _at_store(self, root: str | None, work: Callable[[Destination], _T]) -> _T:
+        async def attempt() -> _T:
+            destination = self._route.destination  # a reload may have mended it since the last attempt
+            threads = self._shared.uploads[destination.place(root)]
+            return await in_thread(threads, partial(work, destination), abandon=True)
+
+        return await self._retries.until_done("publish", attempt)
 
     def _uploaded(self, size: int) -> None:
         """As in the encoder, going over old ground again is no progress."""
@@ -96,4 +103,5 @@ class Publisher:
         if self._name != names.LABELS:
             self._route.metrics.published_samples.add(rows)
             self._route.metrics.published_bytes.add(file.size)
+            self._route.metrics.published_raw_bytes.add(file.raw_size)
             self._route.metrics.published_files.add()

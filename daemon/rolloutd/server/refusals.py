@@ -22,7 +22,7 @@ class Refusals:
         self._updated_at = monotonic()
         self._unlogged = 0
 
-    def refuse(self, pid: int, error: Error, sequence: int | None = None, closing: bool = False) -> Refused:
+    def refuse(self, client: str, error: Error, sequence: int | None = None, closing: bool = False) -> Refused:
         refusal = Refused.of(error, sequence, closing)
         self._metrics.refusals.labels(refusal.reason).inc()
         now = monotonic()
@@ -34,5 +34,5 @@ class Refusals:
         self._allowance -= 1
         skipped = f" ({self._unlogged} refusals before this one were not logged)" if self._unlogged else ""
         self._unlogged = 0
-        logger.warning("refused process %d: %s%s", pid, refusal.message[:_MAX_LOGGED_LENGTH], skipped)
+        logger.warning("refused %s: %s%s", client, refusal.message[:_MAX_LOGGED_LENGTH], skipped)
         return refusal

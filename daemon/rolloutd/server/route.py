@@ -10,7 +10,7 @@ from rolloutd.errors import Error
 from rolloutd.output.destination import Destination, Redirected
 from rolloutd.output.store import StagedFileError
 from rolloutd.server.ledger import Change
-from rolloutd.server.metrics import Count, StreamMetrics
+from rolloutd.server.metrics import StreamMetrics
 from rolloutd.server.shared import Shared
 from rolloutd.server.waiting import Signal, backoff
 from rolloutd.spool.log import Log
@@ -22,9 +22,9 @@ _T = TypeVar("_T")
 LONGEST_PAUSE = 15.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Route:
-    """What the tables of one stream have in common."""
+    """What the tables of one stream have in common. A reload replaces `output` and `destination`."""
 
     stream: str
     log: Log
@@ -38,13 +38,13 @@ class Route:
 class Retries:
     """One table's failing steps. Its rows are safe in the spool meanwhile, and other tables go on."""
 
-    def __init__(self, title: str, errors: Count) -> None:
+    def __init__(self, title: str, metrics: StreamMetrics) -> None:
         self.title = title
         # Why each step is stuck, while it is.
         self.troubles: dict[str, str] = {}
         # Ends the pauses between attempts.
         self.hurry = Signal()
-        self._errors = errors
+        self._metrics = metrics
 
     async def until_done(self, verb: str, attempt: Callable[[], Awaitable[_T]]) -> _T:
         pauses = backoff(LONGEST_PAUSE)
@@ -54,12 +54,13 @@ class Retries:
             except (Redirected, StagedFileError):
                 raise  # these ask for another step, not for the same one again
             except Exception as error:
-                self._errors.add()
+                self._metrics.publish_errors.add()
                 trouble = f"cannot {verb} a file: {str(error) or type(error).__name__}"
                 if trouble != self.troubles.get(verb):
                     is_bug = not isinstance(error, OSError | Error)
                     logger.error("%s: %s; trying again", self.title, trouble, exc_info=is_bug)
                 self.troubles[verb] = trouble
+                self._metrics.note_error(trouble)
                 await self.hurry.wait(next(pauses))
             else:
                 if self.troubles.pop(verb, None):

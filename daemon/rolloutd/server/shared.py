@@ -13,8 +13,11 @@ import anyio.to_thread
 from rolloutd.config import Config
 from rolloutd.disk import Disk
 from rolloutd.output.threads import detach
+from rolloutd.server.access import Guard
 from rolloutd.server.budget import Budget
 from rolloutd.server.cache import BodyCache
+from rolloutd.server.episodes import Episodes
+from rolloutd.server.health import Health
 from rolloutd.server.metrics import Metrics
 from rolloutd.server.room import Room
 from rolloutd.server.waiting import Signal
@@ -28,12 +31,35 @@ _UPLOAD_THREADS = 8
 _LOOKUP_THREADS = 8
 
 
+class Pool:
+    """Threads for work that keeps a processor busy, and a count of how much they do."""
+
+    def __init__(self, name: str, threads: int, metrics: Metrics) -> None:
+        self._limiter = anyio.CapacityLimiter(threads)
+        self._busy = metrics.worker_busy_seconds.labels(name)
+        metrics.workers.labels(name).set(threads)
+
+    async def run(self, work: Callable[[], _T]) -> _T:
+        def timed() -> _T:
+            began = monotonic()
+            try:
+                return work()
+            finally:
+                self._busy.inc(monotonic() - began)
+
+        return await in_thread(self._limiter, timed)
+
+
 class Shared:
-    def __init__(self, config: Config, spool: Spool, disk: Disk) -> None:
+    def __init__(self, config: Config, spool: Spool, disk: Disk, guard: Guard | None = None) -> None:
+        # A reload replaces these two.
         self.config = config
+        self.guard = guard or Guard()
         self.spool = spool
         self.disk = disk
         self.metrics = Metrics()
+        self.health = Health()
+        self.episodes = Episodes()
         self.room = Room(config.spool.max_size)
         self.metrics.spool_bytes.set_function(lambda: self.room.used)
         self.metrics.spool_max_bytes.set(config.spool.max_size)
@@ -44,8 +70,8 @@ class Shared:
         self.cache = BodyCache(config.max_memory // 2)
         # Each kind of work has its own threads, or a hung store would hold up acknowledgements.
         self.syncs = anyio.CapacityLimiter(_SYNC_THREADS)
-        self.compressors = anyio.CapacityLimiter(max(1, config.workers // 2))
-        self.encoders = anyio.CapacityLimiter(config.workers)
+        self.compressors = Pool("compress", max(1, config.workers // 2), self.metrics)
+        self.encoders = Pool("encode", config.workers, self.metrics)
         self.lookups = anyio.CapacityLimiter(_LOOKUP_THREADS)
         # And each `Destination.place`, or it would hold up the streams that publish elsewhere.
         self.uploads = _by_place(_UPLOAD_THREADS)
@@ -55,7 +81,7 @@ class Shared:
         self.progressed_at = monotonic()
 
     def progress(self) -> None:
-        """From any thread: rows have come closer to the output."""
+        """From any thread: a recovery has moved on, or rows have come closer to the output."""
         self.progressed_at = monotonic()
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from logging import getLogger
+from time import monotonic
 
 import anyio
 import msgspec
@@ -11,8 +12,8 @@ from anyio.abc import TaskGroup
 from rolloutd import names
 from rolloutd.columns import layout as layouts
 from rolloutd.columns.layout import Layout
-from rolloutd.config import redact_url
-from rolloutd.errors import ColumnError, InDoubtError, LimitError, RefusedError, StoreError
+from rolloutd.config import Output, redact_url
+from rolloutd.errors import AccessError, ColumnError, InDoubtError, LimitError, RefusedError, StoreError
 from rolloutd.formats.metadata import FileMetadata
 from rolloutd.formats.parquet import check_round_trip
 from rolloutd.output.destination import Destination, mixing_message
@@ -23,6 +24,7 @@ from rolloutd.server.journal import Journal
 from rolloutd.server.ledger import Declared, Joined, Spaces
 from rolloutd.server.metrics import StreamMetrics
 from rolloutd.server.payloads import Arrival
+from rolloutd.server.recent import Rate
 from rolloutd.server.route import Route
 from rolloutd.server.shared import Shared, in_thread
 from rolloutd.server.table import Table
@@ -37,7 +39,7 @@ class Stream:
     def __init__(self, name: str, shared: Shared) -> None:
         self.name = name
         self.metrics = StreamMetrics(shared.metrics, name)
-        self.journal = Journal(shared.spool.log(name, self.metrics.spool_damage.add))
+        self.journal = Journal(shared.spool.log(name, self._damaged))
         self.tables: dict[str, Table] = {}
         # For each connected producer, what ends its connection.
         self.producers: dict[int, anyio.CancelScope] = {}
@@ -48,13 +50,29 @@ class Stream:
         self._shared = shared
         self._declaring = anyio.Lock()
         self._recording: anyio.Event | None = None
-        output = shared.config.output_for(name)
-        self._output = msgspec.structs.replace(
-            output, max_file_size=min(output.max_file_size, shared.room.max_file_size)
-        )
-        self.destination = Destination(name, output, shared.spool.id, shared.spool.log_id, shared.disk)
+        self._rate = Rate()
+        self._output = self._settings()
+        self.destination = self._destination()
         self.metrics.producers.set_function(lambda: len(self.producers))
         self.metrics.unpublished_samples.set_function(lambda: self.unpublished(labels=False))
+        self.metrics.unpublished_age.set_function(self._unpublished_age)
+        self.metrics.max_file_age.set_function(lambda: self._output.max_file_age)
+
+    def _settings(self) -> Output:
+        output = self._shared.config.output_for(self.name)
+        return msgspec.structs.replace(output, max_file_size=min(output.max_file_size, self._shared.room.max_file_size))
+
+    def _destination(self) -> Destination:
+        shared = self._shared
+        return Destination(self.name, self._output, shared.spool.id, shared.spool.log_id, shared.disk)
+
+    def reconfigure(self) -> None:
+        """Take the daemon's present settings. As after a restart, a cut that is logged keeps its place."""
+        if (output := self._settings()) != self._output:
+            self._route.output = self._output = output
+            self._route.destination = self.destination = self._destination()
+        for table in self.tables.values():
+            table.reconfigure()
 
     def start(self, tasks: TaskGroup) -> None:
         """Start the stream's tasks, after the journal's recovery if it has a past."""
@@ -101,9 +119,17 @@ class Stream:
 
     def _stored(self, arrival: Arrival) -> None:
         message = arrival.message
-        self.tables[message.table].encoder.stored(arrival)
-        (self.metrics.labels if message.table == names.LABELS else self.metrics.samples).add(message.rows)
+        self.tables[message.table].stored(arrival)
+        if message.table == names.LABELS:
+            self.metrics.labels.add(message.rows)
+        else:
+            self.metrics.samples.add(message.rows)
+            self._rate.add(message.rows)
         self.metrics.received_bytes.add(len(arrival.body))
+
+    def _damaged(self) -> None:
+        self.metrics.spool_damage.add()
+        self.metrics.note_error("damage was found in the spool; the daemon's log says where")
 
     def _cut_early(self) -> None:
         for table in self.tables.values():
@@ -113,18 +139,35 @@ class Stream:
         tables = [table for table in list(self.tables.values()) if labels or table.name != names.LABELS]
         return sum(table.acknowledged - table.published for table in tables)
 
-    async def join(self, producer: int, acknowledged: int, sent: int) -> int:
+    def _unpublished_age(self) -> float:
+        return max((table.unpublished_age for table in list(self.tables.values())), default=0.0)
+
+    def check_producer(self, producer: int, identity: str) -> None:
+        """A producer's id is in the files, and whoever speaks as it can make its batches pass for stored."""
+        known = self.journal.ledger.producers.get(producer)
+        if known and known.identity not in ("", identity):
+            raise AccessError(f"producer {producer} of stream {self.name!r} is another user's; open a new writer")
+
+    async def join(self, producer: int, acknowledged: int, sent: int, identity: str = "") -> int:
         """The last of the producer's batches that is stored."""
         if producer not in self.journal.ledger.producers and sent > acknowledged:
             raise InDoubtError(f"the spool {self._shared.spool.path} does not know this writer")
-        await self.committer.record(Joined(producer, acknowledged))
+        await self.committer.record(Joined(producer, acknowledged, identity))
         state = self.journal.ledger.producers.get(producer)
         return state.sequence if state else acknowledged
 
     async def declare(
-        self, name: str, proposed: Layout | None, spaces: Spaces, claim_folder: Callable[["Stream"], None]
+        self,
+        name: str,
+        proposed: Layout | None,
+        spaces: Spaces,
+        claim_folder: Callable[["Stream"], None],
+        user: str = "",
     ) -> Layout | None:
-        """The table's layout: the one that it has, or that its files have, or else the proposed one."""
+        """The table's layout: the one that it has, or that its files have, or else the proposed one.
+
+        The user who declares the stream's first table is its owner.
+        """
         table = self.tables.get(name)
         if table and spaces.keys() <= table.encoder.spaces.keys():
             self._merge(name, table.encoder.spaces, spaces)
@@ -144,7 +187,8 @@ class Stream:
             claim_folder(self)
             # The table must reach both the ledger and `tables`, whatever becomes of this connection.
             self._recording = anyio.Event()
-            self._tasks.start_soon(self._record_table, Declared(name, layout, spaces), self._recording)
+            declared = Declared(name, layout, spaces, self.journal.ledger.owner or user)
+            self._tasks.start_soon(self._record_table, declared, self._recording)
             await self._recording.wait()
             return layout
 
@@ -191,7 +235,7 @@ class Stream:
                 f"one sample takes {size} bytes, and limits.max_frame_size is {limits.max_frame_size}; "
                 "record less a sample, or raise the limit"
             )
-        await in_thread(self._shared.encoders, partial(check_round_trip, layout))
+        await self._shared.encoders.run(partial(check_round_trip, layout))
         return layout
 
     def _merge(self, table: str, known: Spaces, given: Spaces) -> Spaces:
@@ -230,4 +274,9 @@ class Stream:
             dropped=metrics.dropped_samples.value,
             spool_bytes=self.journal.log.size,
             error=self.trouble,
+            owner=self.journal.ledger.owner,
+            rate=self._rate.per_second(),
+            unpublished_age=self._unpublished_age(),
+            last_error=metrics.last_error[0] if metrics.last_error else None,
+            last_error_age=monotonic() - metrics.last_error[1] if metrics.last_error else None,
         )

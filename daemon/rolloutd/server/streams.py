@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 from rolloutd import names
 from rolloutd.config import Config, redact_url
 from rolloutd.disk import Disk
-from rolloutd.errors import Error, LimitError, RefusedError, SpoolError, StoreError, UsageError
+from rolloutd.errors import AccessError, Error, LimitError, RefusedError, SpoolError, StoreError, UsageError
 from rolloutd.output.destination import nesting_message
 from rolloutd.server.shared import Shared, in_thread
 from rolloutd.server.stream import Stream
@@ -33,7 +33,7 @@ class Streams:
         for name in self.shared.spool.streams():
             try:
                 stream = Stream(names.check_stream(name), self.shared)
-                await in_thread(self.shared.syncs, stream.journal.recover)
+                await in_thread(self.shared.syncs, partial(stream.journal.recover, self.shared.progress))
             except UsageError:
                 logger.warning("the spool has a folder %r that is no stream's; it is left alone", name)
                 continue
@@ -47,6 +47,19 @@ class Streams:
         self.by_name[stream.name] = stream
         stream.start(self._tasks)
         return stream
+
+    def name_for(self, asked: str, user: str, producer: int | None = None) -> str:
+        """The full name for a writer. One that is back stays with its stream, whatever the settings are by now."""
+        names.check_stream(asked)
+        for name, stream in self.by_name.items() if producer is not None else ():
+            if producer in stream.journal.ledger.producers and asked in (name, name.partition("/")[2]):
+                return name
+        return names.check_stream(names.personal(user, asked)) if self.shared.config.output.per_user else asked
+
+    def find(self, asked: str, user: str) -> str:
+        """The full name for a command, which may give that or, for one of the user's own streams, the rest of it."""
+        personal = names.personal(user, asked)
+        return personal if asked not in self.by_name and personal in self.by_name else asked
 
     async def open(self, name: str) -> Stream:
         while name in self._leaving:
@@ -80,8 +93,11 @@ class Streams:
             raise RefusedError(f"the daemon has no stream {names.shorten(name)}; its streams are {known}")
         return self.by_name[name]
 
-    async def forget(self, name: str) -> None:
+    async def forget(self, name: str, only_of: str | None = None) -> None:
+        """With `only_of`, the stream must be that user's."""
         stream = self._known(name)
+        if only_of is not None and (owner := stream.journal.ledger.owner) not in ("", only_of):
+            raise AccessError(f"stream {name!r} belongs to {owner}; only that user or an administrator may forget it")
         self._check_unused(stream)
         try:
             look = partial(stream.destination.leftovers, list(stream.tables))
@@ -122,6 +138,7 @@ class Streams:
         del self.by_name[stream.name]
         stream.stop()
         self.shared.metrics.remove(stream.name)
+        self.shared.health.failures.pop(stream.name, None)
         self.shared.room.update(stream.name, 0, lambda: None)
         self._leaving[stream.name] = anyio.Event()
         try:
@@ -161,11 +178,11 @@ class Streams:
 
 
 @asynccontextmanager
-async def open_streams(config: Config, spool: Spool, disk: Disk) -> AsyncIterator[Streams]:
+async def open_streams(shared: Shared) -> AsyncIterator[Streams]:
     """Recover the spool's streams and run their tasks. What is not drained by the end stays in the spool."""
     failure = None
     async with anyio.create_task_group() as tasks:
-        streams = Streams(Shared(config, spool, disk), tasks)
+        streams = Streams(shared, tasks)
         try:
             await streams.recover()
             yield streams
@@ -177,7 +194,7 @@ async def open_streams(config: Config, spool: Spool, disk: Disk) -> AsyncIterato
         if rows := stream.unpublished():
             logger.warning(
                 "stream %r: %d rows stay in the spool %s (%s); the next start, or `rolloutd drain`, publishes them",
-                *(stream.name, rows, spool.path, stream.trouble or "stopped before they were published"),
+                *(stream.name, rows, shared.spool.path, stream.trouble or "stopped before they were published"),
             )
     if failure:
         raise failure
@@ -189,6 +206,6 @@ async def drain_spool(config: Config, disk: Disk | None = None) -> tuple[int, in
         return 0, 0
     disk = disk or Disk()
     with closing(Spool(config.spool.path, config.spool.max_size, disk)) as spool:
-        async with open_streams(config, spool, disk) as streams:
+        async with open_streams(Shared(config, spool, disk)) as streams:
             await streams.drain()
     return sum(stream.metrics.published_samples.value for stream in streams.by_name.values()), streams.unpublished()

@@ -9,7 +9,9 @@ from rolloutd import names
 from rolloutd.output.store import StagedFileError
 from rolloutd.server.encoder import Encoder, Finished
 from rolloutd.server.ledger import TableState
+from rolloutd.server.payloads import Arrival
 from rolloutd.server.publisher import Publisher
+from rolloutd.server.recent import Ages
 from rolloutd.server.route import LONGEST_PAUSE, Retries, Route
 from rolloutd.server.waiting import backoff
 
@@ -19,10 +21,11 @@ logger = getLogger(__name__)
 class Table:
     def __init__(self, name: str, state: TableState, route: Route) -> None:
         self.name = name
-        self.retries = Retries(names.title(route.stream, name), route.metrics.publish_errors)
+        self.retries = Retries(names.title(route.stream, name), route.metrics)
         self.encoder = Encoder(name, state, route)
         self._publisher = Publisher(name, state, route, self.retries)
-        self._errors = route.metrics.publish_errors
+        self._metrics = route.metrics
+        self._ages = Ages()
 
     @property
     def acknowledged(self) -> int:
@@ -31,6 +34,19 @@ class Table:
     @property
     def published(self) -> int:
         return self._publisher.published
+
+    @property
+    def unpublished_age(self) -> float:
+        return self._ages.of(self.published) if self.published < self.acknowledged else 0.0
+
+    def stored(self, arrival: Arrival) -> None:
+        self._ages.note(self.acknowledged, self.published)
+        self.encoder.stored(arrival)
+
+    def reconfigure(self) -> None:
+        """The route has new settings, which may mend what has failed."""
+        self.encoder.reconfigure()
+        self.retries.hurry.notify()
 
     def request_cut(self) -> None:
         """Have every row that is acknowledged by now published, and try again at once what has failed."""
@@ -53,7 +69,8 @@ class Table:
                     async for finished in receive:
                         await publisher.publish(finished)
                 except StagedFileError as error:
-                    self._errors.add()
+                    self._metrics.publish_errors.add()
+                    self._metrics.note_error(str(error))
                     logger.error("%s: %s; encoding the file again", self.retries.title, error)
                 tasks.cancel_scope.cancel()
             await publisher.discard_all()

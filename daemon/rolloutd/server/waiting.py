@@ -1,10 +1,16 @@
-"""Waiting on the loop: for a change, and before another try."""
+"""Waiting on the loop: for a change, before another try, and beside a task."""
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
 
 import anyio
+
+from rolloutd.errors import Error
+
+_T = TypeVar("_T")
 
 
 class Signal:
@@ -31,6 +37,26 @@ class Signal:
         finally:
             for signal in signals:
                 signal._waiting.remove(event)
+
+
+@asynccontextmanager
+async def beside(task: Callable[[_T], Coroutine[Any, Any, None]], argument: _T) -> AsyncIterator[anyio.CancelScope]:
+    """Run a task until the block ends or its scope is cancelled. An error of ours comes out of it unwrapped."""
+    scope, failure = anyio.CancelScope(), None
+
+    async def run() -> None:
+        with scope:
+            await task(argument)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run)
+        try:
+            yield scope
+        except Error as error:
+            failure = error
+        scope.cancel()
+    if failure:
+        raise failure
 
 
 def backoff(longest: float) -> Iterator[float]:

@@ -3,16 +3,19 @@
 import contextlib
 import select
 import socket
+import ssl
 import struct
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from time import monotonic
+from typing import Any
 
 import anyio
 import anyio.lowlevel
 
+from rolloutd import addresses
 from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Flat, flat
-from rolloutd.errors import ProtocolError
+from rolloutd.errors import AccessError, ProtocolError
 from rolloutd.server.budget import Budget, Claim
 
 # Up to this size a read needs no claim, so requests pass when memory is short, and a stall costs nothing.
@@ -26,6 +29,8 @@ _GRACE_SECONDS = 0.05
 _REPLY_GRACE_SECONDS = 1.0
 
 _CREDENTIALS = struct.Struct("iII")
+_TLS_HANDSHAKE = b"\x16"
+_NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Disconnected(Exception):
@@ -35,28 +40,55 @@ class Disconnected(Exception):
 class Wire:
     """One task reads and one writes."""
 
-    def __init__(self, sock: socket.socket, stalled: Budget) -> None:
+    def __init__(self, sock: socket.socket, address: Any, stalled: Budget) -> None:
         sock.setblocking(False)
         self._socket = sock
+        # The client's user as the kernel tells it, which over TCP it cannot; and what the log calls the client.
+        self.uid: int | None = None
+        if sock.family == socket.AF_UNIX:
+            credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            pid, self.uid, _ = _CREDENTIALS.unpack(credentials)
+            self.client = f"process {pid}"
+        else:
+            addresses.tune_tcp(sock)
+            self.client = f"host {address[0]}"
         self._stalled = stalled
         # The seconds that the client may still take over the frame that it is sending.
         self._patience = STALL_SECONDS
         self._is_torn = False
 
-    def peer(self) -> tuple[int, int]:
-        """The client's process and user, as the kernel tells them."""
-        pid, uid, _ = _CREDENTIALS.unpack(
-            self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        )
-        return pid, uid
+    def close(self) -> None:
+        self._socket.close()
+
+    async def start_tls(self, context: ssl.SSLContext) -> None:
+        """Before anything else is read. A client that begins in the clear is answered in the clear."""
+        await anyio.wait_readable(self._socket)
+        if not (first := self._peek()):
+            raise Disconnected
+        if first != _TLS_HANDSHAKE:
+            raise AccessError(f"this daemon's TCP port needs TLS; name its certificate in ${addresses.CA_VARIABLE}")
+        try:
+            self._socket = sock = context.wrap_socket(self._socket, server_side=True, do_handshake_on_connect=False)
+            while wait := _shake_hands(sock):
+                await wait(sock)
+        except OSError as error:
+            self._is_torn = True
+            raise AccessError(f"the TLS handshake failed: {error.strerror}") from None
+
+    def _peek(self) -> bytes:
+        """The next byte as it came, encrypted or not. Empty if the client has gone."""
+        try:
+            return socket.socket.recv(self._socket, 1, socket.MSG_PEEK)
+        except OSError:
+            return b""
 
     def _receive(self, view: memoryview, is_start: bool = False) -> int:
         """0 where nothing has come yet."""
         try:
             count = self._socket.recv_into(view)
-        except BlockingIOError:
+        except _NOT_YET:
             return 0
-        except ConnectionError:
+        except OSError:
             count = 0
         if not count:
             raise Disconnected if is_start else ProtocolError("the client's connection ended in mid-frame")
@@ -136,15 +168,15 @@ class Wire:
 
     def has_hung_up(self) -> bool:
         poll = select.poll()
-        poll.register(self._socket, select.POLLHUP)
+        # TCP cannot tell a client that has gone from one that has only stopped sending.
+        poll.register(self._socket, select.POLLRDHUP if self.uid is None else select.POLLHUP)
         return bool(poll.poll(0))
 
     async def until_closed(self) -> None:
         """Return when the client goes. If it sends more instead, that waits for its turn."""
         await anyio.wait_readable(self._socket)
-        with contextlib.suppress(ConnectionError):
-            if self._socket.recv(1, socket.MSG_PEEK):
-                await anyio.sleep_forever()
+        if self._peek():
+            await anyio.sleep_forever()
 
     async def write(self, data: bytes) -> None:
         if self._is_torn:
@@ -158,7 +190,9 @@ class Wire:
                     if await self._send_within(rest, STALL_SECONDS):
                         raise Disconnected
         except Disconnected:
-            self._socket.shutdown(socket.SHUT_RDWR)  # which ends the reading task too
+            # This ends the reading task too. A TLS socket's own `shutdown` would give it the rest undecrypted.
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
             raise
         self._is_torn = False
 
@@ -172,7 +206,18 @@ class Wire:
         """Returns what the socket had no room for."""
         try:
             return view[self._socket.send(view) :]
-        except BlockingIOError:
+        except _NOT_YET:
             return view
-        except ConnectionError:
+        except OSError:
             raise Disconnected from None
+
+
+def _shake_hands(sock: ssl.SSLSocket) -> Callable[[ssl.SSLSocket], Awaitable[None]] | None:
+    """What to wait for before the next try, or None once it is done."""
+    try:
+        sock.do_handshake()
+    except ssl.SSLWantReadError:
+        return anyio.wait_readable
+    except ssl.SSLWantWriteError:
+        return anyio.wait_writable
+    return None

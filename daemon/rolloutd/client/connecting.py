@@ -1,0 +1,84 @@
+"""Reaching a daemon: on its Unix socket, or over TCP with a token and, off loopback, TLS."""
+
+import contextlib
+import ipaddress
+import os
+import socket
+from time import monotonic
+
+from rolloutd import addresses, tokens
+from rolloutd.addresses import TcpAddress
+from rolloutd.client.channel import Channel
+from rolloutd.errors import AccessError, ProtocolError
+from rolloutd.protocol.messages import Authenticate, Done, Refused
+
+# Room for a lost packet or two.
+_TCP_SECONDS = 5.0
+
+
+def connect(candidates: list[str], timeout: float) -> tuple[Channel, str]:
+    """A channel to the first that answers. Raises `ConnectionError` where waiting may help, else an `Error`."""
+    address = candidates[0]
+    if not address.startswith(addresses.TCP):
+        sock, address = addresses.connect(candidates, min(timeout, 1.0))
+        return Channel(sock), address
+    target = TcpAddress.parse(address)
+    token = _token(target)
+    try:
+        return _open(target, token, min(timeout, _TCP_SECONDS)), address
+    except OSError as error:
+        raise ConnectionError(f"no daemon answers at {address} ({error.strerror or error})") from None
+
+
+def _token(target: TcpAddress) -> str:
+    path = target.token_file or os.environ.get(addresses.TOKEN_VARIABLE)
+    if not path:
+        raise AccessError(
+            f"{target} needs a token; name its file in ${addresses.TOKEN_VARIABLE}, or add ?token_file=PATH"
+        )
+    return next(iter(tokens.read(path)))
+
+
+def _open(target: TcpAddress, token: str, timeout: float) -> Channel:
+    with contextlib.ExitStack() as on_failure:
+        sock = on_failure.enter_context(socket.create_connection((target.host, target.port), timeout))
+        addresses.tune_tcp(sock)
+        ca_file = target.ca_file or os.environ.get(addresses.CA_VARIABLE) or None
+        # By the address that was reached, so that no name can lead a token onto a network in the clear.
+        is_plain = ca_file is None and ipaddress.ip_address(sock.getpeername()[0]).is_loopback
+        channel = Channel(sock) if is_plain else _encrypted(sock, target, ca_file)
+        channel.send(Authenticate(token))
+        deadline = monotonic() + timeout
+        while not (replies := channel.receive(deadline - monotonic())):
+            if monotonic() >= deadline:
+                raise TimeoutError("timed out")
+        if isinstance(replies[0], Refused):
+            raise replies[0].error()
+        if not isinstance(replies[0], Done):
+            raise ProtocolError(f"the daemon at {target} answered a token with {type(replies[0]).__name__}")
+        on_failure.pop_all()
+        return channel
+
+
+def _encrypted(sock: socket.socket, target: TcpAddress, ca_file: str | None) -> Channel:
+    import ssl
+
+    from rolloutd.client.tls import TlsChannel
+
+    try:
+        context = ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise AccessError(f"cannot read certificates from {ca_file}: {error.strerror}") from None
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    try:
+        return TlsChannel(sock, context, target.host)
+    except ssl.SSLCertVerificationError as error:
+        raise AccessError(
+            f"the certificate of {target} is not trusted ({error.verify_message}); use a host name that it lists, "
+            f"and name it or its issuer's in ${addresses.CA_VARIABLE} or with ?ca_file=PATH"
+        ) from None
+    except ssl.SSLError as error:
+        raise AccessError(
+            f"{target} does not speak TLS ({error.reason}); give its daemon listen.tls_certificate, or on loopback "
+            f"leave out ca_file and ${addresses.CA_VARIABLE}"
+        ) from None

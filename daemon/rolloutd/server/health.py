@@ -1,0 +1,33 @@
+"""Whether the daemon can do its job, for the watchdog and for probes.
+
+A full spool or a store that is down is no ill health: writers wait, and a restart would mend nothing.
+"""
+
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import Literal
+
+
+class Health:
+    def __init__(self) -> None:
+        self.phase: Literal["recovering", "serving", "stopping"] = "recovering"
+        # By stream, why its log cannot be written.
+        self.failures: dict[str, str] = {}
+        self._writing_since: dict[int, float] = {}
+
+    def watched(self, write: Callable[[], None]) -> None:
+        """Make a call to the spool's disk, in a worker thread."""
+        thread = threading.get_ident()
+        self._writing_since[thread] = monotonic()
+        try:
+            write()
+        finally:
+            del self._writing_since[thread]
+
+    def problem(self, patience: float) -> str | None:
+        """`patience` is how many seconds a write may take."""
+        waited = monotonic() - min(self._writing_since.copy().values(), default=monotonic())
+        if waited > patience:
+            return f"a write to the spool has not returned for {waited:.0f} s"
+        return next(iter(self.failures.values()), None)

@@ -1,0 +1,92 @@
+import pytest
+
+import rolloutd
+from tests.support.daemons import wait_for
+from tests.support.samples import assert_numbered, numbered
+
+SUCCESS = "rolloutd_config_last_reload_successful"
+
+
+def sizes(daemon):
+    return [(path.suffix, len(rolloutd.Dataset(path))) for path in daemon.files("s")]
+
+
+def test_new_output_settings_apply_to_a_writer_that_stays_connected(make_daemon):
+    daemon = make_daemon(output={"max_num_samples_per_file": 10}).start()
+    with daemon.writer("s") as writer:
+        writer.write(numbered(0, 10))
+        writer.publish()
+        assert "restart" not in daemon.reload(streams={"s": {"max_num_samples_per_file": 20, "format": "json"}})
+        writer.write(numbered(10, 55))
+        writer.publish()
+    assert sizes(daemon) == [(".parquet", 10), (".json", 20), (".json", 20), (".json", 5)]
+    assert_numbered(daemon.dataset("s").read(), {0: 55})
+
+
+def test_a_shorter_age_cuts_rows_that_wait(make_daemon):
+    daemon = make_daemon(output={"max_file_age": "1h"}).start()
+    with daemon.writer("s") as writer:
+        writer.write(numbered(0, 5))
+    daemon.reload(output={"max_file_age": "10ms"})
+    wait_for(lambda: daemon.files("s"), "the file")
+    assert daemon.metric("rolloutd_max_file_age_seconds", stream="s") == 0.01
+
+
+def test_another_path_frees_files_that_are_stuck(make_daemon, tmp_path):
+    daemon = make_daemon(output={"max_num_samples_per_file": 10}).start()
+    with daemon.writer("s") as writer:
+        writer.write(numbered(0, 5))
+        daemon.output.touch()
+        writer.write(numbered(5, 35))
+    wait_for(lambda: daemon.stream("s")["error"], "publishing to fail")
+    assert daemon.metric("rolloutd_unpublished_age_seconds", stream="s") > 0
+
+    daemon.reload(output={"path": str(tmp_path / "elsewhere")})
+    assert_numbered(daemon.dataset("s").read(), {0: 35})
+    status = daemon.stream("s")
+    assert (status["error"], status["unpublished_age"]) == (None, 0)
+    assert "cannot publish" in status["last_error"]
+
+
+def test_reloads_under_load_lose_and_double_nothing(make_daemon, tmp_path):
+    daemon, roots = make_daemon().start(), [tmp_path / "a", tmp_path / "b"]
+    with daemon.writer("s", linger=0) as writer:
+        for turn in range(12):
+            output = {"path": str(roots[turn % 2]), "format": ["json", "parquet", "parquet"][turn % 3]}
+            daemon.reload(output=output | {"max_num_samples_per_file": 7 + turn})
+            writer.write(numbered(100 * turn, 100 * turn + 100))
+        writer.publish()
+    folders = [root / "s" for root in roots if (root / "s").exists()]
+    assert sorted(index for f in folders for index in rolloutd.Dataset(f).read()["index"]) == list(range(1200))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("limits:\n  max_streams: 1\n  max_stream: 2\n", "line 3"),
+        ("limits: [", "line 1"),
+        ("limits: {max_streams: 1}\noutput: {path: /dev/null/data}\n", "cannot publish to"),
+        ("limits: {max_streams: 1}\nspool: {path: /tmp/other}\noutput: {path: SPOOL/data}\n", "must be apart"),
+    ],
+)
+def test_a_bad_file_changes_nothing(make_daemon, text, cause):
+    daemon = make_daemon().start()
+    daemon.config.write_text(text.replace("SPOOL", str(daemon.spool)))
+    (line,) = daemon.reload().splitlines()
+    assert cause in line
+    assert daemon.metric(SUCCESS) == 0
+    for stream in "ab":
+        with daemon.writer(stream) as writer:
+            writer.write(numbered(0, 1))
+
+    daemon.reload(limits={"max_streams": 2})
+    assert daemon.metric(SUCCESS) == 1
+    with pytest.raises(rolloutd.LimitError), daemon.writer("c") as writer:
+        writer.write(numbered(0, 1))
+
+
+def test_settings_that_need_a_restart_are_named_and_the_others_apply(make_daemon):
+    daemon = make_daemon().start()
+    said = daemon.reload(max_memory="64MiB", spool={"max_size": "1GiB"}, log={"format": "journal"})
+    assert "<4>these changed settings need a restart: spool.max_size, max_memory\n" in said
+    assert daemon.status().spool_max_size == 10 << 30
