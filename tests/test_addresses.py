@@ -56,7 +56,7 @@ def test_the_longest_path_that_is_accepted_can_be_bound(folder):
 
 
 def test_a_url_is_refused():
-    with pytest.raises(UsageError, match="is a URL"):
+    with pytest.raises(UsageError, match="no other URL"):
         addresses.candidates("http://example.invalid")
 
 

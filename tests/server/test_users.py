@@ -36,9 +36,10 @@ def start_shared(daemon):
     return daemon
 
 
-def test_the_socket_is_closed_to_others_whatever_the_umask(make_daemon):
+def test_the_socket_and_the_spool_are_closed_to_others_whatever_the_umask(make_daemon):
     daemon = make_daemon().start(umask=0)
     assert stat.S_IMODE(os.stat(daemon.address).st_mode) == 0o660
+    assert stat.S_IMODE(daemon.spool.stat().st_mode) == 0o700
 
 
 @needs_root

@@ -49,7 +49,11 @@ class Spool:
         self._segment_size = min(_MAX_SEGMENT_SIZE, max_size // 16)
         self._lock: int | None = None
         try:
+            is_new = not os.path.isdir(path)
             disk.make_folder(path)
+            if is_new:
+                # Files in it have the modes that they will be published with, wherever they are going.
+                os.chmod(path, os.stat(path).st_mode & ~0o077)
             self._take_lock()
             self.id, self.log_id = self._begin()
             self._newest_log_id = self.log_id
