@@ -11,10 +11,13 @@ from tests.support.samples import numbered
 
 # Publishing fails as a careless driver might: a warning, a library's own log line, and an error with the secret.
 LEAKY = patched("""
-    import logging, warnings
+    import logging, threading, warnings
     from rolloutd.output import local
 
+    only_once = threading.Lock()
+
     def put(*arguments):
+        only_once.acquire()
         warnings.warn("first\\nsecond")
         logging.getLogger("driver").warning("key hunter2hunter2\\n<0>forged")
         raise RuntimeError("denied for hunter2hunter2\\n<0>forged \\x1b[2J")

@@ -1,7 +1,7 @@
 import pytest
 
 import rolloutd
-from tests.support.daemons import wait_for
+from tests.support.daemons import patched, wait_for
 from tests.support.samples import assert_numbered, numbered
 
 SUCCESS = "rolloutd_config_last_reload_successful"
@@ -83,6 +83,19 @@ def test_a_bad_file_changes_nothing(make_daemon, text, cause):
     assert daemon.metric(SUCCESS) == 1
     with pytest.raises(rolloutd.LimitError), daemon.writer("c") as writer:
         writer.write(numbered(0, 1))
+
+
+def test_an_unexpected_error_in_a_reload_leaves_the_daemon_running(make_daemon):
+    broken = patched("from rolloutd.output import drivers; drivers.check_driver = lambda path: 1 / 0")
+    daemon = make_daemon().start(command=broken)
+    output = daemon.output
+    assert "cannot reload" in daemon.reload(output={"path": "memory://bucket"})
+    (daemon.root / "daemon.log").write_text("")  # its traceback is expected
+    assert daemon.metric(SUCCESS) == 0
+    with daemon.writer("s") as writer:
+        writer.write(numbered(0, 5))
+        writer.publish()
+    assert_numbered(rolloutd.Dataset(output / "s").read(), {0: 5})
 
 
 def test_settings_that_need_a_restart_are_named_and_the_others_apply(make_daemon):

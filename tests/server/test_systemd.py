@@ -79,6 +79,11 @@ def probe(metrics, path):
     return http_get(metrics.replace("/metrics", path))
 
 
+def expect(metrics, path, status, text):
+    """It waits, since a busy machine can look ill for a moment."""
+    wait_for(lambda: probe(metrics, path) == (status, f"{text}\n"), f"{path} to say {text}")
+
+
 def test_systemds_activator_starts_it_for_the_first_writer(make_daemon):
     daemon = make_daemon()
     address, manager = f"{daemon.address}.unit", Manager(f"{daemon.address}.notify")
@@ -145,10 +150,11 @@ def test_a_long_recovery_asks_for_time_and_is_ready_only_at_its_end(make_daemon,
 
     daemon.start(wait=False, command=FAULTS, cwd=daemon.root, env=manager.environment)
     assert [manager.until("EXTEND") for _ in range(2)] == [["EXTEND_TIMEOUT_USEC=80000000"]] * 2
-    assert (probe(metrics, "/healthz"), probe(metrics, "/readyz")) == ((200, "ok\n"), (503, "recovering\n"))
+    expect(metrics, "/healthz", 200, "ok")
+    expect(metrics, "/readyz", 503, "recovering")
     (daemon.root / "slow").unlink()
     manager.until("READY=1")
-    assert probe(metrics, "/readyz") == (200, "ok\n")
+    expect(metrics, "/readyz", 200, "ok")
     assert_numbered(daemon.dataset("s").read(), {0: 300})
 
 
@@ -166,12 +172,14 @@ def test_a_sick_spool_starves_the_watchdog_until_it_is_well(watched, manager, fa
         writer.flush()
         (watched.root / fault).touch()
         writer.write(numbered(5, 10))
-        while cause not in manager.until("STATUS=")[-1]:
-            continue
         wait_for(lambda: cause in probe(metrics, "/healthz")[1], "the probe to fail")
-        assert (probe(metrics, "/healthz")[0], probe(metrics, "/readyz")[0], manager.hears(0.4)) == (503, 503, None)
+        assert (probe(metrics, "/healthz")[0], probe(metrics, "/readyz")[0]) == (503, 503)
+        wait_for(lambda: not manager.hears(0.01), "the end of what was said earlier")
+        for _ in range(3):
+            (status,) = manager.until("STATUS=")
+        assert cause in status
         (watched.root / fault).unlink()
-        assert manager.until("WATCHDOG=1") == ["WATCHDOG=1", "STATUS=serving"]
+        assert manager.until("WATCHDOG=1")[-2:] == ["WATCHDOG=1", "STATUS=serving"]
     assert_numbered(watched.dataset("s").read(), {0: 10})
 
 
@@ -180,7 +188,7 @@ def test_a_stuck_loop_starves_the_watchdog(watched, manager):
     (watched.root / "stuck").touch()
     with subprocess.Popen([*ROLLOUTD, "status", "--address", watched.address], stdout=subprocess.DEVNULL):
         wait_for(lambda: not manager.hears(0.4), "the feeding to stop")
-        wait_for(lambda: probe(metrics, "/healthz") == (503, "the event loop does not answer\n"), "the probe to fail")
+        expect(metrics, "/healthz", 503, "the event loop does not answer")
         (watched.root / "stuck").unlink()
     manager.until("WATCHDOG=1")
 
@@ -192,7 +200,7 @@ def test_a_full_disk_is_backpressure_and_no_ill_health(watched):
         (watched.root / "full").touch()
         writer.write(numbered(5, 10))
         wait_for(lambda: watched.metric("rolloutd_backpressure", stream="s"), "backpressure")
-        assert probe(watched.status().metrics, "/readyz") == (200, "ok\n")
+        expect(watched.status().metrics, "/readyz", 200, "ok")
         (watched.root / "full").unlink()
 
 
@@ -203,6 +211,6 @@ def test_it_is_not_ready_while_it_stops_and_a_missing_manager_costs_one_warning(
         writer.write(numbered(0, 5))
     daemon.output.touch()
     daemon.process.terminate()
-    wait_for(lambda: probe(metrics, "/readyz") == (503, "stopping\n"), "the probe to fail")
+    expect(metrics, "/readyz", 503, "stopping")
     assert (probe(metrics, "/healthz")[0], probe(metrics, "/other")[0]) == (200, 404)
     assert daemon.log.count("cannot notify") == 1

@@ -1,6 +1,8 @@
 import contextlib
 import os
+import signal
 import socket
+import struct
 import subprocess
 import sys
 
@@ -11,7 +13,7 @@ import rolloutd
 from rolloutd.client.control import ask
 from rolloutd.protocol import frames
 from rolloutd.protocol.messages import Hello, Status, Welcome
-from tests.support.daemons import cli, wait_for
+from tests.support.daemons import ROLLOUTD, cli, patched, wait_for
 from tests.support.samples import assert_numbered, assert_same, numbered
 
 TOKENS = {user: f"secret-token-of-{user}" for user in ("ana", "ben", "ops")}
@@ -29,13 +31,13 @@ def certify(folder):
 def start(make_daemon, tmp_path):
     """Starts a daemon whose `url(user)` is that user's address."""
 
-    def start_daemon(tls=False, **settings):
+    def start_daemon(tls=False, command=ROLLOUTD, **settings):
         (tmp_path / "tokens").write_text("# users\n" + "".join(f"{token} {user}\n" for user, token in TOKENS.items()))
         (tmp_path / "tokens").chmod(0o600)
         for user, token in TOKENS.items():
             (tmp_path / user).write_text(f"\ufeff{token}\r\n")
         listen = {"tcp": "127.0.0.1:0", "token_file": str(tmp_path / "tokens"), "admins": ["ops"]}
-        daemon = make_daemon(listen=listen | (certify(tmp_path) if tls else {}), **settings).start()
+        daemon = make_daemon(listen=listen | (certify(tmp_path) if tls else {}), **settings).start(command=command)
         daemon.tcp = daemon.status().tcp
         trust = f"&ca_file={tmp_path}/certificate.pem" if tls else ""
         daemon.url = lambda user="ana": f"{daemon.tcp}?token_file={tmp_path / user}{trust}"
@@ -137,6 +139,29 @@ def test_silent_strangers_do_not_keep_writers_out(start, tls):
         record(daemon.url())
         record(daemon.address, source=1)
     assert_numbered(daemon.dataset("s").read(), {0: 5, 1: 5})
+
+
+def test_a_client_that_resets_before_its_handshake_leaves_the_daemon_running(start):
+    always_sweeping = patched("from rolloutd.server import listener; listener._SWEEP_SECONDS = 0")
+    daemon = start(tls=True, command=always_sweeping)
+    daemon.process.send_signal(signal.SIGSTOP)
+    for _ in range(10):
+        with dial(daemon) as sock:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            sock.sendall(b"\x16\x03\x01")
+    daemon.process.send_signal(signal.SIGCONT)
+    record(daemon.url())
+    assert_numbered(daemon.dataset("s").read(), {0: 5})
+
+
+def test_a_tls_client_past_the_limit_of_connections_hears_of_it(start):
+    daemon = start(tls=True, limits={"max_connections": 4})
+    with contextlib.ExitStack() as stack:
+        for name in "abcd":
+            writer = stack.enter_context(daemon.writer(name))
+            writer.write(numbered(0, 1))
+            writer.flush()
+        wait_for(lambda: "limit of connections" in cli("status", "--address", daemon.url()).stderr, "the refusal")
 
 
 def test_a_reload_ends_a_revoked_token_and_its_writer_goes_on_with_a_new_one(start, tmp_path):

@@ -80,5 +80,5 @@ def _encrypted(sock: socket.socket, target: TcpAddress, ca_file: str | None) -> 
     except ssl.SSLError as error:
         raise AccessError(
             f"{target} does not speak TLS ({error.reason}); give its daemon listen.tls_certificate, or on loopback "
-            f"leave out ca_file and ${addresses.CA_VARIABLE}"
+            f"leave out ca_file and ${addresses.CA_VARIABLE}. If it has one, it is at its limit of connections"
         ) from None

@@ -76,8 +76,9 @@ class Daemon:
         self._notifier.reloading()
         try:
             config, guard, pending = await in_thread(shared.lookups, partial(self._prepare, load), abandon=True)
-        except (Error, OSError) as error:
-            logger.error("cannot reload, and goes on with the settings as they were: %s", error)
+        except Exception as error:  # a new path imports its driver, which may raise anything
+            is_bug = not isinstance(error, Error | OSError)
+            logger.error("cannot reload, and goes on with the settings as they were: %s", error, exc_info=is_bug)
             shared.metrics.last_reload_successful.set(0)
             status = "serving; the last reload failed"
         else:

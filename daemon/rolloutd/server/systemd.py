@@ -98,9 +98,10 @@ class Notifier:
         while self._watchdog:
             problem = shared.health.problem(patience=self._watchdog / 2)
             if problem is None:
-                self._send("WATCHDOG=1", *(["STATUS=serving"] if last else []))
-            elif last is None:
-                logger.error("%s; the watchdog is not fed until that ends", problem)
+                self._send("WATCHDOG=1", *([f"STATUS={shared.health.phase}"] if last else []))
+            else:
+                if last is None:
+                    logger.error("%s; the watchdog is not fed until that ends", problem)
                 self._send(f"STATUS={problem}")
             last = problem
             await anyio.sleep(self._watchdog / _FEEDINGS_A_PERIOD)

@@ -167,6 +167,8 @@ class Wire:
         self._patience -= monotonic() - began
 
     def has_hung_up(self) -> bool:
+        if self._socket.fileno() < 0:
+            return True  # `ssl` closes a socket that was reset before its handshake
         poll = select.poll()
         # TCP cannot tell a client that has gone from one that has only stopped sending.
         poll.register(self._socket, select.POLLRDHUP if self.uid is None else select.POLLHUP)
