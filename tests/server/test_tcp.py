@@ -144,12 +144,16 @@ def test_silent_strangers_do_not_keep_writers_out(start, tls):
 def test_a_client_that_resets_before_its_handshake_leaves_the_daemon_running(start):
     always_sweeping = patched("from rolloutd.server import listener; listener._SWEEP_SECONDS = 0")
     daemon = start(tls=True, command=always_sweeping)
+    clients = [dial(daemon) for _ in range(10)]
+    wait_for(lambda: daemon.metric("rolloutd_connections") >= 10, "the clients to be accepted")
     daemon.process.send_signal(signal.SIGSTOP)
-    for _ in range(10):
-        with dial(daemon) as sock:
+    os.waitpid(daemon.process.pid, os.WUNTRACED)
+    for sock in clients:
+        with sock:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             sock.sendall(b"\x16\x03\x01")
     daemon.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: daemon.metric("rolloutd_refusals_total", reason="denied"), "the handshakes to fail")
     record(daemon.url())
     assert_numbered(daemon.dataset("s").read(), {0: 5})
 
