@@ -3,7 +3,7 @@ PYTHON ?= python3
 PIP := -m pip install --quiet --disable-pip-version-check
 PYTEST_FLAGS ?= -n 2
 
-.PHONY: demo test test-full test-ray soak fuzz lint format clean
+.PHONY: demo test test-full test-ray soak fuzz bench lint format clean
 
 demo: .venv/.base
 	.venv/bin/rolloutd demo
@@ -26,6 +26,10 @@ fuzz: .venv/.test
 	.venv/bin/python -m tests.fuzz.spool -max_total_time=$(FUZZ_SECONDS)
 	.venv/bin/python -m tests.fuzz.pickles -max_total_time=$(FUZZ_SECONDS)
 
+# rolloutd beside its peers, for about a quarter of an hour. It wants a quiet machine, and is no part of CI.
+bench: .venv-bench/.ready .tools/reverb/.ready
+	$(PYTHON) tests/ray/isolated .venv-bench/bin/python -m tests.bench $(BENCH)
+
 # Ray has an environment of its own, since it pins other libraries, and runs where it can reach only loopback.
 test-ray: .venv-ray/.ready
 	$(PYTHON) tests/ray/isolated .venv-ray/bin/pytest tests/ray
@@ -41,7 +45,7 @@ format: .venv/.lint
 	.venv/bin/ruff format .
 
 clean:
-	rm -rf .venv .venv-full .venv-ray .tools dist
+	rm -rf .venv .venv-full .venv-ray .venv-bench .tools dist
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -60,6 +64,16 @@ clean:
 .venv-ray/.ready: pyproject.toml tests/ray/requirements.txt
 	$(PYTHON) -m venv .venv-ray
 	.venv-ray/bin/python $(PIP) -e '.[test,ray]' -r tests/ray/requirements.txt
+	touch $@
+
+.venv-bench/.ready: pyproject.toml tests/bench/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python $(PIP) -e '.[minari]' -r tests/bench/requirements.txt
+	touch $@
+
+.tools/reverb/.ready: tests/bench/reverb-requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) -r $<
 	touch $@
 
 # The object stores that the tests publish to: S3, Azure and GCS.

@@ -95,18 +95,20 @@ def through_daemon(batches: Iterator[Columns], address: str, stream: str) -> Non
             writer.write(columns)
 
 
+def tensor_table(columns: Columns) -> Any:
+    import pyarrow as pa
+
+    tensor = pa.FixedShapeTensorArray.from_numpy_ndarray
+    return pa.table({name: tensor(values) if values.ndim > 1 else pa.array(values) for name, values in columns.items()})
+
+
 def through_pyarrow(batches: Iterator[Columns], folder: str) -> None:
     """What people write by hand: tensor columns, default settings, a file a process, no sync."""
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
     writer = None
     for columns in batches:
-        arrays = {
-            name: pa.FixedShapeTensorArray.from_numpy_ndarray(column) if column.ndim > 1 else pa.array(column)
-            for name, column in columns.items()
-        }
-        table = pa.table(arrays)
+        table = tensor_table(columns)
         writer = writer or pq.ParquetWriter(os.path.join(folder, f"{os.getpid()}.parquet"), table.schema)
         writer.write_table(table)
     if writer:

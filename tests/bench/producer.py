@@ -1,0 +1,57 @@
+"""A rollout process of the benchmark, in any of its environments.
+
+It takes a job as JSON, and forks into `copies`. Each says that it is ready, waits for standard input to close,
+writes for `seconds` or until it has made `calls`, and prints its figures.
+"""
+
+import itertools
+import json
+import os
+import resource
+import sys
+import time
+
+from tests.bench import contenders, rollouts
+
+# Calls between two looks at the clock.
+_STRIDE = {"steps": 500, "atari": 1}
+
+
+def _say(**figures):
+    os.write(1, json.dumps(figures).encode() + b"\n")
+
+
+def _produce(job, calls):
+    opened, stride = getattr(contenders, job["contender"])(job), _STRIDE.get(job["data"], 10)
+    remaining = itertools.islice(itertools.cycle(calls), job["calls"])
+    _say()
+    sys.stdin.read()
+    count, cpu, deadline = 0, time.process_time(), time.monotonic() + job["seconds"]
+    with opened() as write:
+        while time.monotonic() < deadline and (some := list(itertools.islice(remaining, stride))):
+            for call in some:
+                write(call)
+            count += len(some)
+    _say(
+        samples=count * (rollouts.DATA[job["data"]].batch_rows or 1),
+        cpu=time.process_time() - cpu,
+        peak=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+    )
+    # Ending a process takes time that is no contender's.
+    os.read(job["hold"], 1)
+
+
+def main():
+    job = json.loads(sys.argv[1])
+    calls = rollouts.calls(job["data"], job["seed"])
+    job["example"] = calls[0]
+    if job["copies"] > 1:
+        getattr(contenders, job["contender"])(job)
+    copy = next((copy for copy in range(1, job["copies"]) if not os.fork()), 0)
+    _produce(job | {"stream": f"bench/{(2 * copy + job['seed']) % job['streams']}"}, calls)
+    for _ in range(job["copies"] - 1) if not copy else ():
+        os.wait()
+
+
+if __name__ == "__main__":
+    main()
