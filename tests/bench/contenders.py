@@ -79,7 +79,7 @@ def minari(job):
 
 
 def reverb(job):
-    """One item a call, with up to 100 on their way."""
+    """One item a call, with up to 40 on their way. From 50 on it logs a warning for each."""
     from reverb import Client
 
     @contextlib.contextmanager
@@ -89,7 +89,7 @@ def reverb(job):
             def write(columns):
                 writer.append(columns)
                 writer.create_item("bench", 1.0, {name: column[-1] for name, column in writer.history.items()})
-                writer.flush(block_until_num_items=100)
+                writer.flush(block_until_num_items=40)
 
             yield write
             writer.flush()

@@ -7,7 +7,6 @@ writes for `seconds` or until it has made `calls`, and prints its figures.
 import itertools
 import json
 import os
-import resource
 import sys
 import time
 
@@ -15,6 +14,11 @@ from tests.bench import contenders, rollouts
 
 # Calls between two looks at the clock.
 _STRIDE = {"steps": 500, "atari": 1}
+
+
+def peak_bytes(pid):
+    with open(f"/proc/{pid}/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM:"))
 
 
 def _say(**figures):
@@ -35,7 +39,7 @@ def _produce(job, calls):
     _say(
         samples=count * (rollouts.DATA[job["data"]].batch_rows or 1),
         cpu=time.process_time() - cpu,
-        peak=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        peak=peak_bytes(os.getpid()),
     )
     # Ending a process takes time that is no contender's.
     os.read(job["hold"], 1)

@@ -30,6 +30,11 @@ DATA = {
 def make_env(name):
     import gymnasium as gym
 
+    if name.startswith("HalfCheetah"):
+        import mujoco
+
+        # Its model has a deprecated attribute, of which MuJoCo tells on standard output and in a file.
+        mujoco.set_mju_user_warning(lambda text: None)
     if not name.startswith("ALE/"):
         return gym.make(name)
     import ale_py

@@ -16,6 +16,7 @@ import psutil
 import rolloutd
 from rolloutd.cli.child import child_daemon
 from tests.bench import rollouts
+from tests.bench.producer import peak_bytes
 
 REVERB_PYTHON = str(Path(__file__).parents[2] / ".tools/reverb/bin/python")
 _PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -38,11 +39,6 @@ def daemon_in(root, *flags):
 
 def cpu_seconds(pid):
     return sum(psutil.Process(pid).cpu_times()[:2])
-
-
-def peak_bytes(pid):
-    with open(f"/proc/{pid}/status") as status:
-        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM:"))
 
 
 def medians(rounds):
