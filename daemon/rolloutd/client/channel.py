@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rolloutd.protocol import frames
-from rolloutd.protocol.messages import Reply, Request
+from rolloutd.protocol.messages import Data, Reply, Request
 
 # A send blocks, so that a whole frame leaves on one turn of the GIL, but comes up for air this often.
 _SEND_SLICE = struct.pack("ll", 0, 100_000)
@@ -37,10 +37,11 @@ class Channel:
         Where the daemon has hung up this returns, since `receive` has its last words and then the error.
         """
         sizes = [len(buffer) for buffer in buffers]
-        parts = [self._opening + frames.head(message, frames.body_size(sizes))]
+        is_padded = isinstance(message, Data) and message.codec == "none"
+        parts = [self._opening + frames.head(message, frames.body_size(sizes) if is_padded else sum(sizes))]
         self._opening = b""
         for buffer, size in zip(buffers, sizes, strict=True):
-            parts += (buffer, _PADDING[: frames.padding(size)])
+            parts += (buffer, _PADDING[: frames.padding(size) if is_padded else 0])
         with contextlib.suppress(ConnectionError):
             self._transmit([memoryview(part) for part in parts if len(part)], meanwhile)
 

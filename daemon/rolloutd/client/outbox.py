@@ -4,11 +4,15 @@ Callers only ever add to it, each in one step, so Ctrl-C finds a call either don
 takes several steps is done by the sending thread, which no signal interrupts.
 """
 
+import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from time import monotonic
+from itertools import groupby, repeat, starmap
+from operator import itemgetter
+from time import monotonic, time_ns
+from typing import Any, TypeAlias
 
 from rolloutd import names
 from rolloutd.client.changes import Changes
@@ -22,6 +26,13 @@ _SEND_BYTES = 1 << 20
 _SEND_LANE_BYTES = 32 << 20
 # What Python adds to each buffer that a call has queued.
 BUFFER_OVERHEAD = 64
+# Single rows are queued with no lock, against bytes that are counted ahead in steps of this size.
+_CREDIT_BYTES = 256 << 10
+
+# One sample, in a form of its queuer's choosing. It starts with the key that `register` gave for that form.
+Row: TypeAlias = tuple[Any, ...]
+# Takes rows, the batch size and their time.
+ToPieces: TypeAlias = Callable[[Sequence[Row], int, int], Iterable[Piece]]
 
 
 @dataclass(slots=True)
@@ -46,7 +57,10 @@ class Outbox:
         self._linger = linger
         self._thresholds = min(_SEND_BYTES, limit // 4), min(_SEND_LANE_BYTES, limit // 4)
 
-        self._open: deque[tuple[str, list[Piece]]] = deque()
+        # Rows, and pairs of a table and the pieces of one call.
+        self._open: deque[Row] = deque()
+        self._forms: list[tuple[str, ToPieces]] = []
+        self._credit = self._opened_at_ns = 0
         self._open_bytes = 0
         self._opened_at: float | None = None
         self._is_urgent = False
@@ -78,16 +92,64 @@ class Outbox:
     def has_room(self) -> bool:
         return self._open_bytes + self._held_bytes < self._limit
 
+    def is_clear(self) -> bool:
+        """Whether a call can be queued with no more ado."""
+        return self.offline_since is None and not (self.late_errors or self.is_closing) and self.has_room()
+
     def put(self, table: str, pieces: list[Piece], size: int) -> None:
-        """With the lock held. A signal handler may flush between any two lines, so only the last one counts."""
+        """With the lock held. A signal handler may flush between any two lines, so it counts before and after."""
+        self._count(size, has_lanes=pieces[0].lanes is not None)
+        self._open.append((table, pieces))
+        self._count(0)
+
+    def _count(self, size: int, has_lanes: bool = False) -> None:
         self._open_bytes += size
         if self._opened_at is None:
             self.wake()
-            self._opened_at = monotonic()
-        if not self._is_urgent and self._open_bytes >= self._thresholds[pieces[0].lanes is not None]:
+            self._opened_at_ns, self._opened_at = time_ns(), monotonic()
+        if not self._is_urgent and self._open_bytes >= self._thresholds[has_lanes]:
             self.wake()
             self._is_urgent = True
-        self._open.append((table, pieces))
+
+    def register(self, table: str, to_pieces: ToPieces) -> int:
+        with self.lock:
+            self._forms.append(form := (table, to_pieces))
+            return self._forms.index(form)
+
+    def put_row(self, row: Row, size: int) -> bool:
+        """Without the lock. False if there is no credit for it, and then it is for `put_row_anyway`."""
+        if self._credit < size:
+            return False
+        self._credit -= size
+        self._open.append(row)
+        # A take unsets this before it empties the queue. So the row is in that take, or this sees that it is not.
+        if self._opened_at is None or self.is_closing:
+            return self._after_race(row, size)
+        return True
+
+    def _after_race(self, row: Row, size: int) -> bool:
+        with self.lock:
+            if self.is_closing:
+                with contextlib.suppress(StopIteration):
+                    del self._open[next(index for index, entry in enumerate(list(self._open)) if entry is row)]
+                    return False
+            self._count(size)
+            return True
+
+    def put_row_anyway(self, row: Row, size: int) -> None:
+        """With the lock held, and like `put`. If there is no trouble, the rows that follow get credit."""
+        credit = min(_CREDIT_BYTES, self._limit // 16, self.max_frame_size // 2) if self.is_clear() else 0
+        self._count(size + credit)
+        self._credit = credit
+        self._open.append(row)
+        self._count(0)
+
+    def end_credit(self) -> None:
+        """The next row takes the way on which it can be waited for, or refused."""
+        self._credit = 0
+
+    def table_of(self, row: Row) -> str:
+        return self._forms[row[0]][0]
 
     def hurry(self) -> Callable[[], bool]:
         """Have all that is queued sent now. The result tells when that much has been answered."""
@@ -101,7 +163,7 @@ class Outbox:
 
     def unacknowledged(self) -> int:
         with self.lock:
-            return self._packing_samples + _samples(self._open) + samples_in(list(self.parcels))
+            return self._packing_samples + _samples(list(self._open)) + samples_in(list(self.parcels))
 
     def is_empty(self) -> bool:
         return not self._open and self._packed == self._taken and not self.parcels
@@ -111,7 +173,7 @@ class Outbox:
     def due_in(self) -> float | None:
         """Seconds until `take` has something. Young rows wait for the batches ahead, and grow meanwhile."""
         with self.lock:
-            if not self._open:
+            if not self._open and self._opened_at is None:
                 return None
             if self._is_urgent or self.is_closing or self._opened_at is None:
                 return 0.0
@@ -119,23 +181,31 @@ class Outbox:
 
     def take(self) -> dict[str, list[Piece]]:
         with self.lock:
-            self._packing_samples = _samples(self._open)
-            taken: dict[str, list[Piece]] = {}
-            for table, pieces in self._open:
-                taken.setdefault(table, []).extend(pieces)
-            self._open.clear()
+            written_at = self._opened_at_ns if self._opened_at is not None else time_ns()
+            self._opened_at, self._credit = None, 0
+            # Not `clear`, since rows come without the lock.
+            entries = list(starmap(self._open.popleft, repeat((), len(self._open))))
+            runs = [(key, list(run)) for key, run in groupby(entries, itemgetter(0))]
+            self._packing_samples = _samples_of(runs)
             self._taken += 1
             self._packing_bytes = self._open_bytes
             self._held_bytes += self._open_bytes
-            self._open_bytes, self._opened_at, self._is_urgent = 0, None, False
-            return taken
+            self._open_bytes, self._is_urgent = 0, False
+        taken: dict[str, list[Piece]] = {}
+        for key, run in runs:
+            if isinstance(key, str):
+                taken.setdefault(key, []).extend(piece for _, pieces in run for piece in pieces)
+            else:
+                table, to_pieces = self._forms[key]
+                taken.setdefault(table, []).extend(to_pieces(run, self.batch_size, written_at))
+        return taken
 
     def add(self, parcels: list[Parcel]) -> None:
         """The batches that the last take has become."""
         with self.lock:
             for parcel in parcels:
                 parcel.take = self._taken
-                parcel.size += BUFFER_OVERHEAD * 4 * len(parcel.batch.buffers)
+                parcel.size += BUFFER_OVERHEAD * 4 * len(parcel.sizes)
             self.parcels += parcels
             self._held_bytes += sum(parcel.size for parcel in parcels) - self._packing_bytes
             self._packed, self._packing_samples = self._taken, 0
@@ -150,12 +220,21 @@ class Outbox:
                 self._held_bytes -= settled[-1].size
             if error and settled:
                 self.late_errors.append(error(samples_in(settled)))
+                self.end_credit()
             self.changed.notify_all()
 
 
-def _samples(queued: deque[tuple[str, list[Piece]]]) -> int:
-    return sum(piece.rows for table, pieces in list(queued) if table != names.LABELS for piece in pieces)
+def _samples(entries: list[Row]) -> int:
+    return _samples_of((key, list(run)) for key, run in groupby(entries, itemgetter(0)))
+
+
+def _samples_of(runs: Iterable[tuple[str | int, list[Row]]]) -> int:
+    return sum(
+        sum(piece.rows for _, pieces in run for piece in pieces) if isinstance(key, str) else len(run)
+        for key, run in runs
+        if key != names.LABELS
+    )
 
 
 def samples_in(parcels: list[Parcel]) -> int:
-    return sum(parcel.batch.rows for parcel in parcels if parcel.table != names.LABELS)
+    return sum(parcel.rows for parcel in parcels if parcel.table != names.LABELS)

@@ -8,13 +8,14 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 from typing import Any
 
 from rolloutd import addresses, names
 from rolloutd.client import control
-from rolloutd.client.outbox import Declaration, Outbox
-from rolloutd.client.packing import Piece
+from rolloutd.client.outbox import Declaration, Outbox, Row
+from rolloutd.client.packing import Packer, Piece
 from rolloutd.client.sender import Sender
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.layout import Layout
@@ -48,6 +49,7 @@ class Producer:
         # Not from `random`, which rollouts seed.
         self.id = int.from_bytes(os.urandom(8), "little") & _ID_MASK
         self.outbox = Outbox(terms.buffer_size, terms.linger, self._wake)
+        self.packer = Packer()
         self._started_at = time.time_ns()
         self._episodes = itertools.count(1)
         self._on_start = on_start
@@ -90,7 +92,9 @@ class Producer:
         with outbox.lock:
             if self._sender is not None or self._wake_fd is None:
                 return
-            sender = self._sender = Sender(outbox, terms.candidates, hello, self._wake_fd, self.make_encoder)
+            sender = self._sender = Sender(
+                outbox, self.packer, terms.candidates, hello, self._wake_fd, self.make_encoder
+            )
         try:
             sender.run()
         except Exception as error:
@@ -137,25 +141,27 @@ class Producer:
             raise declaration.error
         return outbox.encoders.get(table)
 
-    def is_clear(self) -> bool:
-        """Whether a call can be queued with no more ado."""
-        outbox = self.outbox
-        return outbox.offline_since is None and not (outbox.late_errors or outbox.is_closing) and outbox.has_room()
-
     def put(self, table: str, pieces: list[Piece], size: int) -> None:
         """Queue all of `pieces`, or raise or drop, and queue none."""
+        self._queue(table, partial(self.outbox.put, table, pieces, size), pieces)
+
+    def put_row(self, row: Row, size: int) -> None:
+        """The same for a row that the outbox had no credit for."""
+        self._queue(self.outbox.table_of(row), partial(self.outbox.put_row_anyway, row, size), None)
+
+    def _queue(self, table: str, put: Callable[[], None], pieces: list[Piece] | None) -> None:
         outbox = self.outbox
         with outbox.lock:
-            if self.is_clear():
-                outbox.put(table, pieces, size)
+            if outbox.is_clear():
+                put()
                 return
         has_room = self.make_room(table)
         with outbox.lock:
             self._start()
             if has_room:
-                outbox.put(table, pieces, size)
+                put()
                 return
-            outbox.dropped += sum(piece.rows for piece in pieces)
+            outbox.dropped += sum(piece.rows for piece in pieces) if pieces else 1
             self._wake()
         if monotonic() - self._warned_at >= _DROP_WARNING_SECONDS:
             self._warned_at = monotonic()
@@ -179,7 +185,7 @@ class Producer:
 
     def _warn_dropped(self) -> None:
         text = f"stream {self.terms.stream!r}: {self.outbox.dropped} samples dropped so far, because {self._problem()}"
-        warnings.warn(text, RecordingWarning, stacklevel=4)
+        warnings.warn(text, RecordingWarning, stacklevel=5)
 
     def _raise_late_error(self) -> None:
         with self.outbox.lock:
@@ -187,7 +193,7 @@ class Producer:
         if error:
             if not (self.terms.drops and isinstance(error, InDoubtError)):
                 raise error
-            warnings.warn(str(error), RecordingWarning, stacklevel=5)
+            warnings.warn(str(error), RecordingWarning, stacklevel=6)
 
     def flush(self, timeout: float) -> None:
         self._wait(self.outbox.hurry(), timeout)
@@ -215,6 +221,7 @@ class Producer:
         """Take no more calls. The thread sends what is left, says goodbye and ends."""
         with self.outbox.lock:
             self.outbox.is_closing = True
+            self.outbox.end_credit()
             self.outbox.is_finished |= not self._is_started
             self._wake()
 

@@ -5,16 +5,17 @@ import math
 import os
 import select
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
+from typing import Any
 
 import msgspec
 
 from rolloutd.client.channel import Channel
+from rolloutd.client.compressing import Compressed
 from rolloutd.client.connecting import connect
 from rolloutd.client.outbox import Declaration, Outbox
-from rolloutd.client.packing import Parcel, pack
-from rolloutd.columns import sparse
+from rolloutd.client.packing import Packer, Parcel
 from rolloutd.columns.decode import decode
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.layout import Layout
@@ -39,12 +40,14 @@ class Sender:
     def __init__(
         self,
         outbox: Outbox,
+        packer: Packer,
         candidates: list[str],
         hello: messages.Hello,
         wake_fd: int,
         make_encoder: Callable[[Layout], TableEncoder],
     ) -> None:
         self._outbox = outbox
+        self._packer = packer
         self._candidates = candidates
         self._hello = hello
         self._wake_fd = wake_fd
@@ -79,6 +82,7 @@ class Sender:
             was_online = outbox.offline_since is None
             if was_online:
                 outbox.offline_since = monotonic()
+                outbox.end_credit()
             outbox.problem = str(error)
             # A daemon that turns a hello away will not be talked round, so callers need not wait for it.
             outbox.refusal = error if isinstance(error, Error) and not was_online else None
@@ -100,7 +104,8 @@ class Sender:
             os.eventfd_read(self._wake_fd)
         outbox = self._outbox
         if outbox.due_in() == 0:
-            parcels = [p for table, pieces in outbox.take().items() for p in pack(table, pieces, outbox.batch_size)]
+            taken = outbox.take().items()
+            parcels = [p for table, pieces in taken for p in self._packer.parcels(table, pieces, outbox.batch_size)]
             for parcel in parcels:
                 parcel.sequence = self._numbered = self._numbered + 1
             outbox.add(parcels)
@@ -177,15 +182,13 @@ class Sender:
             if parcel is not self._outbox.parcels[0]:
                 return False  # batches are given up in order too
             self._give_up(parcel.sequence, refusal)
-        batch = parcel.batch
-        sizes = [len(buffer) for buffer in batch.buffers]
-        is_sparse = batch.layout != parcel.layout
+        body, is_sparse = parcel.body, parcel.form != parcel.layout
+        message = messages.Data(parcel.table, parcel.sequence, parcel.rows, parcel.written_at, parcel.sizes, is_sparse)
+        if isinstance(body, Compressed):
+            message.codec = "lz4"
         self._sent = max(self._sent, parcel.sequence)
         self._unsent.popleft()
-        self._send(
-            messages.Data(parcel.table, parcel.sequence, batch.rows, parcel.written_at, sizes, is_sparse),
-            parcel,
-        )
+        self._send(message, [body.data] if isinstance(body, Compressed) else body.buffers)
         return True
 
     def _conform(self, parcel: Parcel, agreed: Layout | Error) -> Error | None:
@@ -193,13 +196,12 @@ class Sender:
         if isinstance(agreed, Error):
             return agreed
         if agreed is not parcel.layout and agreed != parcel.layout:
-            batch = parcel.batch
             try:
-                full = batch if batch.layout == parcel.layout else sparse.restore(batch, parcel.layout)
-                parcel.batch, parcel.layout = self._make_encoder(agreed).batch(decode(full)), agreed
+                parcel.body = self._make_encoder(agreed).batch(decode(parcel.full_batch()))
+                parcel.layout = parcel.form = agreed
             except ColumnError as error:
                 return error
-        size, limit = body_size([len(buffer) for buffer in parcel.batch.buffers]), self._outbox.max_frame_size
+        size, limit = body_size(parcel.sizes), self._outbox.max_frame_size
         if size > limit:
             return LimitError(f"they take {size} bytes, and the daemon's limits.max_frame_size is now {limit}")
         return None
@@ -215,14 +217,14 @@ class Sender:
         self._settled = max(self._settled, sequence)
         self._outbox.settle(sequence, error)
 
-    def _send(self, message: Request, parcel: Parcel | None = None) -> None:
+    def _send(self, message: Request, buffers: Sequence[Any] = ()) -> None:
         assert self.channel is not None
 
         def meanwhile() -> None:
             self._tend()
             self._receive(0)
 
-        self.channel.send(message, parcel.batch.buffers if parcel else (), meanwhile)
+        self.channel.send(message, buffers, meanwhile)
         self._receive(0)
 
     def _ask(self, request: Request) -> Reply:

@@ -14,9 +14,10 @@ import numpy as np
 from rolloutd import addresses, names
 from rolloutd.client import lifecycle, rollouts, sample_batches
 from rolloutd.client.episode import Episode
-from rolloutd.client.outbox import BUFFER_OVERHEAD
-from rolloutd.client.packing import Piece, pieces_of
+from rolloutd.client.outbox import BUFFER_OVERHEAD, Row
+from rolloutd.client.packing import Piece, copied
 from rolloutd.client.producer import Producer, Terms
+from rolloutd.client.rows import Samples, Transitions
 from rolloutd.columns import declared, tagged
 from rolloutd.columns import layout as layouts
 from rolloutd.columns.batch import split
@@ -88,6 +89,10 @@ class Writer:
 
     def _begin(self, terms: Terms) -> None:
         self._producer = Producer(terms, lifecycle.started)
+        # By table, for `append`; and for a recorder, once it has asked and the columns allow.
+        self._samples: dict[str, Samples] = {}
+        self._transitions: Transitions | None = None
+        self._has_offered = False
         self._rollouts: dict[str, rollouts.Numbering | None] = {}
         # A writer that is dropped unclosed still has its samples sent.
         self._finalizer = weakref.finalize(self, self._producer.finish)
@@ -205,7 +210,7 @@ class Writer:
         outbox, overhead = self._producer.outbox, BUFFER_OVERHEAD * len(batch.buffers)
         if batch.nbytes + overhead > outbox.max_frame_size:
             self._check_size(max(part.nbytes for part in split(batch, outbox.batch_size)), len(batch.buffers))
-        pieces = pieces_of(batch, outbox.batch_size, time_ns(), lanes)
+        pieces = self._producer.packer.pieces(table, batch, outbox.batch_size, time_ns(), lanes)
         return _Rows(table, pieces, sum(piece.size + overhead for piece in pieces))
 
     def _put_together(self, first: _Rows, *others: _Rows) -> None:
@@ -229,13 +234,34 @@ class Writer:
         assert encoder is not None
         if lane is not None and not (isinstance(lane, int | np.integer) and 0 <= lane < 1 << 63):
             raise UsageError(f"a lane is an integer that is not negative; got {names.shorten(lane)}")
+        outbox = producer.outbox
         buffers: list[bytes] = []
         encoder.row(sample, buffers)
         size = sum(map(len, buffers))
         cost = size + BUFFER_OVERHEAD * len(buffers)
-        if cost > producer.outbox.max_frame_size:
+        if cost > outbox.max_frame_size:
             self._check_size(size, len(buffers))
-        producer.put(table, [Piece(encoder.layout, encoder.layout, 1, buffers, size, time_ns(), lane)], cost)
+        if lane is not None:
+            producer.put(table, [Piece(encoder.layout, encoder.layout, 1, buffers, size, time_ns(), lane)], cost)
+            return
+        samples = self._samples.get(table)
+        if samples is None or (samples.layout is not encoder.layout and samples.layout != encoder.layout):
+            samples = self._samples[table] = Samples(outbox, table, encoder.layout)
+        row = samples.key, *buffers
+        if not outbox.put_row(row, cost):
+            producer.put_row(row, cost)
+
+    def _offer_transitions(self) -> Transitions | None:
+        """Set `_transitions`, once the daemon has agreed the layout. Only the call that does so returns it."""
+        outbox = self._producer.outbox
+        if self._has_offered or outbox.declarations or not (encoder := outbox.encoders.get(names.MAIN)):
+            return None
+        self._has_offered, self._transitions = True, Transitions.of(outbox, encoder)
+        return self._transitions
+
+    def _put_row(self, row: Row, size: int) -> None:
+        self._check_size(size, 0)
+        self._producer.put_row(row, size)
 
     def write_rollout(self, columns: Mapping[str, Any], module_id: str | None = None, *, keep: Any = None) -> None:
         """Queue a buffer whose columns have the shape [time, env, ...], one environment after the other.
@@ -277,8 +303,9 @@ class Writer:
         # Every daemon has the same layout for labels, so there is nothing to agree on.
         batch = self._producer.make_encoder(LABELS_LAYOUT).batch(columns)
         self._check_size(batch.nbytes, len(batch.buffers))
-        pieces = pieces_of(batch, self._producer.outbox.max_frame_size, time_ns(), None)
-        self._producer.put(names.LABELS, pieces, batch.nbytes + BUFFER_OVERHEAD * len(batch.buffers))
+        self._producer.put(
+            names.LABELS, [copied(batch, time_ns())], batch.nbytes + BUFFER_OVERHEAD * len(batch.buffers)
+        )
 
     def flush(self, timeout: float | None = None) -> None:
         """Return once all that is queued is acknowledged, which means synced to the daemon's disk."""
@@ -294,7 +321,7 @@ class Writer:
 
     def _is_ready(self, table: str) -> bool:
         """Whether a write would be queued without any wait."""
-        return table in self._producer.outbox.encoders and self._producer.is_clear()
+        return table in self._producer.outbox.encoders and self._producer.outbox.is_clear()
 
     def _get_ready(self, table: str, columns: Mapping[str, Any] | None) -> None:
         """All the waiting that a write of `columns`, or with None a label, would do. It queues nothing."""

@@ -13,7 +13,7 @@ Nothing holds an offset, so joining batches is joining each buffer.
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -28,6 +28,7 @@ from rolloutd.errors import ColumnError, DatasetError, LimitError
 from rolloutd.names import shorten
 
 Flat: TypeAlias = NDArray[np.uint8]
+Allocate: TypeAlias = Callable[[int], Flat]
 Index: TypeAlias = slice | NDArray[np.int64]
 
 LENGTH = np.dtype("<u4")
@@ -85,9 +86,14 @@ def offsets(lengths: NDArray[Any]) -> NDArray[np.int64]:
     return result
 
 
-def concat(batches: Sequence[Batch]) -> Batch:
+def empty(size: int) -> Flat:
+    return np.empty(size, np.uint8)
+
+
+def concat(batches: Sequence[Batch], allocate: Allocate = empty) -> Batch:
     """One batch with the rows of all, in buffers of its own."""
-    buffers = [np.concatenate(parts) for parts in zip(*(batch.buffers for batch in batches), strict=True)]
+    columns = zip(*(batch.buffers for batch in batches), strict=True)
+    buffers = [np.concatenate(parts, out=allocate(sum(map(len, parts)))) for parts in columns]
     return Batch(batches[0].layout, sum(batch.rows for batch in batches), buffers)
 
 

@@ -333,7 +333,8 @@ class TableEncoder:
 
     def __init__(self, layout: Layout, unstorable: Unstorable) -> None:
         self.layout = layout
-        self._root = _encoder(layout, "", unstorable)
+        self.fields = {field.key: _encoder(field.node, join_path("", field.key), unstorable) for field in layout.fields}
+        self._root = _StructEncoder(layout, "", self.fields)
         self.row = self._root.row
 
     def batch(self, columns: Mapping[str, Any]) -> Batch:

@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.columns.batch import Batch, Flat, flat
+from rolloutd.columns.batch import Allocate, Batch, Flat, empty, flat
 from rolloutd.columns.layout import Array, Field, Layout, Optional, Struct, walk
 from rolloutd.errors import ColumnError
 
@@ -47,13 +47,13 @@ def elide(batch: Batch) -> Batch:
     return _with_new_obs(batch, sparse_form(batch.layout), [flat(stored), *kept])
 
 
-def restore(batch: Batch, layout: Layout) -> Batch:
+def restore(batch: Batch, layout: Layout, allocate: Allocate = empty) -> Batch:
     """The full form, `layout`, of a sparse batch."""
     columns = batch.columns()
     present, *kept = columns[NEW_OBS]
     leaves = []
     for obs, values in zip(columns[OBS], kept, strict=True):
-        leaf = np.empty_like(_by_row(obs, batch.rows))
+        leaf = _by_row(allocate(len(obs)), batch.rows)
         leaf[:-1] = _by_row(obs, batch.rows)[1:]
         leaf[present.view(bool)] = values.reshape(np.count_nonzero(present), leaf.shape[1])
         leaves.append(flat(leaf))

@@ -57,7 +57,11 @@ class JsonWriter:
         self._packed = () if compression == "none" else DEFAULT_PACKED if columns is None else columns
         self._lines: list[tuple[int, int, int]] = []
 
-    def write(self, batch: Batch) -> None:
+    def write(self, *batches: Batch) -> None:
+        for batch in batches:
+            self._write(batch)
+
+    def _write(self, batch: Batch) -> None:
         for start in range(0, batch.rows, _LINE_ROWS):
             for part in split(batch.select(slice(start, min(start + _LINE_ROWS, batch.rows))), _LINE_BYTES):
                 record = self._record(part)

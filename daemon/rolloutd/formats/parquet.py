@@ -25,8 +25,10 @@ class ParquetWriter:
     def __init__(self, sink: Any, layout: Layout, compression: str, columns: tuple[str, ...] | None) -> None:
         self._writer = pq.ParquetWriter(sink, arrow.schema(layout), **_options(layout, compression, columns))
 
-    def write(self, batch: Batch) -> None:
-        self._writer.write_batch(arrow.to_arrow(batch), row_group_size=batch.rows)
+    def write(self, *batches: Batch) -> None:
+        """As one row group."""
+        table = pa.Table.from_batches([arrow.to_arrow(batch) for batch in batches])
+        self._writer.write_table(table, row_group_size=table.num_rows)
 
     def finish(self, metadata: FileMetadata) -> None:
         self._writer.add_key_value_metadata(metadata.to_pairs())

@@ -30,12 +30,12 @@ _TYPES = {
 _OWN_COLUMNS = frozenset(
     {*_TYPES, "obs", "actions", "new_obs", "infos", "reset_infos", "agent_id", "module_id", "env_t"}
 )
-_IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), np.int64, np.float32, np.float64, np.bool_})
+IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), np.int64, np.float32, np.float64, np.bool_})
 
 
 def snapshot(value: Any, depth: int = 0) -> Any:
     """A copy that stays as it is when an environment or a policy reuses its arrays and dicts."""
-    if type(value) in _IMMUTABLE:
+    if type(value) in IMMUTABLE:
         return value
     if isinstance(value, np.ndarray):
         copy = value.copy()
@@ -76,7 +76,7 @@ class Recording:
             raise UsageError(f"infos is True, False or a list of keys; got {shorten(infos)}")
         self.has_infos = infos is not False
         self._info_keys = None if isinstance(infos, bool) else frozenset(infos)
-        self._extras: dict[str, Any] = {}
+        self.extras: dict[str, Any] = {}
         self._warned: set[str] = set()
         defaults = {"observation_space": observation_space, "action_space": action_space, "linger": _LINGER}
         merged = {
@@ -88,11 +88,11 @@ class Recording:
     def add(self, columns: Mapping[str, Any]) -> None:
         if taken := _OWN_COLUMNS.intersection(columns):
             raise UsageError(f"the recorder writes {sorted(taken)} itself; give your column another name")
-        self._extras.update(snapshot(columns))
+        self.extras.update(snapshot(columns))
 
     def take_extras(self) -> dict[str, Any]:
         """What `add` has been given since the last step."""
-        extras, self._extras = self._extras, {}
+        extras, self.extras = self.extras, {}
         return extras
 
     def warn_once(self, problem: str) -> None:

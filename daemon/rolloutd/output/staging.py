@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from rolloutd import names
 from rolloutd.columns import sparse
+from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Batch, concat, flat
 from rolloutd.columns.layout import Layout, fingerprint
 from rolloutd.config import Output
@@ -26,6 +27,8 @@ ROW_GROUP_BYTES = 4 << 20
 _MAX_RUN_BYTES = 2 << 20
 # A writer keeps about a kilobyte for each column of each row group.
 _MAX_COLUMN_CHUNKS = 32_000
+# From this size, joining a piece with others costs more than giving it to the writer apart.
+_APART_BYTES = 512 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +58,11 @@ class StagedFile:
         return self.name.rpartition(".")[2]
 
 
+def is_sparse(layout: Layout, output: Output) -> bool:
+    """Whether a table's files are. JSON never is, since RLlib needs every `new_obs`."""
+    return output.new_obs == "sparse" and output.format != "json" and sparse.observation_bytes(layout) > 0
+
+
 class OpenFile:
     """Takes row groups until `is_full`. The caller ends it with `finish` or `discard`."""
 
@@ -64,9 +72,8 @@ class OpenFile:
         self._output = output
         self._table = table
         self._is_json = output.format == "json"
-        # RLlib needs every `new_obs`.
-        self._sparse = output.new_obs == "sparse" and not self._is_json and sparse.observation_bytes(layout) > 0
-        self._stored = stored_layout(layout, self._sparse)
+        self.is_sparse = is_sparse(layout, output)
+        self._stored = stored_layout(layout, self.is_sparse)
         self._open: tuple[pa.NativeFile, ParquetWriter | JsonWriter] | None = None
         self._ranges: list[RowRange] = []
         self._runs: dict[int, bytes] = {}
@@ -106,16 +113,18 @@ class OpenFile:
             sink = pa.OSFile(self._path, "wb")
             self._open = sink, self._writer(sink)
         sink, writer = self._open
-        group = self._group(pieces)
-        writer.write(group)
-        self._row_bytes = (sink.tell() - self.size) // group.rows
+        is_large = sum(piece.batch.nbytes for piece in pieces) >= _APART_BYTES * len(pieces)
+        parts = [self._joined([piece]) for piece in pieces] if is_large else [self._joined(pieces)]
+        writer.write(*parts)
+        rows = sum(part.rows for part in parts)
+        self._row_bytes = (sink.tell() - self.size) // rows
         self.size = sink.tell()
-        self.rows += group.rows
-        self._chunks += len(group.buffers)
-        self._raw_size += group.nbytes
-        if self._sparse:
-            stored = sum(map(len, group.columns()[sparse.NEW_OBS]))
-            self._raw_size += group.rows * sparse.observation_bytes(self._layout) - stored
+        self.rows += rows
+        self._chunks += len(parts[0].buffers)
+        self._raw_size += sum(part.nbytes for part in parts)
+        if self.is_sparse:
+            stored = sum(len(buffer) for part in parts for buffer in part.columns()[sparse.NEW_OBS])
+            self._raw_size += rows * sparse.observation_bytes(self._layout) - stored
         for piece in pieces:
             self._note(piece)
 
@@ -125,11 +134,11 @@ class OpenFile:
             return JsonWriter(sink, self._table, output.compression, output.compress_columns)
         return ParquetWriter(sink, self._stored, output.compression, output.compress_columns)
 
-    def _group(self, pieces: list[Piece]) -> Batch:
+    def _joined(self, pieces: list[Piece]) -> Batch:
         batches = [piece.batch for piece in pieces]
         if len({batch.layout for batch in batches}) > 1:
             batches = [self._convert(batch) for batch in batches]
-        joined = self._convert(batches[0] if len(batches) == 1 else concat(batches))
+        joined = self._convert(batches[0] if len(batches) == 1 else concat(batches, allocate))
         counts = [piece.batch.rows for piece in pieces]
         run_ids = np.repeat(np.array([piece.run_id for piece in pieces], np.int64), counts)
         times = np.repeat(np.array([piece.written_at for piece in pieces], np.int64), counts)
@@ -138,9 +147,9 @@ class OpenFile:
     def _convert(self, batch: Batch) -> Batch:
         """Producers send either form, whatever the file's."""
         is_sparse = batch.layout != self._layout
-        if is_sparse == self._sparse:
+        if is_sparse == self.is_sparse:
             return batch
-        return sparse.restore(batch, self._layout) if is_sparse else sparse.elide(batch)
+        return sparse.restore(batch, self._layout, allocate) if is_sparse else sparse.elide(batch)
 
     def _note(self, piece: Piece) -> None:
         start, stop = piece.first_row, piece.first_row + piece.batch.rows
@@ -165,7 +174,7 @@ class OpenFile:
             table=table,
             layout=self._layout,
             layout_hash=fingerprint(self._layout),
-            sparse=self._sparse,
+            sparse=self.is_sparse,
             spaces=spaces,
             runs=[msgspec.json.decode(run, type=Run) for run in self._runs.values()],
             ranges=self._ranges,

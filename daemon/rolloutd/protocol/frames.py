@@ -9,7 +9,7 @@ import msgspec
 from rolloutd.columns.batch import Flat
 from rolloutd.errors import LimitError, ProtocolError
 from rolloutd.names import shorten
-from rolloutd.protocol.messages import Reply, Request
+from rolloutd.protocol.messages import Data, Reply, Request
 
 VERSION = 1
 
@@ -24,6 +24,9 @@ MAX_MESSAGE_SIZE = 4 << 20
 
 # Buffers start at multiples of this, so that numbers can be used where they lie.
 ALIGNMENT = 8
+
+_LZ4_HEADER = struct.Struct("<IBxQ")
+_LZ4_MAGIC, _LZ4_HAS_SIZE = 0x184D2204, 0x08
 
 _encode = msgspec.json.Encoder().encode
 _requests: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request)
@@ -48,12 +51,16 @@ def parse_prefix(data: bytes, max_frame_size: int) -> tuple[int, int]:
     message, body = PREFIX.unpack(data)
     if message > MAX_MESSAGE_SIZE:
         raise ProtocolError(f"the client announced a message of {message} bytes; the most is {MAX_MESSAGE_SIZE}")
-    if body > max_frame_size:
+    _check_body(body, max_frame_size)
+    return message, body
+
+
+def _check_body(size: int, max_frame_size: int) -> None:
+    if size > max_frame_size:
         raise LimitError(
-            f"the client announced a batch of {body} bytes, and limits.max_frame_size is {max_frame_size}; "
+            f"the client announced a batch of {size} bytes, and limits.max_frame_size is {max_frame_size}; "
             "send smaller batches or raise the limit"
         )
-    return message, body
 
 
 def parse_request(data: Any) -> Request:
@@ -91,6 +98,21 @@ def split_body(body: Flat, sizes: Sequence[int]) -> list[Flat]:
         buffers.append(body[start : start + size])
         start += size + padding(size)
     return buffers
+
+
+def plain_size(message: Data, max_frame_size: int) -> int:
+    """What a compressed body takes once it is decoded, which has the same limit as any other."""
+    if min(message.buffers, default=0) < 0:
+        raise ProtocolError("the client sent a batch with a negative buffer size")
+    _check_body(size := body_size(message.buffers), max_frame_size)
+    return size
+
+
+def check_lz4_size(body: Flat, size: int) -> None:
+    """LZ4 holds a frame to the size in its header. With none there, a short one would leave bytes unwritten."""
+    fields = _LZ4_HEADER.unpack_from(body.data) if len(body) >= _LZ4_HEADER.size else (0, 0, 0)
+    if (fields[0], fields[1] & _LZ4_HAS_SIZE, fields[2]) != (_LZ4_MAGIC, _LZ4_HAS_SIZE, size) or not size:
+        raise ProtocolError(f"the client sent a body that is no LZ4 frame with the content size {size}")
 
 
 class ReplyParser:

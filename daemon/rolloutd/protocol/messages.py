@@ -1,6 +1,6 @@
 """What clients and the daemon say to each other. A reader ignores fields that it does not know."""
 
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
@@ -43,7 +43,7 @@ class Declare(_Message):
 
 
 class Data(_Message):
-    """A batch. The frame's body has its buffers, whose sizes are `buffers`."""
+    """A batch. The frame's body has its buffers, whose sizes are `buffers`; or an LZ4 frame of that."""
 
     table: str
     sequence: int
@@ -51,6 +51,7 @@ class Data(_Message):
     written_at: int
     buffers: list[int]
     sparse: bool = False
+    codec: Literal["none", "lz4"] = "none"
 
 
 class Dropped(_Message):

@@ -51,6 +51,8 @@ class Bounds:
     log: str | None
     rows: int
     weight: int
+    # Whether the file leaves out what a sparse batch has left out.
+    is_sparse: bool = False
 
 
 class Backlog:
@@ -70,7 +72,7 @@ class Backlog:
                 return group
             start = max(0, group.cursor.row - entry.first_row)
             available = min(entry.rows, bounds.stop - entry.first_row) - start
-            row_weight = payloads.weight(entry, self._layout) / entry.rows
+            row_weight = payloads.weight(entry, self._layout, bounds.is_sparse) / entry.rows
             fitting = int((bounds.weight - group.weight) / row_weight)
             if group.pieces and fitting < min(available, rows_left):
                 return group
@@ -83,7 +85,7 @@ class Backlog:
             group.cursor = Cursor(entry.first_row + start + count, record.position)
             rows_left -= count
             if start + count < entry.rows:
-                self._cache.put(self._log.folder, record.position, body)
+                self._cache.put(self._log.folder, record.position, body, is_next=True)
             if count < available or not rows_left or group.cursor.row == bounds.stop:
                 return group
         group.cursor = Cursor(bounds.stop, group.cursor.position)

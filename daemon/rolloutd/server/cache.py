@@ -2,36 +2,42 @@
 
 import threading
 from collections import OrderedDict
+from time import monotonic
 
 from rolloutd.columns.batch import Flat
 from rolloutd.spool.records import Position
 
 # What an entry costs beside its bytes.
 _OVERHEAD = 1024
+# An encoder that is behind needs the oldest bodies next. One that has waited this long is a quiet stream's.
+_STALE_SECONDS = 5.0
 
 
 class BodyCache:
-    """Shared by all streams and threads. When it is full the oldest bodies go."""
+    """Shared by all streams and threads. When it is full, stale bodies go, or else new ones stay out."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._size = 0
-        self._bodies: OrderedDict[tuple[str, Position], Flat] = OrderedDict()
+        self._bodies: OrderedDict[tuple[str, Position], tuple[Flat, float]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def put(self, log: str, position: Position, body: Flat) -> None:
-        if len(body) + _OVERHEAD > self._limit:
-            return
+    def put(self, log: str, position: Position, body: Flat, is_next: bool = False) -> None:
+        """A body that `is_next` for its encoder takes the place of any other."""
+        size, now = len(body) + _OVERHEAD, monotonic()
         with self._lock:
-            if (log, position) not in self._bodies:
-                self._bodies[log, position] = body
-                self._size += len(body) + _OVERHEAD
-            while self._size > self._limit:
-                self._size -= len(self._bodies.popitem(last=False)[1]) + _OVERHEAD
+            if size > self._limit or (log, position) in self._bodies:
+                return
+            while self._size + size > self._limit:
+                if not is_next and now - next(iter(self._bodies.values()))[1] < _STALE_SECONDS:
+                    return
+                self._size -= len(self._bodies.popitem(last=is_next)[1][0]) + _OVERHEAD
+            self._bodies[log, position] = body, now
+            self._size += size
 
     def take(self, log: str, position: Position) -> Flat | None:
         with self._lock:
-            body = self._bodies.pop((log, position), None)
+            body, _ = self._bodies.pop((log, position), (None, 0.0))
             if body is not None:
                 self._size -= len(body) + _OVERHEAD
             return body

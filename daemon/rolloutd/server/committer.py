@@ -176,13 +176,15 @@ class Committer:
         self._has_failed = True
         self._journal.commit(changes, arrivals)
         self._has_failed = False
-        self._shared.episodes.count(self._stream, arrivals, self._metrics)
+        stored = [(a.message.table, a.tally) for a in arrivals if a.tally and a.position is not None]
+        self._shared.episodes.count(self._stream, stored, self._metrics)
 
     def _finish(self, submission: Submission) -> None:
         arrival = submission.arrival
         if arrival.position is not None:
             self._shared.metrics.ack_seconds.observe(monotonic() - arrival.received_at)
-            self._shared.cache.put(self._journal.log.folder, arrival.position, arrival.body)
+            if arrival.is_worth_keeping:
+                self._shared.cache.put(self._journal.log.folder, arrival.position, arrival.body)
             self._on_stored(arrival)
         elif arrival.refusal is None:
             self._metrics.resent_batches.add()

@@ -201,11 +201,12 @@ class Connection:
             raise ProtocolError(f"the client sent {len(message.buffers)} buffers, which its layout does not have")
         while stream.committer.trouble:
             await stream.committer.changed.wait()
-        claim = Claim(size + BATCH_OVERHEAD, stream.intake, self._shared.intake)
+        plain = 0 if message.codec == "none" else frames.plain_size(message, self._shared.config.limits.max_frame_size)
+        claim = Claim(size + plain + BATCH_OVERHEAD, stream.intake, self._shared.intake)
         try:
             body = await self._wire.read_claimed(size, claim)
             arrival = Arrival(self._producer, self._run, message, layout, body)
-            if size >= _PARALLEL_BYTES:
+            if size >= _PARALLEL_BYTES and not plain:
                 await self._shared.compressors.run(arrival.prepare)
             if self.reading.cancel_called:
                 raise Disconnected  # this batch must not overtake one that was turned back

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from rolloutd import names
 from rolloutd.config import Output
 from rolloutd.errors import UsageError
-from rolloutd.output.staging import OpenFile, StagedFile
+from rolloutd.output.staging import OpenFile, StagedFile, is_sparse
 from rolloutd.server import payloads
 from rolloutd.server.backlog import BATCH_OVERHEAD, Backlog, Bounds, Cursor, Group
 from rolloutd.server.ledger import Cut, TableState
@@ -79,7 +79,8 @@ class Encoder:
 
     def stored(self, arrival: Arrival) -> None:
         self.acknowledged += arrival.message.rows
-        self._unencoded_weight += payloads.weight(arrival.message, self.layout) + BATCH_OVERHEAD
+        stays_sparse = is_sparse(self.layout, self._route.output)
+        self._unencoded_weight += payloads.weight(arrival.message, self.layout, stays_sparse) + BATCH_OVERHEAD
         if self._opened_at is None:
             self._opened_at = monotonic()
         self._wake.notify()
@@ -147,7 +148,8 @@ class Encoder:
         deadline = monotonic() + _TURN_SECONDS
         cursor, weight = self._encoded, 0
         while True:
-            group = self._backlog.read(cursor, Bounds(stop, end, file.log, file.rows_left, file.group_bytes))
+            bounds = Bounds(stop, end, file.log, file.rows_left, file.group_bytes, file.is_sparse)
+            group = self._backlog.read(cursor, bounds)
             if group.pieces:
                 file.add(group.pieces)
             cursor, weight = group.cursor, weight + group.weight

@@ -2,10 +2,10 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from rolloutd.columns.batch import LENGTH, Batch, offsets
 from rolloutd.columns.layout import Array, Json, Layout, Text, buffer_count
 from rolloutd.server.metrics import StreamMetrics
-from rolloutd.server.payloads import Arrival
+
+Columns: TypeAlias = dict[str, NDArray[Any]]
 
 # Of all streams together, at about 300 bytes each. The one that has been quiet longest goes first.
 MAX_OPEN = 1 << 16
@@ -31,17 +32,19 @@ class Episodes:
         self._open: OrderedDict[tuple[int, int], tuple[float, int]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def count(self, stream: str, arrivals: Sequence[Arrival], metrics: StreamMetrics) -> None:
-        """For batches that were just stored, in their order. It blocks."""
-        tables: dict[str, list[Arrival]] = {}
-        for arrival in arrivals:
-            if arrival.position is not None and _places(arrival.layout):
-                tables.setdefault(arrival.message.table, []).append(arrival)
-        for table, stored in tables.items():
+    def count(self, stream: str, batches: Iterable[tuple[str, Columns]], metrics: StreamMetrics) -> None:
+        """For batches that were just stored, each with its table, in their order. It blocks."""
+        tables: dict[str, list[Columns]] = {}
+        for table, columns in batches:
+            tables.setdefault(table, []).append(columns)
+        for table, parts in tables.items():
+            joined = (
+                {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts[1:] else parts[0]
+            )
             with np.errstate(all="ignore"):
-                self._count(hash((stream, table)), _columns(stored), metrics)
+                self._count(hash((stream, table)), joined, metrics)
 
-    def _count(self, table: int, columns: dict[str, NDArray[Any]], metrics: StreamMetrics) -> None:
+    def _count(self, table: int, columns: Columns, metrics: StreamMetrics) -> None:
         """A *stretch* is consecutive rows of one episode."""
         keys = columns["key"]
         is_last = np.append(keys[1:] != keys[:-1], True)
@@ -102,27 +105,25 @@ def _places(layout: Layout) -> dict[str, tuple[int, str | None]]:
     return places if places.keys() & _ENDS else {}
 
 
-def _columns(arrivals: list[Arrival]) -> dict[str, NDArray[Any]]:
-    """Without `eps_id`, a producer's episodes follow each other. Without `rewards`, no return is known."""
-    batches = [arrival.batch for arrival in arrivals if arrival.batch]
-    found = {name: _column(batches, name) for name in _places(arrivals[0].layout)}
-    if "eps_id" not in found:
-        found["eps_id"] = np.repeat([arrival.producer for arrival in arrivals], [batch.rows for batch in batches])
-    key = found["eps_id"].astype(np.int64, copy=False)
-    if "agent_id" in found:
-        key = key * _MIXER + found["agent_id"].astype(np.int64, copy=False)
+def columns_of(batch: Batch, producer: int) -> Columns | None:
+    """What `count` needs, sharing no memory with the batch. None if no episode can end in it.
+
+    Without `eps_id`, a producer's episodes follow each other. Without `rewards`, no return is known.
+    """
+    found = {name: _column(batch, *place) for name, place in _places(batch.layout).items()}
+    if not found:
+        return None
+    with np.errstate(all="ignore"):
+        key = found["eps_id"].astype(np.int64) if "eps_id" in found else np.full(batch.rows, producer)
+        if "agent_id" in found:
+            key = key * _MIXER + found["agent_id"].astype(np.int64, copy=False)
     end = np.logical_or.reduce([found[name] for name in _ENDS if name in found])
-    rewards = found["rewards"] if "rewards" in found else np.full(len(key), np.nan)
-    return {"key": key, "end": end, "rewards": rewards} | ({"t": found["t"]} if "t" in found else {})
+    rewards = found["rewards"].copy() if "rewards" in found else np.full(batch.rows, np.nan)
+    return {"key": key, "end": end, "rewards": rewards} | ({"t": found["t"].copy()} if "t" in found else {})
 
 
-def _column(batches: list[Batch], name: str) -> NDArray[Any]:
-    parts = []
-    for batch in batches:
-        buffer, dtype = _places(batch.layout)[name]
-        if dtype is None:
-            bounds, text = offsets(batch.buffers[buffer].view(LENGTH)).tolist(), batch.buffers[buffer + 1].tobytes()
-            parts.append(np.array([hash(text[start:stop]) for start, stop in pairwise(bounds)], np.int64))
-        else:
-            parts.append(batch.buffers[buffer].view(dtype))
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+def _column(batch: Batch, buffer: int, dtype: str | None) -> NDArray[Any]:
+    if dtype is not None:
+        return batch.buffers[buffer].view(dtype)
+    bounds, text = offsets(batch.buffers[buffer].view(LENGTH)).tolist(), batch.buffers[buffer + 1].tobytes()
+    return np.array([hash(text[start:stop]) for start, stop in pairwise(bounds)], np.int64)

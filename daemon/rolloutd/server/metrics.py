@@ -14,7 +14,7 @@ _MAX_ERROR_LENGTH = 1000
 
 _COUNTERS = {
     "samples": "Samples acknowledged.",
-    "received_bytes": "Bytes of acknowledged batches, as they came over the socket.",
+    "received_bytes": "Bytes of acknowledged batches, as buffers with no codec.",
     "published_samples": "Samples in published files.",
     "published_bytes": "Bytes of published files.",
     "published_raw_bytes": "Bytes that the samples in published files take as arrays.",

@@ -12,18 +12,20 @@ from rolloutd.columns import sparse
 from rolloutd.columns.batch import Batch, Flat, flat, validate
 from rolloutd.columns.layout import Layout
 from rolloutd.errors import Error, ProtocolError
-from rolloutd.protocol.frames import body_size, split_body
+from rolloutd.protocol.frames import body_size, check_lz4_size, split_body
 from rolloutd.protocol.messages import Data
-from rolloutd.server import padding, screening
+from rolloutd.server import episodes, padding, screening
 from rolloutd.server.ledger import Stored
 from rolloutd.spool.records import Payload, Position
 
 logger = getLogger(__name__)
 
-_LZ4 = pa.Codec("lz4_raw")
+_LZ4 = pa.Codec("lz4_frame")
 
 # A payload that shrinks less than this is kept as it is, which spares the reader its decoding.
 _WORTHWHILE = 0.9
+# One that shrinks this far is read back faster than its body could be kept.
+_NOT_WORTH_KEEPING = 0.25
 
 
 def unpack(body: Flat, entry: Data | Stored, layout: Layout) -> Batch:
@@ -40,9 +42,9 @@ def body_of(entry: Stored, payload: Any) -> Flat:
     return flat(_LZ4.decompress(payload, body_size(entry.buffers)))
 
 
-def weight(entry: Data | Stored, layout: Layout) -> int:
-    """About the bytes that a batch takes as Arrow: with every `new_obs`, and with padding for what is absent."""
-    elided = sparse.observation_bytes(layout) if entry.sparse else 0
+def weight(entry: Data | Stored, layout: Layout, stays_sparse: bool = False) -> int:
+    """About the bytes that a batch takes as Arrow, with padding for what is absent."""
+    elided = sparse.observation_bytes(layout) if entry.sparse and not stays_sparse else 0
     absent = padding.most(_form(entry, layout), entry.buffers)
     return sum(entry.buffers) + absent + entry.rows * (elided + 16 + 2 * len(entry.buffers))
 
@@ -58,7 +60,8 @@ class Arrival:
     body: Flat
     received_at: float = field(default_factory=monotonic)
     codec: str = "none"
-    batch: Batch | None = None
+    # What the count of episodes needs of it.
+    tally: episodes.Columns | None = None
     payload: Payload | None = None
     refusal: Error | None = None
     position: Position | None = None
@@ -68,7 +71,7 @@ class Arrival:
         if self.payload or self.refusal:
             return
         try:
-            batch = unpack(self.body, self.message, self.layout)
+            batch = unpack(self._plain_body(), self.message, self.layout)
             validate(batch)
             padding.check(batch)
             if self.message.sparse:
@@ -83,10 +86,30 @@ class Arrival:
             logger.exception("a batch could not be checked")
             self.refusal = ProtocolError(f"the daemon could not check the batch: {error!r}")
             return
-        data = self.body
-        if len(compressed := _LZ4.compress(data)) < _WORTHWHILE * len(data):
+        self.codec, data = self.message.codec, self.body
+        if self.codec == "none" and len(compressed := _LZ4.compress(data)) < _WORTHWHILE * len(data):
             self.codec, data = "lz4", flat(compressed)
-        self.batch, self.payload = batch, Payload.of(data)
+        self.tally, self.payload = episodes.columns_of(batch, self.producer), Payload.of(data)
+
+    def _plain_body(self) -> Flat:
+        if self.message.codec == "none":
+            return self.body
+        check_lz4_size(self.body, self.size)
+        try:
+            return flat(_LZ4.decompress(self.body, self.size))
+        except (OSError, pa.ArrowInvalid) as error:
+            raise ProtocolError(f"the client sent an LZ4 frame that cannot be decoded: {error}") from None
+
+    @property
+    def size(self) -> int:
+        """Of its body with no codec."""
+        return body_size(self.message.buffers)
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        """Whether the encoder should get its body from memory, and not from the spool."""
+        assert self.payload is not None
+        return self.message.codec == "none" and len(self.payload.data) >= _NOT_WORTH_KEEPING * len(self.body)
 
     def entry(self, first_row: int) -> Stored:
         message = self.message

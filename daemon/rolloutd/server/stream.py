@@ -125,7 +125,7 @@ class Stream:
         else:
             self.metrics.samples.add(message.rows)
             self._rate.add(message.rows)
-        self.metrics.received_bytes.add(len(arrival.body))
+        self.metrics.received_bytes.add(arrival.size)
 
     def _damaged(self) -> None:
         self.metrics.spool_damage.add()

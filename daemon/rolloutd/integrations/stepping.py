@@ -1,0 +1,138 @@
+"""From one environment's resets and steps to rows.
+
+A step whose values have just the types of their columns goes the short way, as a tuple. Any other is given to
+`Writer.append`, which converts it or says what is wrong. Both ways store the same bytes.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from rolloutd.client.rows import Transitions
+from rolloutd.columns.numbers import EXACT_IN_FLOAT
+from rolloutd.errors import UsageError
+from rolloutd.integrations.recording import IMMUTABLE, Recording, snapshot
+
+_FLOATS = frozenset({float, np.float64, np.float32})
+_FLAGS = frozenset({bool, np.bool_})
+_INT64 = np.dtype(np.int64)
+_MAX_INT64 = (1 << 63) - 1
+
+
+class Stepper:
+    """It is apart from the wrapper, on which every attribute passes a hook."""
+
+    def __init__(self, recording: Recording, resets_itself: bool) -> None:
+        self.episode_id: int | None = None
+        self._recording = recording
+        self._writer = recording.writer
+        self._resets_itself = resets_itself
+        # Whether an episode has begun and not ended.
+        self._is_live = False
+        self._run_id = 0
+        self._t = 0
+        # The last observation: as the bytes of `_form`, a dtype and a shape, or else as a copy.
+        self._obs_bytes: bytes | None = None
+        self._obs: Any = None
+        self._form: tuple[Any, Any] = None, None
+        self._reset_info: Any = None
+
+    def suspend(self) -> None:
+        """A reset that raises may have done half its work, so the old episode is over either way."""
+        self.episode_id, self._is_live = None, False
+
+    def begin(self, obs: Any, info: Any) -> None:
+        recording, writer = self._recording, self._writer
+        self._hold(obs)
+        is_empty = not recording.has_infos or (type(info) is dict and not info)
+        self._t, self._reset_info = 0, None if is_empty else (snapshot(recording.narrow(info)),)
+        self.episode_id, self._run_id, self._is_live = writer.new_episode_id(), writer.run_id, True
+
+    def _hold(self, obs: Any) -> None:
+        if type(obs) is ndarray and obs.dtype is self._form[0] and obs.shape == self._form[1]:
+            self._obs_bytes = obs.tobytes()
+        else:
+            self._obs_bytes, self._obs = None, snapshot(obs)
+
+    def _held(self) -> Any:
+        dtype, shape = self._form
+        return self._obs if self._obs_bytes is None else np.frombuffer(self._obs_bytes, dtype).reshape(shape)
+
+    def step(self, env: Any, action: Any) -> Any:
+        # Environments clip actions in place.
+        taken = action if type(action) in IMMUTABLE else snapshot(action)
+        result = obs, reward, terminated, truncated, info = env.step(action)
+        rows, last, kind = self._writer._transitions, self._obs_bytes, type(taken)
+        if not (
+            rows is not None
+            and last is not None
+            and self._is_live
+            and type(obs) is ndarray
+            and obs.dtype is rows.obs_dtype
+            and obs.shape == rows.obs_shape
+            and (type(reward) in _FLOATS or (type(reward) is int and abs(reward) <= EXACT_IN_FLOAT))
+            and type(terminated) in _FLAGS
+            and type(truncated) in _FLAGS
+            and (
+                (rows.action_dtype is _INT64 and not rows.action_shape and abs(taken) <= _MAX_INT64)
+                if kind is int
+                else (kind is ndarray or kind is rows.action_dtype.type)
+                and taken.dtype is rows.action_dtype
+                and taken.shape == rows.action_shape
+            )
+            and not self._recording.extras
+        ):
+            self._append(taken, *result)
+            return result
+        # Before anything that may raise, so that it leaves a hole in `t` and no wrong row after it.
+        t, reset_info = self._t, self._reset_info
+        new = self._obs_bytes = obs.tobytes()
+        self._t, self._reset_info, self._is_live = t + 1, None, not (terminated or truncated)
+        row = rows.key, last, taken, reward, new, terminated, truncated, self.episode_id, t, b"", b""
+        cost = rows.cost
+        if reset_info or ((type(info) is not dict or info) and self._recording.has_infos):
+            texts = self._texts(rows, info, reset_info)
+            row, cost = (*row[:-2], *texts), cost + len(texts[0]) + len(texts[1])
+        if not rows.put(row, cost):
+            self._writer._put_row(row, cost)
+        return result
+
+    def _texts(self, rows: Transitions, info: Any, reset_info: Any) -> tuple[bytes, bytes]:
+        first = rows.encode_info("reset_infos", reset_info[0]) if reset_info else b""
+        return rows.encode_info("infos", self._recording.narrow(info)), first
+
+    def _append(self, action: Any, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> None:
+        recording, writer = self._recording, self._writer
+        if self.episode_id is None:
+            raise UsageError("reset the recorded environment before its first step, so that it sees the first obs")
+        extras = recording.take_extras()
+        if not self._is_live:
+            if self._resets_itself:
+                self.begin(obs, info)
+            else:
+                recording.warn_once("steps after an episode's end are not recorded; reset the environment")
+            return
+        if self._run_id != writer.run_id:
+            # A forked or unpickled copy goes on from here as an episode of its own.
+            self.episode_id, self._run_id = writer.new_episode_id(), writer.run_id
+        sample = {
+            "obs": self._held(),
+            "actions": action,
+            "rewards": reward,
+            "new_obs": obs,
+            "terminateds": terminated,
+            "truncateds": truncated,
+            "eps_id": self.episode_id,
+            "t": self._t,
+            "new_obs_missing": False,
+        }
+        if recording.has_infos:
+            sample["infos"], sample["reset_infos"] = recording.narrow(info), (self._reset_info or ({},))[0]
+        sample.update(extras)
+        self._hold(obs)
+        self._t, self._reset_info, self._is_live = self._t + 1, None, not (terminated or truncated)
+        writer.append(sample)
+        if not extras and (rows := writer._offer_transitions()):
+            held, self._form = self._held(), (rows.obs_dtype, rows.obs_shape)
+            self._hold(held)
