@@ -1,5 +1,7 @@
 """The writer among threads, forks, worker processes and interrupts."""
 
+import contextlib
+import itertools
 import os
 import pickle
 import signal
@@ -13,6 +15,7 @@ import numpy as np
 import pytest
 
 import rolloutd
+from tests.support.daemons import wait_for
 from tests.support.samples import assert_numbered, assert_same, numbered
 
 
@@ -41,6 +44,32 @@ def test_threads_share_a_writer(daemon, stream):
         for thread in threads:
             thread.join()
     assert_numbered(daemon.dataset(stream).read(), dict.fromkeys(range(8), 300))
+
+
+def test_an_append_that_races_with_close_is_stored_or_raises(daemon, stream):
+    def produce(writer, source):
+        with contextlib.suppress(rolloutd.UsageError):
+            for index in itertools.count():
+                writer.append({"source": source, "index": index})
+                returned[source] = index + 1
+
+    returned, interval = {}, sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        for first in range(0, 120, 3):
+            with daemon.writer(stream) as writer:
+                threads = [threading.Thread(target=produce, args=[writer, first + n]) for n in range(3)]
+                for thread in threads:
+                    thread.start()
+                wait_for(lambda: len(returned) == first + 3)  # noqa: B023
+            for thread in threads:
+                thread.join()
+            assert writer.unacknowledged == 0
+    finally:
+        sys.setswitchinterval(interval)
+    columns = daemon.dataset(stream).read()
+    for source, count in returned.items():
+        assert columns["index"][columns["source"] == source].tolist() == list(range(count))
 
 
 def test_a_forked_child_neither_resends_its_parents_rows_nor_hangs(tmp_path, daemon, stream):

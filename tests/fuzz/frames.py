@@ -143,7 +143,7 @@ def _conversation(choices):
     spaces = {"action": _space(choices)} if choices.below(4) == 3 else {}
     data = raw.frame({"type": "hello", "stream": "s", "producer": 1, "metadata": metadata})
     data += raw.frame({"type": "declare", "table": "", "layout": raw.record(columns), "spaces": spaces})
-    data += raw.batch(buffers, rows, sparse=is_sparse)
+    data += raw.batch(buffers, rows, sparse=is_sparse, **({"codec": "lz4"} if choices.below(4) == 3 else {}))
     return choices.damage(data) if choices.rarely() else data
 
 
@@ -171,6 +171,8 @@ def _serve(data):
                 check_round_trip(request.layout)
                 declared = request
             elif isinstance(request, messages.Data) and declared:
+                if request.codec != "none":
+                    frames.plain_size(request, _MAX_FRAME_SIZE)
                 run_entry = msgspec.json.encode(Run(1, 0, "", "", 0, metadata))
                 arrival = payloads.Arrival(1, run_entry, request, declared.layout, body)
                 break

@@ -5,6 +5,7 @@ import socket
 import struct
 from functools import reduce
 
+import lz4.frame
 import numpy as np
 import pytest
 
@@ -53,6 +54,15 @@ def nest(levels, wrap, inner):
 
 def index(number):
     return struct.pack("<q", number)
+
+
+def squeezed(squeeze):
+    return batch([bytes(64)], 64, squeeze, codec="lz4")
+
+
+def disguised(size):
+    """An LZ4 frame of so many bytes, under the header of one that has 64."""
+    return lambda body: lz4.frame.compress(body)[:15] + lz4.frame.compress(bytes(size))[15:]
 
 
 def box(shape, **fields):
@@ -250,6 +260,20 @@ def test_a_bad_declaration_fixes_nothing(daemon, client, stream, case):
         "a gap in the sequence": (BYTE, batch([b"a"], sequence=2), "protocol", "batch 2 where 1 is next"),
     }
     | {
+        f"an LZ4 frame {name}": (BYTE, squeezed(squeeze), "protocol", words)
+        for name, (squeeze, words) in {
+            "that is none": (lambda body: body, "no LZ4 frame"),
+            "that is empty": (lambda body: b"", "no LZ4 frame"),
+            "with no size": (lambda body: lz4.frame.compress(body, store_size=False), "content size 64"),
+            "of another size": (lambda body: lz4.frame.compress(body * 2), "content size 64"),
+            "cut short": (lambda body: lz4.frame.compress(body)[:-5], "cannot be decoded"),
+            "with another behind it": (lambda body: lz4.frame.compress(body) * 2, "cannot be decoded"),
+            "with less than it says": (disguised(8), "cannot be decoded"),
+            "with more than it says": (disguised(60_000), "cannot be decoded"),
+        }.items()
+    }
+    | {"bad text in an LZ4 frame": (TEXT, batch(cells(b"\xff"), codec="lz4"), "columns", "utf-8")}
+    | {
         f"JSON with {name}": (JSON, batch(cells(b"{}", b"", text, b"1"), 4), "columns", words)
         for name, (text, words) in {
             "a bare NaN": (b"NaN", "malformed"),
@@ -283,6 +307,8 @@ def test_a_bad_batch_is_refused_and_ends_its_connection(daemon, client, stream, 
         "half a large body": (batch([bytes(10**6)], 10**6)[:-9], "ended in mid-frame"),
         "an undeclared table": (batch([b"a"], table=FORGED), "did not declare"),
         "a buffer too many": (batch([b"a", b""]), "2 buffers"),
+        "an unknown codec": (batch([b"a"], codec="gzip"), "malformed"),
+        "a negative size with a codec": (batch([b"a"], codec="lz4", buffers=[-8]), "negative buffer size"),
         "sequence 0": (batch([b"a"], sequence=0), "not from 1"),
         "a time past 64 bits": (batch([b"a"], written_at=2**63), "not from 1"),
         "a negative count of drops": (frame({"type": "dropped", "samples": -1}), "not from 0"),
@@ -359,3 +385,9 @@ def test_a_list_of_matrices_that_is_absent_in_every_row_is_read_back(daemon, cli
     client.join(stream, {"x": optional(ragged(array("int64", 3, 2)))}).send(batch([b"\0", b"", b""]))
     assert client.receive() == {"type": "ack", "sequence": 1}
     assert daemon.dataset(stream).read()["x"].tolist() == [None]
+
+
+def test_a_small_frame_cannot_decode_to_more_than_a_frame_may_hold(daemon, client, stream):
+    client.join(stream, {"x": BYTES}).send(batch(cells(b"a"), codec="lz4", buffers=[4, 2**31]))
+    assert_refused(client.receive(), "limit", "limits.max_frame_size", closing=True)
+    assert_nothing_stored(daemon, stream)

@@ -6,6 +6,8 @@ import json
 import socket
 import struct
 
+import lz4.frame
+
 PREAMBLE = b"rolloutd\1\0\0\0"
 TEXT, BYTES, JSON = {"kind": "text"}, {"kind": "bytes"}, {"kind": "json"}
 
@@ -43,11 +45,12 @@ def frame(message, body=b"", announced=None):
     return struct.pack("<II", len(text), len(body) if announced is None else announced) + text + body
 
 
-def batch(values, rows=1, **fields):
-    """The frame of a batch whose buffers are `values`."""
+def batch(values, rows=1, squeeze=None, **fields):
+    """The frame of a batch whose buffers are `values`. With a codec, `squeeze` may stand in for it."""
     sizes = [len(buffer) for buffer in values]
     message = {"type": "data", "table": "", "sequence": 1, "rows": rows, "written_at": 1, "buffers": sizes}
-    return frame(message | fields, b"".join(buffer + bytes(-len(buffer) % 8) for buffer in values))
+    body = b"".join(buffer + bytes(-len(buffer) % 8) for buffer in values)
+    return frame(message | fields, (squeeze or lz4.frame.compress)(body) if "codec" in fields else body)
 
 
 class RawClient:
