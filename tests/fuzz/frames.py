@@ -195,7 +195,7 @@ def _read_back(arrival, spaces):
     with tempfile.TemporaryDirectory(prefix="rolloutd-fuzz-") as folder:
         path = str(Path(folder, "file"))
         file = OpenFile(path, layout, Output(new_obs="sparse" if batch.rows % 2 else "full"))
-        file.add([Piece(batch, "log", 0, 1, arrival.run, 1, b"")])
+        file.add(file.encode([Piece(batch, "log", 0, 1, arrival.run, 1, b"")]))
         file.finish("s", "", spaces, None)
         with open(path, "rb") as source:
             reader = ParquetReader(source, path)

@@ -1,17 +1,12 @@
-"""Batches to and from Arrow, sharing buffers where the two agree.
+"""A layout's Arrow schema, and batches from Arrow, sharing buffers where the two agree."""
 
-Arrays are built from buffers because `pa.array` would import pandas.
-"""
-
-from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rolloutd.columns.batch import LENGTH, Batch, Flat, flat, is_weightless, offsets
+from rolloutd.columns.batch import LENGTH, Batch, Flat, flat, is_weightless
 from rolloutd.columns.layout import (
     Array,
     Bytes,
@@ -24,8 +19,6 @@ from rolloutd.columns.layout import (
     Struct,
     buffer_count,
 )
-
-Mask = NDArray[np.bool_] | None
 
 _NOTHING = np.empty(0, np.uint8)
 
@@ -71,78 +64,6 @@ def _type(node: Node, loose: bool) -> pa.DataType:
                 return pa.list_(element)
             return pa.list_(element, shape[0]) if len(shape) == 1 else pa.fixed_shape_tensor(element.type, shape)
     return pa.binary() if isinstance(node, Bytes) else pa.string()
-
-
-def to_arrow(batch: Batch) -> pa.RecordBatch:
-    arrays = _field_arrays(batch.layout, iter(batch.buffers), batch.rows, None)
-    return pa.RecordBatch.from_arrays(arrays, schema=schema(batch.layout))
-
-
-def _field_arrays(node: Struct, buffers: Iterator[Flat], slots: int, filled: Mask) -> list[pa.Array]:
-    arrays = [_array(field.node, buffers, slots, filled, None) for field in node.fields]
-    return [array for array, field in zip(arrays, node.fields, strict=True) if not is_weightless(field.node)]
-
-
-def _array(node: Node, buffers: Iterator[Flat], slots: int, filled: Mask, valid: Mask) -> pa.Array:
-    """An array of `slots` values. The buffers hold those that `filled` marks, and the rest are padding."""
-    kind = _type(node, filled is not None)
-    validity = None if valid is None else _bits(valid)
-    if is_weightless(node):
-        for _ in range(buffer_count(node)):
-            next(buffers)
-        return pa.Array.from_buffers(kind, slots, [validity, _bits(np.zeros(slots, bool))])
-    if isinstance(node, Struct):
-        return pa.Array.from_buffers(kind, slots, [validity], children=_field_arrays(node, buffers, slots, filled))
-    own = next(buffers)
-    if isinstance(node, Array):
-        return _fixed(node, own, kind, slots, filled, validity)
-    if isinstance(node, Optional):
-        present = _spread(own.view(bool), filled)
-        return _array(node.item, buffers, slots, present, present)
-    lengths = _spread(own.view(LENGTH), filled)
-    if isinstance(node, Ragged):
-        items = _array(node.item, buffers, int(lengths.sum()), None, None)
-        return pa.Array.from_buffers(kind, slots, [validity, _offsets(lengths)], children=[items])
-    if isinstance(node, Json):
-        validity = _bits(lengths != 0)
-    return pa.Array.from_buffers(kind, slots, [validity, _offsets(lengths), pa.py_buffer(next(buffers))])
-
-
-def _fixed(node: Array, data: Flat, kind: pa.DataType, slots: int, filled: Mask, validity: Any) -> pa.Array:
-    if node.cell:
-        bounds = [] if filled is None else [_offsets(filled * node.nbytes)]
-        return pa.Array.from_buffers(kind, slots, [validity, *bounds, pa.py_buffer(data)])
-    values = data.view(node.dtype)
-    if not node.shape:
-        return _primitive(_spread(values, filled), validity)
-    elements = [_primitive(values, None)]
-    if filled is not None:
-        return pa.Array.from_buffers(kind, slots, [validity, _offsets(filled * node.size)], children=elements)
-    if len(node.shape) == 1:
-        return pa.Array.from_buffers(kind, slots, [None], children=elements)
-    storage = pa.Array.from_buffers(kind.storage_type, slots, [None], children=elements)
-    return pa.ExtensionArray.from_storage(kind, storage)
-
-
-def _primitive(values: NDArray[Any], validity: Any) -> pa.Array:
-    data = _bits(values) if values.dtype == bool else pa.py_buffer(flat(np.require(values, requirements="A")))
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [validity, data])
-
-
-def _spread(values: NDArray[Any], filled: Mask) -> NDArray[Any]:
-    if filled is None:
-        return values
-    result = np.zeros(len(filled), values.dtype)
-    result[filled] = values
-    return result
-
-
-def _bits(flags: NDArray[np.bool_]) -> pa.Buffer:
-    return pa.py_buffer(np.packbits(flags, bitorder="little"))
-
-
-def _offsets(lengths: NDArray[Any]) -> pa.Buffer:
-    return pa.py_buffer(offsets(lengths).astype(np.int32))
 
 
 def from_arrow(layout: Layout, table: pa.Table) -> Batch:

@@ -16,10 +16,18 @@ from rolloutd.formats.rllib.action_scales import are_normalized
 from rolloutd.formats.rllib.export_notes import ExportNote
 
 
-class _NotingWriter(ParquetWriter):
+class _NotingWriter:
     def __init__(self, layout: Layout, note: ExportNote, path: Path) -> None:
-        super().__init__(path, layout, "zstd", None)
-        self._writer.add_key_value_metadata(note.to_pairs())
+        self._writer = ParquetWriter(layout, "zstd", None)
+        self._note = note
+        self._file = path.open("wb")
+
+    def write(self, batch: Batch) -> None:
+        self._writer.add(self._file, self._writer.encode(batch))
+
+    def close(self) -> None:
+        with self._file:
+            self._writer.finish(self._file, self._note.to_pairs())
 
 
 def write_tables(target: Target, source: Source, layout: Layout, batches: Iterable[Batch]) -> None:

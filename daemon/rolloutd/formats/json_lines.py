@@ -8,10 +8,10 @@ import os
 import re
 import struct
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
@@ -20,7 +20,7 @@ from rolloutd import names
 from rolloutd.columns.batch import Batch, split
 from rolloutd.columns.layout import Array, Struct
 from rolloutd.errors import DatasetError
-from rolloutd.formats.metadata import FileMetadata, ForeignFileError, from_pairs, stored_layout
+from rolloutd.formats.metadata import ForeignFileError, from_pairs, stored_layout
 from rolloutd.formats.rllib import cells
 from rolloutd.formats.rllib.writing import DEFAULT_PACKED, multi_agent_batch, sample_batch
 
@@ -51,23 +51,28 @@ _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class JsonWriter:
-    def __init__(self, sink: Any, table: str, compression: str, columns: tuple[str, ...] | None) -> None:
-        self._sink = sink
+    """It is used like `ParquetWriter`."""
+
+    def __init__(self, table: str, compression: str, columns: tuple[str, ...] | None) -> None:
         self._table = table
         self._packed = () if compression == "none" else DEFAULT_PACKED if columns is None else columns
         self._lines: list[tuple[int, int, int]] = []
 
-    def write(self, *batches: Batch) -> None:
-        for batch in batches:
-            self._write(batch)
+    def encode(self, *batches: Batch) -> tuple[Batch, ...]:
+        """The work holds the GIL and its result is large, so `add` does it, a line at a time."""
+        return batches
 
-    def _write(self, batch: Batch) -> None:
+    def add(self, sink: BinaryIO, batches: tuple[Batch, ...]) -> None:
+        for batch in batches:
+            self._write(sink, batch)
+
+    def _write(self, sink: BinaryIO, batch: Batch) -> None:
         for start in range(0, batch.rows, _LINE_ROWS):
             for part in split(batch.select(slice(start, min(start + _LINE_ROWS, batch.rows))), _LINE_BYTES):
                 record = self._record(part)
                 if self._lines:
-                    self._sink.write(b"\n")
-                self._sink.write(record)
+                    sink.write(b"\n")
+                sink.write(record)
                 self._lines.append((len(record), part.rows, zlib.crc32(record)))
 
     def _record(self, batch: Batch) -> bytes:
@@ -75,14 +80,11 @@ class JsonWriter:
             return sample_batch(batch, self._packed)
         return multi_agent_batch({self._table: batch}, _environment_steps(batch), self._packed)
 
-    def finish(self, metadata: FileMetadata) -> None:
-        pairs = {key.decode(): value.decode() for key, value in metadata.to_pairs().items()}
-        footer = zlib.compress(msgspec.json.encode(_Footer(pairs, self._lines)))
+    def finish(self, sink: BinaryIO, pairs: Mapping[bytes, bytes]) -> None:
+        texts = {key.decode(): value.decode() for key, value in pairs.items()}
+        footer = zlib.compress(msgspec.json.encode(_Footer(texts, self._lines)))
         bits = np.unpackbits(np.frombuffer(footer + _TAIL.pack(len(footer), _MAGIC), np.uint8))
-        self._sink.write(_BLANKS[bits].tobytes() + b"\n")
-
-    def close(self) -> None:
-        """Nothing is held back, and a file that was not finished has no footer."""
+        sink.write(_BLANKS[bits].tobytes() + b"\n")
 
 
 def _environment_steps(batch: Batch) -> int:

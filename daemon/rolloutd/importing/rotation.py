@@ -46,7 +46,7 @@ class Rotation:
 
     def _write(self) -> None:
         if self._waiting:
-            self._file.add(self._waiting)
+            self._file.add(self._file.encode(self._waiting))
             self._waiting, self._rows, self._bytes = [], 0, 0
 
     def finish(self) -> None:

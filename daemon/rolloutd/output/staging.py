@@ -5,16 +5,16 @@ import hashlib
 import os
 import time
 from dataclasses import dataclass
+from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 
 from rolloutd import names
 from rolloutd.columns import sparse
 from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Batch, concat, flat
-from rolloutd.columns.layout import Layout, fingerprint
+from rolloutd.columns.layout import Layout, buffer_count, fingerprint
 from rolloutd.config import Output
 from rolloutd.formats.json_lines import JsonWriter
 from rolloutd.formats.metadata import FORMAT_VERSION, FileMetadata, RowRange, Run, stored_layout
@@ -25,10 +25,14 @@ ROW_GROUP_BYTES = 4 << 20
 
 # Run entries go in the footer and wait in memory until then, so many short runs cut a file too.
 _MAX_RUN_BYTES = 2 << 20
-# A writer keeps about a kilobyte for each column of each row group.
+# A reader keeps about a kilobyte for each column of each row group.
 _MAX_COLUMN_CHUNKS = 32_000
 # From this size, joining a piece with others costs more than giving it to the writer apart.
 _APART_BYTES = 512 << 10
+# Parquet widens a byte to four, and adds its levels.
+_WORST_GROWTH = 6
+# Writes below this size are gathered, since each costs a turn of the GIL.
+_SMALL_WRITES = 64 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +46,16 @@ class Piece:
     run: bytes
     written_at: int
     record: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """A row group that is ready to be added. `data` is the writer's own."""
+
+    pieces: list[Piece]
+    data: Any
+    rows: int
+    raw_size: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,11 +84,12 @@ class OpenFile:
         self._path = path
         self._layout = layout
         self._output = output
-        self._table = table
         self._is_json = output.format == "json"
         self.is_sparse = is_sparse(layout, output)
         self._stored = stored_layout(layout, self.is_sparse)
-        self._open: tuple[pa.NativeFile, ParquetWriter | JsonWriter] | None = None
+        codec = output.compression, output.compress_columns
+        self._writer = JsonWriter(table, *codec) if self._is_json else ParquetWriter(self._stored, *codec)
+        self._sink: BinaryIO | None = None
         self._ranges: list[RowRange] = []
         self._runs: dict[int, bytes] = {}
         self._run_bytes = 0
@@ -107,32 +122,32 @@ class OpenFile:
         footer_too_large = self._run_bytes >= _MAX_RUN_BYTES or self._chunks >= _MAX_COLUMN_CHUNKS
         return self.rows_left <= 0 or too_large or footer_too_large
 
-    def add(self, pieces: list[Piece]) -> None:
-        """Write one row group."""
-        if self._open is None:
-            sink = pa.OSFile(self._path, "wb")
-            self._open = sink, self._writer(sink)
-        sink, writer = self._open
+    def has_room_beyond(self, weight: int) -> bool:
+        """Whether a row group can be of full size, whatever so many raw bytes before it come to."""
+        limit = self._output.max_file_size
+        return not self._is_json and limit - self.size - _WORST_GROWTH * weight > max(ROW_GROUP_BYTES, limit // 16)
+
+    def encode(self, pieces: list[Piece]) -> Encoded:
+        """One row group. Other threads may be encoding too, or adding."""
         is_large = sum(piece.batch.nbytes for piece in pieces) >= _APART_BYTES * len(pieces)
         parts = [self._joined([piece]) for piece in pieces] if is_large else [self._joined(pieces)]
-        writer.write(*parts)
-        rows = sum(part.rows for part in parts)
-        self._row_bytes = (sink.tell() - self.size) // rows
-        self.size = sink.tell()
-        self.rows += rows
-        self._chunks += len(parts[0].buffers)
-        self._raw_size += sum(part.nbytes for part in parts)
+        rows, raw_size = sum(part.rows for part in parts), sum(part.nbytes for part in parts)
         if self.is_sparse:
             stored = sum(len(buffer) for part in parts for buffer in part.columns()[sparse.NEW_OBS])
-            self._raw_size += rows * sparse.observation_bytes(self._layout) - stored
-        for piece in pieces:
-            self._note(piece)
+            raw_size += rows * sparse.observation_bytes(self._layout) - stored
+        return Encoded(pieces, self._writer.encode(*parts), rows, raw_size)
 
-    def _writer(self, sink: pa.NativeFile) -> ParquetWriter | JsonWriter:
-        output = self._output
-        if self._is_json:
-            return JsonWriter(sink, self._table, output.compression, output.compress_columns)
-        return ParquetWriter(sink, self._stored, output.compression, output.compress_columns)
+    def add(self, group: Encoded) -> None:
+        if self._sink is None:
+            self._sink = open(self._path, "wb", _SMALL_WRITES)  # noqa: SIM115
+        self._writer.add(self._sink, group.data)
+        size = self._sink.tell()
+        self._row_bytes, self.size = (size - self.size) // group.rows, size
+        self.rows += group.rows
+        self._chunks += buffer_count(self._stored)
+        self._raw_size += group.raw_size
+        for piece in group.pieces:
+            self._note(piece)
 
     def _joined(self, pieces: list[Piece]) -> Batch:
         batches = [piece.batch for piece in pieces]
@@ -165,8 +180,7 @@ class OpenFile:
             self._last_record = piece.record
 
     def finish(self, stream: str, table: str, spaces: dict[str, dict[str, object]], previous: str | None) -> StagedFile:
-        assert self._open is not None, "no file is empty"
-        sink, writer = self._open
+        assert self._sink is not None, "no file is empty"
         self._digest.update(msgspec.json.encode(self._ranges))
         metadata = FileMetadata(
             version=FORMAT_VERSION,
@@ -182,19 +196,17 @@ class OpenFile:
             cut_at=time.time_ns(),
             digest=self._digest.hexdigest()[:32],
         )
-        writer.finish(metadata)
-        size = sink.tell()
-        sink.close()
-        self._open = None
+        self._writer.finish(self._sink, metadata.to_pairs())
+        size = self._sink.tell()
+        self._sink.close()
         first = self._ranges[0]
         name = f"{first.log}-{first.start:012d}.{self._output.format}"
         return StagedFile(self._path, name, size, metadata, self._raw_size)
 
     def discard(self) -> None:
-        if self._open is not None:
-            (sink, writer), self._open = self._open, None
-            # Closing writes a footer, which fails again on a full disk. The file is going anyway.
-            with contextlib.suppress(OSError, pa.ArrowException), sink:
-                writer.close()
+        if self._sink is not None:
+            # Closing writes what is buffered, which fails again on a full disk. The file is going anyway.
+            with contextlib.suppress(OSError):
+                self._sink.close()
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._path)

@@ -14,18 +14,16 @@ from msgspec.structs import replace
 from rolloutd import names
 from rolloutd.config import Output
 from rolloutd.errors import UsageError
-from rolloutd.output.staging import OpenFile, StagedFile, is_sparse
+from rolloutd.output.staging import ROW_GROUP_BYTES, OpenFile, StagedFile, is_sparse
 from rolloutd.server import payloads
-from rolloutd.server.backlog import BATCH_OVERHEAD, Backlog, Bounds, Cursor, Group
+from rolloutd.server.backlog import BATCH_OVERHEAD, Backlog, Cursor, Group
 from rolloutd.server.ledger import Cut, TableState
 from rolloutd.server.payloads import Arrival
 from rolloutd.server.route import Route
+from rolloutd.server.turn import Turn
 from rolloutd.server.waiting import Signal
 from rolloutd.spool.log import START
-from rolloutd.spool.records import Position
 
-# Each turn costs a wait for the loop, and a long one keeps other tables from a thread.
-_TURN_SECONDS = 0.05
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LEAST_FILE_SIZE = 64 << 10
 
@@ -96,9 +94,7 @@ class Encoder:
                 if not await self._until_work(file, output):
                     file, output = OpenFile(path, self.layout, self._output(cut), self.name), self._route.output
                     continue
-                stop = cut.stop if cut else self.acknowledged
-                turn = partial(self._add_groups, file, stop, self._route.log.end, self._unencoded_weight)
-                group = await self._shared.encoders.run(turn)
+                group = await self._add_groups(file, cut.stop if cut else self.acknowledged)
                 self._shared.room.staged_bytes += file.size - counted
                 counted = file.size
                 self._advance(group)
@@ -143,19 +139,14 @@ class Encoder:
     def _due_row(self) -> int | None:
         return min((row for row in (self.requested, self._aged) if row > self._cut.row), default=None)
 
-    def _add_groups(self, file: OpenFile, stop: int, end: Position, available: int) -> Group:
-        """One turn in a worker thread: a row group, and more while whole ones wait. Gives the sum of them."""
-        deadline = monotonic() + _TURN_SECONDS
-        cursor, weight = self._encoded, 0
-        while True:
-            bounds = Bounds(stop, end, file.log, file.rows_left, file.group_bytes, file.is_sparse)
-            group = self._backlog.read(cursor, bounds)
-            if group.pieces:
-                file.add(group.pieces)
-            cursor, weight = group.cursor, weight + group.weight
-            is_over = file.is_full or group.ends_log or cursor.row >= stop or monotonic() > deadline
-            if is_over or available - weight < file.group_bytes:
-                return Group([], cursor, weight, group.ends_log)
+    async def _add_groups(self, file: OpenFile, stop: int) -> Group:
+        """With as many threads as there are whole row groups, if so many are idle."""
+        pool, weight = self._shared.encoders, self._unencoded_weight
+        turn = Turn(self._backlog, file, self._encoded, stop, self._route.log.end, weight)
+        async with anyio.create_task_group() as tasks:
+            for _ in range(max(1, min(pool.idle, weight // ROW_GROUP_BYTES))):
+                tasks.start_soon(pool.run, turn.work)
+        return turn.result()
 
     def _advance(self, group: Group) -> None:
         self._encoded = group.cursor

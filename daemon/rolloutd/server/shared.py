@@ -39,6 +39,10 @@ class Pool:
         self._busy = metrics.worker_busy_seconds.labels(name)
         metrics.workers.labels(name).set(threads)
 
+    @property
+    def idle(self) -> int:
+        return int(self._limiter.available_tokens)
+
     async def run(self, work: Callable[[], _T]) -> _T:
         def timed() -> _T:
             began = monotonic()

@@ -2,10 +2,11 @@
 
 import os
 import struct
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from zlib_ng.zlib_ng import crc32
 
 MAGIC = b"\xf2RL1"
 
@@ -33,7 +34,7 @@ class Payload:
 
     @classmethod
     def of(cls, data: Any) -> "Payload":
-        return cls(data, zlib.crc32(data))
+        return cls(data, crc32(data))
 
 
 NO_PAYLOAD = Payload.of(b"")
@@ -62,13 +63,13 @@ class Damage:
 
 
 def header(position: Position, synced: int, entry: bytes, payload: Payload) -> bytes:
-    fields = _FIELDS.pack(synced, len(entry), len(payload.data), zlib.crc32(entry), payload.checksum)
+    fields = _FIELDS.pack(synced, len(entry), len(payload.data), crc32(entry), payload.checksum)
     return _LEAD.pack(MAGIC, _header_checksum(position, fields)) + fields
 
 
 def _header_checksum(position: Position, fields: bytes) -> int:
     # With its place in it, a copy of a record inside some payload, or in a reused block, is not a record.
-    return zlib.crc32(fields, zlib.crc32(f"{position.segment}:{position.offset}".encode()))
+    return crc32(fields, crc32(f"{position.segment}:{position.offset}".encode()))
 
 
 class SegmentReader:
@@ -95,7 +96,7 @@ class SegmentReader:
     def payload(self, record: Record) -> bytes | None:
         """None if it is damaged."""
         data = self.read(record.end - record.payload_size, record.payload_size)
-        return data if len(data) == record.payload_size and zlib.crc32(data) == record.payload_checksum else None
+        return data if len(data) == record.payload_size and crc32(data) == record.payload_checksum else None
 
     def _record(self, offset: int) -> Record | None:
         position = Position(self._name, offset)
@@ -108,7 +109,7 @@ class SegmentReader:
         if end > self.size:
             return None
         entry = self.read(offset + HEADER_SIZE, entry_size) if entry_size else b""
-        if zlib.crc32(entry) != entry_checksum:
+        if crc32(entry) != entry_checksum:
             return None
         return Record(position, end, synced, entry, payload_size, payload_checksum)
 

@@ -1,0 +1,9 @@
+"""Our Parquet files. pyarrow reads them; they are written here, straight from a batch's buffers."""
+
+from rolloutd.formats.parquet.reading import ParquetReader
+from rolloutd.formats.parquet.round_trip import check_round_trip
+from rolloutd.formats.parquet.writing import ParquetWriter
+
+__all__ = ["SUFFIX", "ParquetReader", "ParquetWriter", "check_round_trip"]
+
+SUFFIX = ".parquet"

@@ -1,0 +1,115 @@
+"""A column's buffers as the contents of its leaves' pages, in the plain encoding. Most values are in that already."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutd.columns.batch import LENGTH, Flat, flat, is_weightless, offsets
+from rolloutd.columns.layout import Array, Json, Node, Optional, Ragged, Struct, Text, buffer_count
+from rolloutd.formats.parquet.levels import Levels
+
+# Statistics stay in the footer, which waits in memory.
+_MAX_COMPARED_TEXT = 256
+_PLACEHOLDER = Array("bool")
+
+
+class Page(NamedTuple):
+    """`data` is the values as a batch has them, and `lengths` is there if the file has theirs too."""
+
+    node: Node
+    levels: Levels
+    data: Flat
+    lengths: NDArray[Any] | None = None
+
+    @property
+    def is_cell(self) -> bool:
+        return isinstance(self.node, Array) and self.node.cell
+
+    def plain(self) -> Flat:
+        if self.lengths is not None:
+            return _prefixed(self.lengths, self.data)
+        assert isinstance(self.node, Array)
+        return self.data if self.node.cell else _numbers(self.data.view(self.node.dtype))
+
+
+def pages(node: Node, buffers: Iterator[Flat], levels: Levels, loose: bool = False) -> Iterator[Page]:
+    """One for each leaf of the node's Arrow type. `loose` is as it is there."""
+    if is_weightless(node):
+        _skip(node, buffers)
+        yield Page(_PLACEHOLDER, levels, np.zeros(levels.values, np.uint8))
+    elif isinstance(node, Struct):
+        for field in node.fields:
+            if is_weightless(field.node):
+                _skip(field.node, buffers)
+            else:
+                yield from pages(field.node, buffers, levels, loose)
+    elif isinstance(node, Optional):
+        yield from pages(node.item, buffers, levels.optional(next(buffers).view(bool)), True)
+    elif isinstance(node, Ragged):
+        yield from pages(node.item, buffers, levels.lists(next(buffers).view(LENGTH)))
+    elif isinstance(node, Array):
+        yield _of_array(node, next(buffers), levels, loose)
+    else:
+        lengths = next(buffers).view(LENGTH)
+        if isinstance(node, Json):
+            levels, lengths = levels.optional(lengths != 0), lengths[lengths != 0]
+        yield Page(node, levels, next(buffers), lengths)
+
+
+def _skip(node: Node, buffers: Iterator[Flat]) -> None:
+    for _ in range(buffer_count(node)):
+        next(buffers)
+
+
+def _of_array(node: Array, data: Flat, levels: Levels, loose: bool) -> Page:
+    if node.cell:
+        return Page(node, levels, data, np.full(len(data) // node.nbytes, node.nbytes, LENGTH) if loose else None)
+    if node.shape:
+        levels = levels.lists(node.size)
+    # Arrow declares that a tensor's elements may be null.
+    return Page(node, levels.optional(None) if len(node.shape) > 1 and not loose else levels, data)
+
+
+def _numbers(values: NDArray[Any]) -> Flat:
+    if values.dtype == bool:
+        return np.packbits(values, bitorder="little")
+    return flat(values.astype(np.int32) if values.dtype.kind in "iu" and values.itemsize < 4 else values)
+
+
+def _prefixed(lengths: NDArray[Any], data: Flat) -> Flat:
+    """Each value behind its length."""
+    places = offsets(lengths + np.uint32(LENGTH.itemsize))[:-1, None] + np.arange(LENGTH.itemsize)
+    result, is_value = np.empty(len(data) + places.size, np.uint8), np.ones(len(data) + places.size, bool)
+    result[places.ravel()], is_value[places.ravel()] = flat(lengths), False
+    result[is_value] = data
+    return result
+
+
+def has_statistics(page: Page) -> bool:
+    """On vectors they would cost much, and filter nothing."""
+    return not page.levels.depth and isinstance(page.node, Text | Array) and not page.is_cell
+
+
+def extremes(column: Sequence[Page]) -> tuple[bytes, bytes] | None:
+    """The least and the greatest value, plainly encoded. None where there are none, or they could mislead."""
+    node, data = column[0].node, np.concatenate([page.data for page in column]) if column[1:] else column[0].data
+    if not isinstance(node, Array):
+        lengths = np.concatenate([page.lengths for page in column if page.lengths is not None])
+        if not len(lengths) or lengths.max() > _MAX_COMPARED_TEXT:
+            return None
+        text = data.tobytes()
+        texts = {text[start:stop] for start, stop in pairwise(offsets(lengths).tolist())}
+        return min(texts), max(texts)
+    if not len(values := data.view(node.dtype)):
+        return None
+    with np.errstate(invalid="ignore"):
+        least, most = values.min(), values.max()
+        if least != least:
+            return None  # readers disagree on where a NaN sorts
+    if values.dtype.kind == "f":
+        least, most = least or -0.0, most or 0.0  # as the format asks, since the two zeros compare equal
+    both = np.array([least, most], values.dtype)
+    return _numbers(both[:1]).tobytes(), _numbers(both[1:]).tobytes()

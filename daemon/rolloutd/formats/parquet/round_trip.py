@@ -1,0 +1,47 @@
+"""Trying a layout through Parquet, before any row of it is acknowledged."""
+
+import io
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rolloutd.columns import arrow
+from rolloutd.columns.batch import Batch, Flat, flat
+from rolloutd.columns.layout import Array, Layout, Node, Optional, Ragged, Struct
+from rolloutd.errors import ColumnError
+from rolloutd.formats.metadata import stored_layout
+from rolloutd.formats.parquet.writing import ParquetWriter
+
+
+def check_round_trip(layout: Layout) -> None:
+    """Refuse a layout of which one full row does not come back from Parquet as it went in."""
+    stored = stored_layout(layout, sparse=False)
+    row = Batch(stored, 1, list(_example(stored)))
+    try:
+        sink = io.BytesIO()
+        writer = ParquetWriter(stored, "lz4", None)
+        writer.add(sink, writer.encode(row))
+        writer.finish(sink, {})
+        back = arrow.from_arrow(stored, pq.ParquetFile(pa.BufferReader(sink.getvalue())).read(use_threads=False))
+    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
+        raise ColumnError(f"Parquet cannot hold these columns ({error}); flatten or rename them") from error
+    for (name, ours), theirs in zip(row.columns().items(), back.columns().values(), strict=True):
+        if not all(map(np.array_equal, ours, theirs)):
+            raise ColumnError(f"column {name!r} does not come back from Parquet as it went in; flatten it")
+
+
+def _example(node: Node) -> Iterator[Flat]:
+    """One value, with every list one item long and every optional there."""
+    one = flat(np.ones(1, "<u4"))
+    if isinstance(node, Struct):
+        for field in node.fields:
+            yield from _example(field.node)
+    elif isinstance(node, Array):
+        yield np.ones(node.nbytes, np.uint8)
+    elif isinstance(node, Optional | Ragged):
+        yield one[:1] if isinstance(node, Optional) else one
+        yield from _example(node.item)
+    else:
+        yield from (one, flat(b"1"))
