@@ -123,7 +123,7 @@ async def _run(config: Config, child: _Command) -> int:
     async def own(running: daemon.Daemon) -> None:
         served.append(running)
         child.start(running.report().socket)
-        daemon.allow_more_files()  # only now, since the command would inherit it
+        daemon.take_over_process()  # only now, since the command would inherit it
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(watch, running)
             with impatient:

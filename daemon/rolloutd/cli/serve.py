@@ -52,7 +52,7 @@ async def _serve(config: Config, load: Callable[[], Config]) -> None:
     # From here on, so that a signal during the imports or the recovery is not lost.
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         from rolloutd.server import systemd
-        from rolloutd.server.daemon import Daemon, allow_more_files, serve
+        from rolloutd.server.daemon import Daemon, serve, take_over_process
 
         def follow(daemon: Daemon) -> None:
             logs.hide(daemon.shared.guard.secrets)
@@ -79,6 +79,6 @@ async def _serve(config: Config, load: Callable[[], Config]) -> None:
                     elif not is_stopping:
                         reloads.start_soon(reload, daemon, turn)
 
-        allow_more_files()
+        take_over_process()
         await serve(config, own, systemd.inherited_socket(), systemd.Notifier.from_environment())
         logger.info("stopped")

@@ -1,5 +1,6 @@
 """A layout's Arrow schema, and batches from Arrow, sharing buffers where the two agree."""
 
+import os
 from functools import lru_cache
 
 import numpy as np
@@ -21,6 +22,15 @@ from rolloutd.columns.layout import (
 )
 
 _NOTHING = np.empty(0, np.uint8)
+
+
+def prefer_jemalloc() -> None:
+    """For a process of our own, in which one thread frees what another has allocated.
+
+    Arrow's default, mimalloc, keeps such memory for the first thread: with a hundred streams, some 300 MB more.
+    """
+    if "ARROW_DEFAULT_MEMORY_POOL" not in os.environ and "jemalloc" in pa.supported_memory_backends():
+        pa.set_memory_pool(pa.jemalloc_memory_pool())
 
 
 def allocate(size: int) -> Flat:

@@ -33,6 +33,7 @@ _APART_BYTES = 512 << 10
 _WORST_GROWTH = 6
 # Writes below this size are gathered, since each costs a turn of the GIL.
 _SMALL_WRITES = 64 << 10
+_RELEASE_BYTES = 2 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +97,7 @@ class OpenFile:
         self._chunks = 0
         self._digest = hashlib.sha256()
         self._last_record = b""
-        self._row_bytes = self._raw_size = 0
+        self._row_bytes = self._raw_size = self._released = 0
         self.rows = 0
         self.size = 0
 
@@ -143,6 +144,11 @@ class OpenFile:
         self._writer.add(self._sink, group.data)
         size = self._sink.tell()
         self._row_bytes, self.size = (size - self.size) // group.rows, size
+        if size - self._released >= _RELEASE_BYTES:
+            # This starts writing what is new, so that the sync at the end is short. And it frees the pages that
+            # are written, for the next ones: fresh pages cost more than the copy into them.
+            os.posix_fadvise(self._sink.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            self._released = size
         self.rows += group.rows
         self._chunks += buffer_count(self._stored)
         self._raw_size += group.raw_size

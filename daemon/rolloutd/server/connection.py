@@ -202,7 +202,8 @@ class Connection:
         while stream.committer.trouble:
             await stream.committer.changed.wait()
         plain = 0 if message.codec == "none" else frames.plain_size(message, self._shared.config.limits.max_frame_size)
-        claim = Claim(size + plain + BATCH_OVERHEAD, stream.intake, self._shared.intake)
+        # Until its sync, a body may be held both plain and compressed.
+        claim = Claim(size + (plain or size) + BATCH_OVERHEAD, stream.intake, self._shared.intake)
         try:
             body = await self._wire.read_claimed(size, claim)
             arrival = Arrival(self._producer, self._run, message, layout, body)

@@ -13,6 +13,7 @@ from typing import Any
 
 import anyio
 
+from rolloutd.columns.arrow import prefer_jemalloc
 from rolloutd.config import Config, reloaded
 from rolloutd.disk import Disk
 from rolloutd.errors import Error
@@ -142,7 +143,9 @@ def check_outputs(config: Config) -> None:
         check_output(output)
 
 
-def allow_more_files() -> None:
-    """Each connection and each busy stream takes descriptors, and the usual soft limit is 1,024."""
+def take_over_process() -> None:
+    """The settings that only a process's owner may change."""
+    prefer_jemalloc()
+    # Each connection and each busy stream takes descriptors, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

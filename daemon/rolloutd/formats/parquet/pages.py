@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from struct import pack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,15 @@ from rolloutd.formats.parquet.levels import Levels
 # Statistics stay in the footer, which waits in memory.
 _MAX_COMPARED_TEXT = 256
 _PLACEHOLDER = Array("bool")
+_PACKED = {
+    "bool": "?",
+    "int64": "<q",
+    "uint64": "<Q",
+    "uint32": "<I",
+    "float16": "<e",
+    "float32": "<f",
+    "float64": "<d",
+}
 
 
 class Page(NamedTuple):
@@ -105,11 +115,10 @@ def extremes(column: Sequence[Page]) -> tuple[bytes, bytes] | None:
         return min(texts), max(texts)
     if not len(values := data.view(node.dtype)):
         return None
-    with np.errstate(invalid="ignore"):
-        least, most = values.min(), values.max()
-        if least != least:
-            return None  # readers disagree on where a NaN sorts
-    if values.dtype.kind == "f":
+    least, most = values.item(values.argmin()), values.item(values.argmax())
+    if least != least:
+        return None  # readers disagree on where a NaN sorts
+    if isinstance(least, float):
         least, most = least or -0.0, most or 0.0  # as the format asks, since the two zeros compare equal
-    both = np.array([least, most], values.dtype)
-    return _numbers(both[:1]).tobytes(), _numbers(both[1:]).tobytes()
+    form = _PACKED.get(node.dtype, "<i")
+    return pack(form, least), pack(form, most)

@@ -1,12 +1,14 @@
 """Thrift's compact protocol, as far as writing Parquet's headers and footer takes it."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import TypeAlias
 
 # A type's number, and the value's bytes.
 Value: TypeAlias = tuple[int, bytes]
 
 _TRUE, _FALSE, _I8, _I32, _I64, _BINARY, _LIST, _STRUCT = 1, 2, 3, 5, 6, 8, 9, 12
+_BYTES = [bytes([number]) for number in range(256)]
 
 
 def varint(number: int) -> bytes:
@@ -27,12 +29,15 @@ def i8(number: int) -> Value:
     return _I8, bytes([number])
 
 
+# Sizes and counts repeat from one row group to the next.
+@lru_cache(maxsize=1024)
 def i32(number: int) -> Value:
     if not -(1 << 31) <= number < 1 << 31:
         raise ValueError(f"{number} is more than Parquet can count in a page")
     return _I32, varint(number << 1 ^ number >> 31)
 
 
+@lru_cache(maxsize=1024)
 def i64(number: int) -> Value:
     return _I64, varint(number << 1 ^ number >> 63)
 
@@ -49,11 +54,10 @@ def list_of(items: Sequence[Value]) -> Value:
 
 def struct(fields: Mapping[int, Value | None]) -> Value:
     """By their ids, which rise in steps of at most 15. None leaves a field out."""
-    out, last = bytearray(), 0
+    parts: list[bytes] = []
+    last = 0
     for number, field in fields.items():
         if field is not None:
-            out.append((number - last) << 4 | field[0])
-            out += field[1]
+            parts += _BYTES[(number - last) << 4 | field[0]], field[1]
             last = number
-    out.append(0)
-    return _STRUCT, bytes(out)
+    return _STRUCT, b"".join(parts) + b"\0"

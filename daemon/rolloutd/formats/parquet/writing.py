@@ -4,6 +4,7 @@ The numbers in structs are the field ids of `parquet.thrift`.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -75,8 +76,8 @@ class ParquetWriter:
         plain_size = 0
         for page in column:
             plain = page.plain()
-            if levels := page.levels.encoded:
-                plain = _joined([flat(levels), plain])
+            if page.levels.height:
+                plain = _joined([flat(page.levels.encoded), plain])
             body = _compress(codec, plain)
             parts += (header := _page_header(page, len(plain), body), body)
             plain_size += len(header) + len(plain)
@@ -136,8 +137,14 @@ def _compress(codec: str, data: Flat) -> Any:
 def _page_header(page: Page, plain_size: int, body: Any) -> bytes:
     checksum = crc32(body)
     signed = checksum - (checksum >> 31 << 32)
-    data = struct({1: i32(page.levels.slots), 2: _PLAIN, 3: _RLE, 4: _RLE})
-    return struct({1: _DATA_PAGE, 2: i32(plain_size), 3: i32(len(body)), 4: i32(signed), 5: data})[1]
+    return struct(
+        {1: _DATA_PAGE, 2: i32(plain_size), 3: i32(len(body)), 4: i32(signed), 5: _data_header(page.levels.slots)}
+    )[1]
+
+
+@lru_cache(maxsize=256)
+def _data_header(slots: int) -> Value:
+    return struct({1: i32(slots), 2: _PLAIN, 3: _RLE, 4: _RLE})
 
 
 def _statistics(column: Sequence[Page], slots: int) -> Value:
