@@ -1,4 +1,4 @@
-"""What a batch takes as Arrow beyond its bytes: a slot for each absent value, and one for each empty item.
+"""What a batch takes to encode, and to read as Arrow, beyond its bytes: a slot for each absent or empty value.
 
 These are how a small frame could claim much memory. Between rows the encoder bounds them, by a batch's weight.
 Within a row it cannot, so what lies in lists has a limit.
@@ -16,7 +16,7 @@ from rolloutd.errors import LimitError
 
 MAX_PADDING_BYTES = 64 << 20
 
-# Parquet's writer keeps two 16-bit levels for each value of each column.
+# A Parquet reader keeps two 16-bit levels for each value of each column.
 _LEVELS = 4
 _OFFSET = 4
 
