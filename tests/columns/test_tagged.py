@@ -168,7 +168,7 @@ def test_the_text_is_as_documented(value, text):
 def test_sql_reads_plain_values_beside_tagged_ones():
     text = dumps({"lives": 3, "speed": np.float32(0.5), **EDGES}).decode()
     query = """select ($1::json)->>'lives', ($1::json)->>'$.speed."$float32"'"""
-    assert duckdb.execute(query, [text]).fetchone() == ("3", "0.5")
+    assert duckdb.execute(query, [text]).fetchall() == [("3", "0.5")]
 
 
 class Thing:

@@ -1,5 +1,4 @@
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -39,11 +38,10 @@ def test_a_file_that_another_tool_has_encoded_anew_reads_the_same(daemon, stream
     assert_same(rolloutd.Dataset(path).read(list(columns)), columns)
 
 
-def test_no_flipped_bit_in_the_data_reads_as_other_values(daemon, stream, tmp_path):
+def test_no_flipped_bit_reads_as_other_values(daemon, stream, tmp_path):
     path, columns = write(daemon, stream, 4)
     data, victim, refused = path.read_bytes(), tmp_path / "victim.parquet", 0
-    end = len(data) - pq.read_metadata(pa.BufferReader(data)).serialized_size
-    for offset in range(end):
+    for offset in range(len(data)):
         victim.write_bytes(data[:offset] + bytes([data[offset] ^ 1 << offset % 8]) + data[offset + 1 :])
         try:
             got = trees.concat(list(rolloutd.Dataset(victim).batches(4, columns=list(columns))))
@@ -51,4 +49,4 @@ def test_no_flipped_bit_in_the_data_reads_as_other_values(daemon, stream, tmp_pa
             refused += 1
         else:
             assert_same(got, columns, f"with byte {offset} flipped")
-    assert refused > end // 4
+    assert refused > len(data) // 2

@@ -13,6 +13,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rolloutd.formats.seal import check_seal
+
 # What Ray's types are called once they are read from here.
 RAY_TYPE = b"ray.data_arrow_"
 
@@ -38,13 +40,15 @@ _RENAMES = [
 
 
 def read_footer(source: Any) -> bytes:
-    """Raises `ValueError` where there is none."""
+    """Raises `ValueError` where there is none, or one of ours that is damaged."""
     size = source.seek(0, os.SEEK_END)
     end = _last(source, size, min(size, _FIRST_READ))
     length = int.from_bytes(end[-_TAIL : -len(MAGIC)], "little") + _TAIL
     if not end.endswith(MAGIC) or length > min(size, _MAX_FOOTER):
         raise ValueError("it does not end in a Parquet footer")
-    return end[-length:] if length <= len(end) else _last(source, size, length)
+    footer = end[-length:] if length <= len(end) else _last(source, size, length)
+    check_seal(footer)
+    return footer
 
 
 def _last(source: Any, size: int, count: int) -> bytes:

@@ -27,7 +27,7 @@ class ParquetReader:
             footer = self._file.metadata
             self.metadata = from_pairs(footer.metadata or {}, name)
             self.group_rows = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
-            # The footer has no checksum, and our own metadata has.
+            # Another tool may have written the file anew, with our metadata and fewer rows.
             if sum(self.group_rows) != self.metadata.rows:
                 raise ValueError(f"it has {sum(self.group_rows)} rows and should have {self.metadata.rows}")
 

@@ -15,11 +15,11 @@ from rolloutd.columns import arrow
 from rolloutd.columns.batch import Batch, Flat, flat
 from rolloutd.columns.layout import Field, Layout
 from rolloutd.formats.footers import MAGIC
-from rolloutd.formats.metadata import FORMAT_VERSION
 from rolloutd.formats.parquet.levels import Levels
 from rolloutd.formats.parquet.pages import Page, extremes, has_statistics, pages
 from rolloutd.formats.parquet.schema import Leaf, schema
 from rolloutd.formats.parquet.thrift import Value, binary, i32, i64, list_of, struct
+from rolloutd.formats.seal import UNSEALED, seal
 
 # From this size, joining a column's part with others costs more than a page of its own.
 _PAGE_BYTES = 256 << 10
@@ -109,11 +109,11 @@ class ParquetWriter:
                 3: i64(self._rows),
                 4: list_of(self._groups),
                 5: list_of([struct({1: binary(key), 2: binary(value)}) for key, value in pairs.items()]),
-                6: binary(b"rolloutd version %d" % FORMAT_VERSION),
+                6: binary(UNSEALED),
                 7: list_of([_TYPE_DEFINED_ORDER] * len(leaves)),
             }
         )
-        sink.writelines([footer, len(footer).to_bytes(4, "little"), MAGIC])
+        sink.writelines([seal(footer), len(footer).to_bytes(4, "little"), MAGIC])
 
 
 def _leaf_columns(field: Field, parts: list[list[Flat]], counts: list[int]) -> Iterator[tuple[Page, ...]]:
