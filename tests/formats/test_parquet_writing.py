@@ -119,6 +119,12 @@ def test_large_batches_are_pages_of_one_column_chunk(tmp_path):
     assert_all_read(path, rows)
 
 
+def test_a_page_of_very_many_texts(tmp_path):
+    rows = [{"f0": "é" * (row % 7)} for row in range(150_000)]
+    write(path := tmp_path / "ours.parquet", _struct([Text()]), [[rows]])
+    assert_all_read(path, rows)
+
+
 @pytest.mark.parametrize(
     ("node", "values", "bounds"),
     [

@@ -130,3 +130,15 @@ def test_steps_are_dropped_and_counted_when_the_buffer_is_full(make_daemon):
     assert 3 < len(columns["t"]) == 2003 - env.writer.dropped < 1000
     assert columns["obs"][:, 0, 0].tolist() == (columns["t"] + 1).tolist()
     assert columns["new_obs"][:, 0, 0].tolist() == (columns["t"] + 2).tolist()
+
+
+def test_a_step_too_large_for_a_frame_raises_at_once(make_daemon):
+    daemon = make_daemon(limits={"max_frame_size": "1MiB"}).start()
+    with rolloutd.record(Scripted(spaces.Box(0, np.inf, (100_000,)), DISCRETE), "s", address=daemon.address) as env:
+        env.reset()
+        for _ in range(3):
+            env.step(1)
+        env.unwrapped.odd = {"info": {"text": "x" * 300_000}}
+        with pytest.raises(rolloutd.LimitError, match="one sample takes"):
+            env.step(1)
+    assert daemon.dataset("s").read()["t"].tolist() == [0, 1, 2]

@@ -256,6 +256,12 @@ def test_a_bad_declaration_fixes_nothing(daemon, client, stream, case):
             "limit",
             "absent and empty items",
         ),
+        "a list of wide empty lists": (
+            ragged(ragged(WIDE)),
+            batch([lengths(200_000), bytes(800_000), *[b""] * 500]),
+            "limit",
+            "absent and empty items",
+        ),
         "JSON of countless parts": (JSON, batch(cells(b"[" + b"[]," * 2**20 + b"0]")), "limit", "commas and brackets"),
         "a gap in the sequence": (BYTE, batch([b"a"], sequence=2), "protocol", "batch 2 where 1 is next"),
     }
@@ -391,3 +397,11 @@ def test_a_small_frame_cannot_decode_to_more_than_a_frame_may_hold(daemon, clien
     client.join(stream, {"x": BYTES}).send(batch(cells(b"a"), codec="lz4", buffers=[4, 2**31]))
     assert_refused(client.receive(), "limit", "limits.max_frame_size", closing=True)
     assert_nothing_stored(daemon, stream)
+
+
+def test_a_row_that_no_page_could_hold_is_refused_before_its_acknowledgement(make_daemon):
+    daemon, count = make_daemon(limits={"max_frame_size": "1GiB"}).start(), 2**27 + 1
+    with RawClient(daemon.address).join("long", {"x": ragged(BYTE)}) as client:
+        client.send(batch([lengths(count), bytes(count)], codec="lz4"))
+        assert_refused(client.receive(), "limit", "'x' has more than 134217728 numbers", closing=True, sequence=1)
+    assert_nothing_stored(daemon, "long")

@@ -260,7 +260,7 @@ class Writer:
         return self._transitions
 
     def _put_row(self, row: Row, size: int) -> None:
-        self._check_size(size, 0)
+        self._check_size(size + len(row[1]), 0)  # sent alone, it has both observations
         self._producer.put_row(row, size)
 
     def write_rollout(self, columns: Mapping[str, Any], module_id: str | None = None, *, keep: Any = None) -> None:

@@ -11,6 +11,7 @@ from time import monotonic
 import anyio
 
 from rolloutd.config import format_size
+from rolloutd.server import episodes
 from rolloutd.server.budget import Claim
 from rolloutd.server.journal import Journal
 from rolloutd.server.ledger import Change, Declared, Left, Published
@@ -129,7 +130,8 @@ class Committer:
         group: list[Submission] = []
         room = min(_MAX_GROUP_BYTES, self._shared.room.max_size // 32)
         for submission in self._batches:
-            room -= len(submission.arrival.body) + len(submission.arrival.run)
+            arrival = submission.arrival
+            room -= max(arrival.size, len(arrival.body)) + len(arrival.run) + episodes.cost(arrival.message.rows)
             if group and room < 0:
                 break
             group.append(submission)

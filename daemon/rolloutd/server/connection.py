@@ -19,7 +19,7 @@ from rolloutd.errors import AccessError, Error, InDoubtError, ProtocolError
 from rolloutd.formats.metadata import Run
 from rolloutd.protocol import frames, messages
 from rolloutd.protocol.messages import Refused, Reply, Report, Request
-from rolloutd.server import screening
+from rolloutd.server import episodes, screening
 from rolloutd.server.access import Caller
 from rolloutd.server.backlog import BATCH_OVERHEAD
 from rolloutd.server.budget import Claim
@@ -36,6 +36,7 @@ from rolloutd.server.wire import SMALL, STALL_SECONDS, Disconnected, Wire
 # Larger batches only fall out of the processor's cache.
 _BATCH_BYTES = 4 << 20
 # From this size a batch is worth a thread of its own. Smaller ones are compressed with their group's sync.
+# One that comes compressed has less left to do, and goes with its group unless it is oversized.
 _PARALLEL_BYTES = 256 << 10
 # How long an ending connection waits to send its last acknowledgement or its refusal.
 _FAREWELL_SECONDS = 2.0
@@ -203,11 +204,13 @@ class Connection:
             await stream.committer.changed.wait()
         plain = 0 if message.codec == "none" else frames.plain_size(message, self._shared.config.limits.max_frame_size)
         # Until its sync, a body may be held both plain and compressed.
-        claim = Claim(size + (plain or size) + BATCH_OVERHEAD, stream.intake, self._shared.intake)
+        claim = Claim(
+            size + (plain or size) + episodes.cost(message.rows) + BATCH_OVERHEAD, stream.intake, self._shared.intake
+        )
         try:
             body = await self._wire.read_claimed(size, claim)
             arrival = Arrival(self._producer, self._run, message, layout, body)
-            if size >= _PARALLEL_BYTES and not plain:
+            if plain > _BATCH_BYTES if plain else size >= _PARALLEL_BYTES:
                 await self._shared.compressors.run(arrival.prepare)
             if self.reading.cancel_called:
                 raise Disconnected  # this batch must not overtake one that was turned back

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.columns.batch import LENGTH, Batch, offsets
+from rolloutd.columns.batch import LENGTH, MAX_ROWS, Batch, offsets
 from rolloutd.columns.layout import Array, Json, Layout, Text, buffer_count
 from rolloutd.server.metrics import StreamMetrics
 
@@ -103,6 +103,11 @@ def _places(layout: Layout) -> dict[str, tuple[int, str | None]]:
             places[str(field.key)] = buffer, None
         buffer += buffer_count(node)
     return places if places.keys() & _ENDS else {}
+
+
+def cost(rows: int) -> int:
+    """About the memory that counting takes, for a batch that is not checked yet."""
+    return 32 * min(max(rows, 0), MAX_ROWS)
 
 
 def columns_of(batch: Batch, producer: int) -> Columns | None:

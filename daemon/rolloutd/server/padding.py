@@ -6,7 +6,7 @@ Within a row it cannot, so what lies in lists has a limit.
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,9 +22,10 @@ _OFFSET = 4
 
 
 class _Gap(NamedTuple):
-    """A buffer that stands for values with no bytes: presence bytes, or the counts of lists of empty items."""
+    """A buffer that stands for slots with no bytes: each of its zeros does, or else each item that it counts."""
 
     buffer: int
+    dtype: np.dtype[Any]
     slot: int
     is_counts: bool
     is_in_list: bool
@@ -34,8 +35,8 @@ def most(layout: Layout, sizes: Sequence[int]) -> int:
     """An upper bound from the buffers' sizes alone, which is all that the log tells without its payload."""
     total = 0
     for gap in _gaps(layout):
-        size = sizes[gap.buffer]
-        total += max_empty_items(size // LENGTH.itemsize) if gap.is_counts else size * gap.slot
+        count = sizes[gap.buffer] // gap.dtype.itemsize
+        total += max_empty_items(count) if gap.is_counts else count * gap.slot
     return total
 
 
@@ -43,9 +44,9 @@ def check(batch: Batch) -> None:
     """For a batch whose buffers are valid."""
     total = 0
     for gap in _gaps(batch.layout):
-        buffer = batch.buffers[gap.buffer]
+        buffer = batch.buffers[gap.buffer].view(gap.dtype)
         if gap.is_counts:
-            total += int(buffer.view(LENGTH).sum(dtype=np.uint64)) * gap.slot
+            total += int(buffer.sum(dtype=np.uint64)) * gap.slot
         elif gap.is_in_list:
             total += (len(buffer) - int(np.count_nonzero(buffer))) * gap.slot
     if total > MAX_PADDING_BYTES and total > 2 * batch.nbytes:
@@ -66,12 +67,19 @@ def _find(node: Node, buffer: int, is_in_list: bool) -> Iterator[_Gap]:
             yield from _find(field.node, buffer, is_in_list)
             buffer += buffer_count(field.node)
     elif isinstance(node, Optional):
-        yield _Gap(buffer, _slot(node.item), False, is_in_list)
+        yield _Gap(buffer, np.dtype(bool), _slot(node.item), False, is_in_list)
         yield from _find(node.item, buffer + 1, is_in_list)
     elif isinstance(node, Ragged):
+        yield _Gap(buffer, LENGTH, _LEVELS * _leaves(node.item), False, is_in_list)
         if is_weightless(node.item):
-            yield _Gap(buffer, _slot(node.item), True, True)
+            yield _Gap(buffer, LENGTH, _slot(node.item), True, True)
         yield from _find(node.item, buffer + 1, True)
+
+
+def _leaves(node: Node) -> int:
+    if isinstance(node, Struct):
+        return max(1, sum(_leaves(field.node) for field in node.fields))
+    return _leaves(node.item) if isinstance(node, Optional | Ragged) else 1
 
 
 def _slot(node: Node) -> int:
@@ -82,4 +90,4 @@ def _slot(node: Node) -> int:
     if isinstance(node, Optional):
         return 1 + _slot(node.item)
     is_number = isinstance(node, Array) and not (node.shape or node.cell)
-    return (node.nbytes if isinstance(node, Array) and is_number else _OFFSET) + _LEVELS
+    return (node.nbytes if isinstance(node, Array) and is_number else _OFFSET) + _LEVELS * _leaves(node)

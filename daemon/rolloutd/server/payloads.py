@@ -12,6 +12,7 @@ from rolloutd.columns import sparse
 from rolloutd.columns.batch import Batch, Flat, flat, validate
 from rolloutd.columns.layout import Layout
 from rolloutd.errors import Error, ProtocolError
+from rolloutd.formats import parquet
 from rolloutd.protocol.frames import body_size, check_lz4_size, split_body
 from rolloutd.protocol.messages import Data
 from rolloutd.server import episodes, padding, screening
@@ -74,6 +75,7 @@ class Arrival:
             batch = unpack(self._plain_body(), self.message, self.layout)
             validate(batch)
             padding.check(batch)
+            parquet.check_size(batch)
             if self.message.sparse:
                 sparse.check_end(batch)
             if self.message.table == names.LABELS:

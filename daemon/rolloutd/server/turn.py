@@ -48,8 +48,12 @@ class Turn:
 
     def result(self) -> Group:
         """The sum of the groups, without their pieces, once all threads are done."""
-        if self._error:
-            raise self._error
+        try:
+            if self._error:
+                raise self._error
+        finally:
+            # Its traceback leads back here, and would keep the groups until the next collection of cycles.
+            self._error = None
         return self._sum
 
     def _take(self) -> tuple[int, Group] | None:

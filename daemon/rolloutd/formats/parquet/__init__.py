@@ -1,9 +1,10 @@
 """Our Parquet files. pyarrow reads them; they are written here, straight from a batch's buffers."""
 
+from rolloutd.formats.parquet.pages import check_size
 from rolloutd.formats.parquet.reading import ParquetReader
 from rolloutd.formats.parquet.round_trip import check_round_trip
 from rolloutd.formats.parquet.writing import ParquetWriter
 
-__all__ = ["SUFFIX", "ParquetReader", "ParquetWriter", "check_round_trip"]
+__all__ = ["SUFFIX", "ParquetReader", "ParquetWriter", "check_round_trip", "check_size"]
 
 SUFFIX = ".parquet"

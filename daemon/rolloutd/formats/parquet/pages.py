@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.columns.batch import LENGTH, Flat, flat, is_weightless, offsets
+from rolloutd.columns.batch import LENGTH, Batch, Flat, flat, is_weightless, offsets
 from rolloutd.columns.layout import Array, Json, Node, Optional, Ragged, Struct, Text, buffer_count
+from rolloutd.errors import LimitError
 from rolloutd.formats.parquet.levels import Levels
 
 # Statistics stay in the footer, which waits in memory.
 _MAX_COMPARED_TEXT = 256
+# The index that places lengths takes eight times their bytes.
+_VALUES_AT_ONCE = 1 << 16
+_MAX_SHORT_NUMBERS = 1 << 27
 _PLACEHOLDER = Array("bool")
 _PACKED = {
     "bool": "?",
@@ -69,6 +73,31 @@ def pages(node: Node, buffers: Iterator[Flat], levels: Levels, loose: bool = Fal
         yield Page(node, levels, next(buffers), lengths)
 
 
+def check_size(batch: Batch) -> None:
+    """A page has under 2 GiB, and Parquet widens a short number to four bytes and adds its levels."""
+    if batch.nbytes <= _MAX_SHORT_NUMBERS:
+        return
+    for field, buffers in zip(batch.layout.fields, batch.columns().values(), strict=True):
+        if max(_short_numbers(field.node, iter(buffers)), default=0) > _MAX_SHORT_NUMBERS:
+            raise LimitError(
+                f"column {field.key!r} has more than {_MAX_SHORT_NUMBERS} numbers of 8 or 16 bits in one batch; "
+                "store it as bytes, or as a cell"
+            )
+
+
+def _short_numbers(node: Node, buffers: Iterator[Flat]) -> Iterator[int]:
+    if isinstance(node, Struct):
+        for field in node.fields:
+            yield from _short_numbers(field.node, buffers)
+    elif isinstance(node, Optional | Ragged):
+        next(buffers)
+        yield from _short_numbers(node.item, buffers)
+    elif isinstance(node, Array) and not node.cell and np.dtype(node.dtype).itemsize < 4:
+        yield len(next(buffers).view(node.dtype))
+    else:
+        _skip(node, buffers)
+
+
 def _skip(node: Node, buffers: Iterator[Flat]) -> None:
     for _ in range(buffer_count(node)):
         next(buffers)
@@ -91,10 +120,15 @@ def _numbers(values: NDArray[Any]) -> Flat:
 
 def _prefixed(lengths: NDArray[Any], data: Flat) -> Flat:
     """Each value behind its length."""
-    places = offsets(lengths + np.uint32(LENGTH.itemsize))[:-1, None] + np.arange(LENGTH.itemsize)
-    result, is_value = np.empty(len(data) + places.size, np.uint8), np.ones(len(data) + places.size, bool)
-    result[places.ravel()], is_value[places.ravel()] = flat(lengths), False
-    result[is_value] = data
+    result = rest = np.empty(len(data) + lengths.nbytes, np.uint8)
+    for start in range(0, len(lengths), _VALUES_AT_ONCE):
+        some = lengths[start : start + _VALUES_AT_ONCE]
+        bounds = offsets(some + np.uint32(LENGTH.itemsize))
+        places = (bounds[:-1, None] + np.arange(LENGTH.itemsize)).ravel()
+        part, is_value, size = rest[: bounds[-1]], np.ones(bounds[-1], bool), bounds[-1] - some.nbytes
+        part[places], is_value[places] = flat(some), False
+        part[is_value] = data[:size]
+        rest, data = rest[len(part) :], data[size:]
     return result
 
 
