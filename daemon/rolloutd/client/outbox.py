@@ -30,7 +30,7 @@ BUFFER_OVERHEAD = 64
 _CREDIT_BYTES = 256 << 10
 
 # One sample, in a form of its queuer's choosing. It starts with the key that `register` gave for that form.
-Row: TypeAlias = tuple[Any, ...]
+Row: TypeAlias = Sequence[Any]
 # Takes rows, the batch size and their time.
 ToPieces: TypeAlias = Callable[[Sequence[Row], int, int], Iterable[Piece]]
 

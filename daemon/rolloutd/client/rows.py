@@ -1,8 +1,9 @@
-"""Single samples, queued as bare tuples and laid out as columns only when many are sent together.
+"""Single samples, queued as bare tuples or bytes, and laid out as columns only when many are sent together.
 
 A step of a cheap environment takes a few microseconds, so whatever is done once a sample shows.
 """
 
+import struct
 from collections.abc import Iterator, Sequence
 from itertools import compress
 from operator import is_not
@@ -23,6 +24,8 @@ _SCALARS = {"rewards": "float64", "eps_id": "int64", "t": "int64"} | dict.fromke
     ("terminateds", "truncateds", "new_obs_missing"), "bool"
 )
 _INFOS = ("infos", "reset_infos")
+# Up to this size, a second copy of an observation costs less than a tuple, which the garbage collector tracks.
+_MAX_PACKED_OBS = 512
 
 
 class Samples:
@@ -40,8 +43,9 @@ class Samples:
 class Transitions:
     """Rows of a recorder whose observations and actions are plain arrays or numbers, and who has checked them.
 
-    A row is the key; `obs` as bytes; the action; the reward; `new_obs` as bytes, which may be the very object that is
-    the next row's `obs`; the two end flags; `eps_id`; `t`; and the two infos as JSON, empty for none.
+    A row is the key; `obs` as bytes; the action, as an integer if `has_int_actions` and else as bytes; the reward;
+    `new_obs` as bytes, which may be the very object that is the next row's `obs`; the two end flags; `eps_id`; `t`; and
+    the two infos as JSON, empty for none. With no infos, it may also be what `pack` makes of the rest.
     """
 
     def __init__(self, outbox: Outbox, encoder: TableEncoder, obs: Array, action: Array) -> None:
@@ -49,11 +53,18 @@ class Transitions:
         self._encoder = encoder
         self._is_sparse = obs.nbytes >= ELIDE_BYTES
         self.key = outbox.register(names.MAIN, self._pieces)
-        self.put = outbox.put_row
-        self.cost = obs.nbytes + action.nbytes + 2 * BUFFER_OVERHEAD
+        self.outbox = outbox
         self._fixed_size = 2 * obs.nbytes + action.nbytes + 2 * BUFFER_OVERHEAD
         self.obs_dtype, self.obs_shape = np.dtype(obs.dtype), obs.shape
         self.action_dtype, self.action_shape = np.dtype(action.dtype), action.shape
+        self.has_int_actions = action == Array("int64")
+        seen, taken = f"{obs.nbytes}s", "q" if self.has_int_actions else f"{action.nbytes}s"
+        codes = ("B", seen, taken, "d", seen, "?", "?", "q", "q")
+        self._struct = struct.Struct("<" + "".join(codes))
+        sizes = [f"V{struct.calcsize(code)}" for code in codes]
+        self._record = np.dtype(list(zip(("key", *_TRANSITION[:-1]), sizes, strict=True)))
+        self.pack = self._struct.pack if obs.nbytes <= _MAX_PACKED_OBS and self.key < 256 else None
+        self.cost = self._fixed_size if self.pack else self._fixed_size - obs.nbytes
 
     @classmethod
     def of(cls, outbox: Outbox, encoder: TableEncoder) -> "Transitions | None":
@@ -75,35 +86,43 @@ class Transitions:
         self._encoder.fields[column].row(info, out)
         return out[1]
 
-    def _pieces(self, rows: Sequence[Row], batch_size: int, written_at: int) -> Iterator[Piece]:
-        _, obs, actions, rewards, new_obs, terminated, truncated, ids, steps, *infos = zip(*rows, strict=True)
-        count, texts = len(rows), [b"".join(column) for column in infos]
-        size = count * self._fixed_size + sum(map(len, texts))
+    def _pieces(self, rows: Sequence[Any], batch_size: int, written_at: int) -> Iterator[Piece]:
+        is_packed, count = set(map(type, rows)) == {bytes}, len(rows)
+        if not is_packed:
+            rows = [(*self._struct.unpack(row), b"", b"") if type(row) is bytes else row for row in rows]
+        size = count * self._fixed_size + (0 if is_packed else sum(len(row[-2]) + len(row[-1]) for row in rows))
         if count > 1 and (size > batch_size or count > MAX_ROWS):
             step = max(1, min(MAX_ROWS, count * batch_size // size))
             for start in range(0, count, step):
                 yield from self._pieces(rows[start : start + step], batch_size, written_at)
             return
-        form: Layout = sparse.sparse_form(self._layout) if self._is_sparse else self._layout
-        buffers = [b"".join(obs), _packed(actions, self.action_dtype), _packed(rewards, np.float64)]
-        if self._is_sparse:
+        is_sparse = self._is_sparse and not is_packed
+        buffers = self._of_packed(rows) if is_packed else self._of_tuples(rows, is_sparse)
+        if _INFOS[0] not in self._encoder.fields:
+            del buffers[-2 * len(_INFOS) :]
+        form: Layout = sparse.sparse_form(self._layout) if is_sparse else self._layout
+        yield Piece(self._layout, form, count, buffers, sum(map(len, buffers)), written_at)
+
+    def _of_packed(self, rows: Sequence[bytes]) -> list[bytes]:
+        records = np.frombuffer(b"".join(rows), self._record)
+        no_infos = [bytes(len(rows) * LENGTH.itemsize), b""] * len(_INFOS)
+        return [*(records[name].tobytes() for name in _TRANSITION[:-1]), bytes(len(rows)), *no_infos]
+
+    def _of_tuples(self, rows: Sequence[Row], is_sparse: bool) -> list[bytes]:
+        _, obs, actions, rewards, new_obs, terminated, truncated, ids, steps, *infos = zip(*rows, strict=True)
+        taken = _numbers(actions, np.int64) if self.has_int_actions else b"".join(actions)
+        buffers = [b"".join(obs), taken, _numbers(rewards, np.float64)]
+        if is_sparse:
             stored = bytes(map(is_not, new_obs, (*obs[1:], None)))
             buffers += (stored, b"".join(compress(new_obs, stored)))
         else:
             buffers.append(b"".join(new_obs))
-        buffers += (
-            _packed(terminated, bool),
-            _packed(truncated, bool),
-            _packed(ids, np.int64),
-            _packed(steps, np.int64),
-        )
-        buffers.append(bytes(count))
-        for column, text in zip(infos, texts, strict=True) if _INFOS[0] in self._encoder.fields else ():
-            buffers += (_packed(list(map(len, column)), LENGTH) if text else bytes(count * LENGTH.itemsize), text)
-        yield Piece(self._layout, form, count, buffers, sum(map(len, buffers)), written_at)
+        buffers += (_numbers(flags, bool) for flags in (terminated, truncated))
+        buffers += (_numbers(ids, np.int64), _numbers(steps, np.int64), bytes(len(rows)))
+        for column in infos:
+            buffers += (_numbers(list(map(len, column)), LENGTH), b"".join(column))
+        return buffers
 
 
-def _packed(values: Sequence[Any], dtype: Any) -> bytes:
-    if isinstance(values[0], np.ndarray):
-        return np.array(values, dtype).tobytes()
+def _numbers(values: Sequence[Any], dtype: Any) -> bytes:
     return np.fromiter(values, dtype, len(values)).tobytes()

@@ -259,8 +259,8 @@ class Writer:
         self._has_offered, self._transitions = True, Transitions.of(outbox, encoder)
         return self._transitions
 
-    def _put_row(self, row: Row, size: int) -> None:
-        self._check_size(size + len(row[1]), 0)  # sent alone, it has both observations
+    def _put_row(self, row: Row, size: int, size_alone: int) -> None:
+        self._check_size(size_alone, 0)
         self._producer.put_row(row, size)
 
     def write_rollout(self, columns: Mapping[str, Any], module_id: str | None = None, *, keep: Any = None) -> None:

@@ -1,6 +1,6 @@
 """From one environment's resets and steps to rows.
 
-A step whose values have just the types of their columns goes the short way, as a tuple. Any other is given to
+A step whose values have just the types of their columns goes the short way, as one row. Any other is given to
 `Writer.append`, which converts it or says what is wrong. Both ways store the same bytes.
 """
 
@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from rolloutd.client.outbox import Row
 from rolloutd.client.rows import Transitions
 from rolloutd.columns.numbers import EXACT_IN_FLOAT
 from rolloutd.errors import UsageError
 from rolloutd.integrations.recording import IMMUTABLE, Recording, snapshot
 
-_FLOATS = frozenset({float, np.float64, np.float32})
+_FLOATS = frozenset({np.float64, np.float32})
 _FLAGS = frozenset({bool, np.bool_})
-_INT64 = np.dtype(np.int64)
-_MAX_INT64 = (1 << 63) - 1
+_MIN_INT64, _MAX_INT64 = -(1 << 63), (1 << 63) - 1
 
 
 class Stepper:
@@ -61,9 +61,11 @@ class Stepper:
 
     def step(self, env: Any, action: Any) -> Any:
         # Environments clip actions in place.
-        taken = action if type(action) in IMMUTABLE else snapshot(action)
+        kind = type(action)
+        taken = action if kind is int or kind in IMMUTABLE else snapshot(action)
         result = obs, reward, terminated, truncated, info = env.step(action)
-        rows, last, kind = self._writer._transitions, self._obs_bytes, type(taken)
+        rows = self._writer._transitions
+        last = self._obs_bytes
         if not (
             rows is not None
             and last is not None
@@ -71,11 +73,15 @@ class Stepper:
             and type(obs) is ndarray
             and obs.dtype is rows.obs_dtype
             and obs.shape == rows.obs_shape
-            and (type(reward) in _FLOATS or (type(reward) is int and abs(reward) <= EXACT_IN_FLOAT))
-            and type(terminated) in _FLAGS
-            and type(truncated) in _FLAGS
             and (
-                (rows.action_dtype is _INT64 and not rows.action_shape and abs(taken) <= _MAX_INT64)
+                type(reward) is float
+                or type(reward) in _FLOATS
+                or (type(reward) is int and abs(reward) <= EXACT_IN_FLOAT)
+            )
+            and (terminated is False or type(terminated) in _FLAGS)
+            and (truncated is False or type(truncated) in _FLAGS)
+            and (
+                (rows.has_int_actions and _MIN_INT64 <= taken <= _MAX_INT64)
                 if kind is int
                 else (kind is ndarray or kind is rows.action_dtype.type)
                 and taken.dtype is rows.action_dtype
@@ -86,19 +92,28 @@ class Stepper:
             self._append(taken, *result)
             return result
         # Before anything that may raise, so that it leaves a hole in `t` and no wrong row after it.
-        t, reset_info = self._t, self._reset_info
+        t = self._t
+        self._t = t + 1
         new = self._obs_bytes = obs.tobytes()
-        self._t, self._reset_info, self._is_live = t + 1, None, not (terminated or truncated)
-        row = rows.key, last, taken, reward, new, terminated, truncated, self.episode_id, t, b"", b""
-        cost = rows.cost
-        if reset_info or ((type(info) is not dict or info) and self._recording.has_infos):
-            texts = self._texts(rows, info, reset_info)
-            row, cost = (*row[:-2], *texts), cost + len(texts[0]) + len(texts[1])
-        if not rows.put(row, cost):
-            self._writer._put_row(row, cost)
+        if terminated or truncated:
+            self._is_live = False
+        if not rows.has_int_actions:
+            taken = taken.tobytes()
+        cost, pack = rows.cost, rows.pack
+        has_infos = self._reset_info or ((type(info) is not dict or info) and self._recording.has_infos)
+        row: Row
+        if pack and not has_infos:
+            row = pack(rows.key, last, taken, reward, new, terminated, truncated, self.episode_id, t)
+        else:
+            texts = self._texts(rows, info) if has_infos else (b"", b"")
+            row = rows.key, last, taken, reward, new, terminated, truncated, self.episode_id, t, *texts
+            cost += len(texts[0]) + len(texts[1])
+        if not rows.outbox.put_row(row, cost):
+            self._writer._put_row(row, cost, cost + len(new))
         return result
 
-    def _texts(self, rows: Transitions, info: Any, reset_info: Any) -> tuple[bytes, bytes]:
+    def _texts(self, rows: Transitions, info: Any) -> tuple[bytes, bytes]:
+        reset_info, self._reset_info = self._reset_info, None
         first = rows.encode_info("reset_infos", reset_info[0]) if reset_info else b""
         return rows.encode_info("infos", self._recording.narrow(info)), first
 

@@ -13,13 +13,13 @@ class Transparent:
 
     def __getattr__(self, name: str) -> Any:
         # An instance that is being unpickled has no `env` yet.
-        if name.startswith("_") or "env" not in vars(self):
+        if name.startswith("_") or _inner(self) is None:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.env, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_own = name.startswith("_") or name == "env" or hasattr(type(self), name) or name in vars(self)
-        if is_own or not hasattr(vars(self).get("env"), name):
+        if is_own or not hasattr(_inner(self), name):
             super().__setattr__(name, value)
         else:
             setattr(self.env, name, value)
@@ -29,7 +29,15 @@ def layers(env: Any) -> Iterator[Any]:
     """A gymnasium environment and all that it wraps."""
     while env is not None:
         yield env
-        env = vars(env).get("env")
+        env = _inner(env)
+
+
+def _inner(env: Any) -> Any:
+    """Not through `vars`: an object whose dict has been asked for has slower attributes. CartPole loses a fifth."""
+    try:
+        return object.__getattribute__(env, "env")
+    except AttributeError:
+        return None
 
 
 def with_env_id(options: Mapping[str, Any], printed: str) -> Mapping[str, Any]:
