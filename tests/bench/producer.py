@@ -1,9 +1,10 @@
 """A rollout process of the benchmark, in any of its environments.
 
-It takes a job as JSON, and forks into `copies`. Each says that it is ready, waits for standard input to close,
-writes for `seconds` or until it has made `calls`, and prints its figures.
+It takes a job as JSON, and forks into `copies`. Each makes `warm_calls` to a stream of no account, says that it is
+ready, waits for standard input to close, writes for `seconds` or until it has made `calls`, and prints its figures.
 """
 
+import gc
 import itertools
 import json
 import os
@@ -28,6 +29,10 @@ def _say(**figures):
 def _produce(job, calls):
     opened, stride = getattr(contenders, job["contender"])(job), _STRIDE.get(job["data"], 10)
     remaining = itertools.islice(itertools.cycle(calls), job["calls"])
+    if job["warm_calls"]:
+        with getattr(contenders, job["contender"])(job | {"stream": "warm"})() as write:
+            for call in calls[: job["warm_calls"]]:
+                write(call)
     _say()
     sys.stdin.read()
     count, cpu, deadline = 0, time.process_time(), time.monotonic() + job["seconds"]
@@ -51,6 +56,7 @@ def main():
     job["example"] = calls[0]
     if job["copies"] > 1:
         getattr(contenders, job["contender"])(job)
+    gc.freeze()
     copy = next((copy for copy in range(1, job["copies"]) if not os.fork()), 0)
     _produce(job | {"stream": f"bench/{(2 * copy + job['seed']) % job['streams']}"}, calls)
     for _ in range(job["copies"] - 1) if not copy else ():

@@ -10,9 +10,9 @@ from tests.bench import rounds
 from tests.bench.rollouts import DATA, make_env
 
 # Bare and recorded take turns of this many steps, since the machine's speed drifts. A turn ends with a flush.
-_TURNS = 5
-_STEPS = {"cartpole": 40_000, "atari": 1_000}
-# Several cuts a second.
+_TURNS = 15
+_STEPS = {"cartpole": 40_000, "atari": 500}
+# A few cuts a second.
 _FILE_ROWS = {"cartpole": 20_000, "atari": 500}
 _CAMERA_STEPS = 300
 
@@ -47,9 +47,9 @@ def _overhead(name):
                 env.reset(seed=0)
                 _seconds(env, actions[:100])
             totals = np.sum([[_seconds(env, actions) for env in (bare, recorded)] for _ in range(_TURNS)], axis=0)
-            tails = [np.percentile(_step_times(env, actions * 3), 99) * 1e6 for env in (bare, recorded)]
+            tails = [np.percentile(_step_times(env, actions * 5), 99) * 1e6 for env in (bare, recorded)]
         daemon.publish()
-        assert len(rolloutd.Dataset(f"{root}/output/bench")) == 100 + (_TURNS + 3) * len(actions)
+        assert len(rolloutd.Dataset(f"{root}/output/bench")) == 100 + (_TURNS + 5) * len(actions)
     return {
         "bare": _TURNS * len(actions) / totals[0],
         "kept": totals[0] / totals[1],

@@ -48,7 +48,7 @@ def medians(rounds):
 def _time(job, python=sys.executable, server=None, end=None):
     """From when all producers have their data and their imports until they, and then `end`, are done."""
     hold, release = os.pipe()
-    job = {"calls": None, "seconds": 1e9, "copies": 1, "streams": 1, "hold": hold} | job
+    job = {"calls": None, "seconds": 1e9, "copies": 1, "streams": 1, "warm_calls": 0, "hold": hold} | job
     with contextlib.ExitStack() as stack:
         producers = []
         for seed in range(2):
@@ -63,6 +63,8 @@ def _time(job, python=sys.executable, server=None, end=None):
             return [json.loads(producer.stdout.readline()) for producer in producers for _ in range(job["copies"])]
 
         hear()
+        if end:
+            end()
         cpu, began = server and cpu_seconds(server), time.perf_counter()
         for producer in producers:
             producer.stdin.close()
@@ -106,7 +108,7 @@ def of_rolloutd(job, *flags):
         found = sum(_check(folder, job["data"]) for folder in Path(root, "output/bench").iterdir())
         if found != figures["samples"]:
             raise AssertionError(f"{figures['samples']} samples were written, and the files hold {found}")
-        return _with_size(figures, f"{root}/output")
+        return _with_size(figures, f"{root}/output/bench")
 
 
 def _check(folder, data):

@@ -10,7 +10,9 @@ from tests.bench import rounds
 from tests.bench.rollouts import DATA
 
 # Of all producers together.
-_CALLS = {"cartpole": 102_400, "cheetah": 15_360, "atari": 1_536}
+_CALLS = {"cartpole": 102_400, "cheetah": 40_960, "atari": 1_536}
+# Of each producer, in the smaller run of `memory`.
+_MEMORY_CALLS = {"cartpole": 12_000, "cheetah": 2_000, "atari": 200}
 _CROWDS = {"2 producers": (2, 1), "256 producers": (256, 1), "100 streams": (100, 100)}
 _FLUSHES = 1000
 _IDLE_SECONDS = 20
@@ -18,7 +20,7 @@ _IDLE_SECONDS = 20
 
 def _crowd(name, producers, streams):
     job = {"data": name, "calls": _CALLS[name] // producers, "copies": producers // 2, "streams": streams}
-    return rounds.of_rolloutd(job)
+    return rounds.of_rolloutd(job | {"warm_calls": 2})
 
 
 def crowds(count):
@@ -33,8 +35,8 @@ def crowds(count):
 def memory(count):
     """One round each, since a peak is no median."""
     one_file = ("--max-num-samples-per-file=1e9", "--max-file-size=1GiB")
-    for name, calls in _CALLS.items():
-        runs = [(calls // 6, ()), (10 * calls // 6, ()), (10 * calls // 6, one_file)]
+    for name, calls in _MEMORY_CALLS.items():
+        runs = [(calls, ()), (10 * calls, ()), (10 * calls, one_file)]
         small, large, whole = (rounds.of_rolloutd({"data": name, "calls": n}, *flags) for n, flags in runs)
         print(
             f"{DATA[name].title}: daemon's peak {small['server_mb']:,.0f} MB for {small['samples']:,} samples, "

@@ -35,7 +35,10 @@ FIRING = {"RolloutdSpoolDamaged", "RolloutdBatchesRefused", "RolloutdSamplesDrop
 
 def steps_of(count, reward):
     last = np.arange(count) == count - 1
-    return {"obs": np.zeros((count, 84, 84), np.uint8), "rewards": np.full(count, reward), "terminateds": last}
+    # Too noisy for the writer to compress, which leaves that to the daemon's workers.
+    obs = np.zeros((count, 84, 84), np.uint8)
+    obs[:, :30] = np.random.default_rng(0).integers(0, 256, (count, 30, 84))
+    return {"obs": obs, "rewards": np.full(count, reward), "terminateds": last}
 
 
 def play(*writers):

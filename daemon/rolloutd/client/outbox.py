@@ -21,8 +21,9 @@ from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.layout import Layout
 from rolloutd.errors import Error
 
-# Queued bytes that are sent without waiting for more. Rows in lanes wait for longer runs.
-_SEND_BYTES = 1 << 20
+# Queued bytes that are sent without waiting for more: each send takes the GIL from the caller a dozen times.
+# Rows in lanes wait for longer runs.
+_SEND_BYTES = 3 << 20
 _SEND_LANE_BYTES = 32 << 20
 # What Python adds to each buffer that a call has queued.
 BUFFER_OVERHEAD = 64
