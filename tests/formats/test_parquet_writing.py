@@ -6,6 +6,7 @@ import math
 import duckdb
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 from rolloutd.columns.batch import Batch, flat
 from rolloutd.columns.layout import Array, Bytes, Field, Json, Optional, Ragged, Struct, Text
-from rolloutd.formats.parquet import ParquetWriter
+from rolloutd.formats.parquet import ParquetWriter, arrays
 from tests.support.spaces import BOX_DTYPES
 
 _ARRAYS = st.builds(Array, st.sampled_from(BOX_DTYPES), st.sampled_from([(), (), (1,), (3,), (2, 5)]))
@@ -70,13 +71,16 @@ def buffers_of(node, values):
     return [np.array(list(map(len, texts)), "<u4"), b"".join(texts)]
 
 
+def batch_of(layout, rows):
+    return Batch(layout, len(rows), list(map(flat, buffers_of(layout, rows))))
+
+
 def write(path, layout, groups, codec="auto"):
     """Each group is a list of batches, and each batch a list of rows."""
     writer = ParquetWriter(layout, codec, None)
     with open(path, "wb") as sink:
         for group in groups:
-            batches = [Batch(layout, len(rows), list(map(flat, buffers_of(layout, rows)))) for rows in group]
-            writer.add(sink, writer.encode(*batches))
+            writer.add(sink, writer.encode(*(batch_of(layout, rows) for rows in group)))
         writer.finish(sink, {})
 
 
@@ -84,6 +88,16 @@ def assert_all_read(path, rows):
     assert pq.read_table(path, page_checksum_verification=True).to_pylist() == rows
     assert duckdb.read_parquet(str(path)).to_arrow_table().to_pylist() == rows
     assert pl.read_parquet(path).to_dicts() == rows
+
+
+def assert_arrays_read_without_arrow(path, layout, rows):
+    """`rows` are the first row group's."""
+    group, columns = pq.read_metadata(path).row_group(0), batch_of(layout, rows).columns()
+    with pa.OSFile(str(path)) as source:
+        for key, leaves in arrays.places(layout).items():
+            got = [arrays.read_array(source, group.column(leaf), node, len(rows)) for leaf, node in leaves]
+            assert [buffer.tobytes() for buffer in got] == [buffer.tobytes() for buffer in columns[key]]
+            assert all(buffer.flags.writeable and not buffer.ctypes.data % 8 for buffer in got)
 
 
 def statistics_of(group):
@@ -98,6 +112,7 @@ def test_any_layout_reads_alike_everywhere_and_is_described_as_pyarrow_would(tmp
     rows = [made_up(layout, rng) for _ in range(21)]
     write(path := tmp_path / "ours.parquet", layout, [[rows[:9], rows[9:20]], [rows[20:]]], codec)
     assert_all_read(path, rows)
+    assert_arrays_read_without_arrow(path, layout, rows[:20])
 
     pq.write_table(pq.read_table(path).combine_chunks(), tmp_path / "theirs.parquet", row_group_size=20)
     ours, theirs = pq.read_metadata(path), pq.read_metadata(tmp_path / "theirs.parquet")
@@ -111,12 +126,14 @@ def test_any_layout_reads_alike_everywhere_and_is_described_as_pyarrow_would(tmp
 
 
 def test_large_batches_are_pages_of_one_column_chunk(tmp_path):
-    layout = _struct([Optional(Array("float64", (300,))), Ragged(Array("int8", (20, 50))), Array("int64")])
+    nodes = Optional(Array("float64", (300,))), Ragged(Array("int8", (20, 50))), Array("int64"), Array("bool", (999,))
+    layout = _struct([*nodes, Array("uint16", (25, 20)), Array("uint8", (40, 40), cell=True)])
     rng = np.random.default_rng(0)
     rows = [made_up(layout, rng) for _ in range(900)]
     write(path := tmp_path / "ours.parquet", layout, [[rows[:301], rows[301:599], rows[599:]]])
     assert pq.read_metadata(path).num_row_groups == 1
     assert_all_read(path, rows)
+    assert_arrays_read_without_arrow(path, layout, rows)
 
 
 def test_a_page_of_very_many_texts(tmp_path):

@@ -21,6 +21,11 @@ def seal(footer: bytes) -> bytes:
     return before + UNSEALED.replace(b"00000000", b"%08x" % crc32(before)) + after
 
 
+def is_sealed(created_by: str) -> bool:
+    """Whether this version's writer made the file."""
+    return created_by.encode().startswith(UNSEALED.partition(b"(")[0])
+
+
 def check_seal(footer: bytes) -> None:
     """`footer` reaches to the file's end. Another writer's passes."""
     found = _SEAL.fullmatch(footer, max(0, footer.rfind(_NAME)))

@@ -13,6 +13,7 @@ import numpy as np
 from rolloutd.columns.batch import LENGTH, Batch, is_weightless, max_empty_items
 from rolloutd.columns.layout import Array, Layout, Node, Optional, Ragged, Struct, buffer_count
 from rolloutd.errors import LimitError
+from rolloutd.formats.parquet.arrays import leaf_count
 
 MAX_PADDING_BYTES = 64 << 20
 
@@ -70,16 +71,10 @@ def _find(node: Node, buffer: int, is_in_list: bool) -> Iterator[_Gap]:
         yield _Gap(buffer, np.dtype(bool), _slot(node.item), False, is_in_list)
         yield from _find(node.item, buffer + 1, is_in_list)
     elif isinstance(node, Ragged):
-        yield _Gap(buffer, LENGTH, _LEVELS * _leaves(node.item), False, is_in_list)
+        yield _Gap(buffer, LENGTH, _LEVELS * leaf_count(node.item), False, is_in_list)
         if is_weightless(node.item):
             yield _Gap(buffer, LENGTH, _slot(node.item), True, True)
         yield from _find(node.item, buffer + 1, True)
-
-
-def _leaves(node: Node) -> int:
-    if isinstance(node, Struct):
-        return max(1, sum(_leaves(field.node) for field in node.fields))
-    return _leaves(node.item) if isinstance(node, Optional | Ragged) else 1
 
 
 def _slot(node: Node) -> int:
@@ -90,4 +85,4 @@ def _slot(node: Node) -> int:
     if isinstance(node, Optional):
         return 1 + _slot(node.item)
     is_number = isinstance(node, Array) and not (node.shape or node.cell)
-    return (node.nbytes if isinstance(node, Array) and is_number else _OFFSET) + _LEVELS * _leaves(node)
+    return (node.nbytes if isinstance(node, Array) and is_number else _OFFSET) + _LEVELS * leaf_count(node)
