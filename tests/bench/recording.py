@@ -9,15 +9,16 @@ import rolloutd
 from tests.bench import rounds
 from tests.bench.rollouts import DATA, make_env
 
-# Bare and recorded take turns of this many steps, since the machine's speed drifts. A turn ends with a flush.
+# One environment plays the same steps bare and recorded in turns, since the machine's speed drifts.
 _TURNS = 15
-_STEPS = {"cartpole": 40_000, "atari": 500}
+_STEPS = {"cartpole": 40_000, "atari": 1_000}
 # A few cuts a second.
 _FILE_ROWS = {"cartpole": 20_000, "atari": 500}
 _CAMERA_STEPS = 300
 
 
 def _step_times(env, actions):
+    env.reset(seed=0)
     stamps = [time.perf_counter()]
     for action in actions:
         _, _, terminated, truncated, _ = env.step(action)
@@ -28,31 +29,34 @@ def _step_times(env, actions):
 
 
 def _seconds(env, actions):
+    """With a flush at the end. The daemon finishes afterwards, or it would slow the bare turn too."""
+    env.reset(seed=0)
     began = time.perf_counter()
     for action in actions:
         _, _, terminated, truncated, _ = env.step(action)
         if terminated or truncated:
             env.reset()
-    if hasattr(env, "writer"):
-        env.writer.flush()
-    return time.perf_counter() - began
+    if not hasattr(env, "writer"):
+        return time.perf_counter() - began
+    env.writer.flush()
+    seconds = time.perf_counter() - began
+    env.writer.publish()
+    return seconds
 
 
 def _overhead(name):
     with rounds.scratch() as root, rounds.daemon_in(root, f"--max-num-samples-per-file={_FILE_ROWS[name]}") as daemon:
-        bare, inner = make_env(DATA[name].env), make_env(DATA[name].env)
-        with bare, rolloutd.record(inner, "bench", address=daemon.address) as recorded:
+        with rolloutd.record(bare := make_env(DATA[name].env), "bench", address=daemon.address) as recorded:
             actions = np.random.default_rng(0).integers(0, bare.action_space.n, _STEPS[name]).tolist()
             for env in (bare, recorded):
-                env.reset(seed=0)
                 _seconds(env, actions[:100])
-            totals = np.sum([[_seconds(env, actions) for env in (bare, recorded)] for _ in range(_TURNS)], axis=0)
+            turns = np.array([[_seconds(env, actions) for env in (bare, recorded)] for _ in range(_TURNS)])
             tails = [np.percentile(_step_times(env, actions * 5), 99) * 1e6 for env in (bare, recorded)]
         daemon.publish()
         assert len(rolloutd.Dataset(f"{root}/output/bench")) == 100 + (_TURNS + 5) * len(actions)
     return {
-        "bare": _TURNS * len(actions) / totals[0],
-        "kept": totals[0] / totals[1],
+        "bare": len(actions) / np.median(turns[:, 0]),
+        "kept": np.median(turns[:, 0] / turns[:, 1]),
         "bare_p99": tails[0],
         "p99": tails[1],
     }
