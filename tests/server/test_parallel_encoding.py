@@ -1,8 +1,14 @@
 """Several threads encode one file when its encoder is behind."""
 
+import gc
+import weakref
+from unittest import mock
+
 import numpy as np
 import pyarrow.parquet as pq
+import pytest
 
+from rolloutd.server.turn import Turn
 from tests.support.daemons import patched
 from tests.support.samples import assert_same
 
@@ -60,3 +66,21 @@ def test_a_failure_in_one_thread_ends_the_others_and_the_file_is_begun_anew(make
     daemon = publish_from_behind(make_daemon, failures=1)
     assert "made-up failure" in daemon.log
     assert len(daemon.files("behind")) == 1
+
+
+def test_a_failed_turn_is_freed_without_the_collector_of_cycles():
+    class FailingBacklog:
+        def read(self, *_):
+            raise OSError("made-up failure")
+
+    turn = Turn(FailingBacklog(), mock.Mock(), cursor=None, stop=1, end=None, available=1)
+    is_alive = weakref.ref(turn)
+    gc.disable()
+    try:
+        turn.work()
+        with pytest.raises(OSError, match="made-up failure"):
+            turn.result()
+        del turn
+        assert not is_alive()
+    finally:
+        gc.enable()
