@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from rolloutd.columns.batch import Batch, flat
 from rolloutd.columns.layout import Array, Bytes, Field, Json, Optional, Ragged, Struct, Text
 from rolloutd.formats.parquet import ParquetWriter, arrays
+from rolloutd.formats.parquet.chunks import Fetched
 from tests.support.spaces import BOX_DTYPES
 
 _ARRAYS = st.builds(Array, st.sampled_from(BOX_DTYPES), st.sampled_from([(), (), (1,), (3,), (2, 5)]))
@@ -94,8 +95,11 @@ def assert_arrays_read_without_arrow(path, layout, rows):
     """`rows` are the first row group's."""
     group, columns = pq.read_metadata(path).row_group(0), batch_of(layout, rows).columns()
     with pa.OSFile(str(path)) as source:
-        for key, leaves in arrays.places(layout).items():
-            got = [arrays.read_array(source, group.column(leaf), node, len(rows)) for leaf, node in leaves]
+        for key, place in arrays.places(layout).items():
+            stored = [(Fetched(source).pages(chunk), chunk.compression) for chunk in map(group.column, place.leaves)]
+            if not place.arrays:
+                continue
+            got = [arrays.read_array(*each, node, len(rows)) for each, node in zip(stored, place.arrays, strict=True)]
             assert [buffer.tobytes() for buffer in got] == [buffer.tobytes() for buffer in columns[key]]
             assert all(buffer.flags.writeable and not buffer.ctypes.data % 8 for buffer in got)
 

@@ -7,7 +7,7 @@ then comes as its plain storage, with the changed name and the type's parameters
 
 import base64
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -64,9 +64,11 @@ def open_parquet(source: Any, footer: bytes | None = None, **options: Any) -> An
     return pq.ParquetFile(source, metadata=pq.read_metadata(pa.BufferReader(MAGIC + footer)), **options)
 
 
-def column_chunks(file: Any, group: int) -> list[Any]:
-    """What a `ParquetFile`'s footer says of each leaf column in a row group."""
+def column_chunks(file: Any, group: int, leaves: Sequence[int] | None = None) -> list[Any]:
+    """What a `ParquetFile`'s footer says of these leaf columns, or of all, in a row group."""
     # pyarrow aborts the process on being asked about a damaged column chunk. A read of no rows raises instead.
-    next(file.reader.iter_batches(0, [group], use_threads=False), None)
+    leaves = range(file.metadata.num_columns) if leaves is None else leaves
+    if leaves:  # with no columns, it would divide by that zero
+        next(file.reader.iter_batches(0, [group], column_indices=leaves, use_threads=False), None)
     chunks = file.metadata.row_group(group)
-    return [chunks.column(index) for index in range(chunks.num_columns)]
+    return [chunks.column(index) for index in leaves]

@@ -21,13 +21,17 @@ def seal(footer: bytes) -> bytes:
     return before + UNSEALED.replace(b"00000000", b"%08x" % crc32(before)) + after
 
 
-def is_sealed(created_by: str) -> bool:
-    """Whether this version's writer made the file."""
-    return created_by.encode().startswith(UNSEALED.partition(b"(")[0])
+def _find(footer: bytes) -> re.Match[bytes] | None:
+    """`footer` reaches to the file's end."""
+    return _SEAL.fullmatch(footer, max(0, footer.rfind(_NAME)))
+
+
+def is_sealed(footer: bytes) -> bool:
+    return _find(footer) is not None
 
 
 def check_seal(footer: bytes) -> None:
-    """`footer` reaches to the file's end. Another writer's passes."""
-    found = _SEAL.fullmatch(footer, max(0, footer.rfind(_NAME)))
+    """Another writer's footer passes."""
+    found = _find(footer)
     if found and crc32(footer[: found.start()]) != int(found[1], 16):
         raise ValueError("its footer does not match its checksum")

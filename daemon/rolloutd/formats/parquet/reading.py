@@ -11,9 +11,10 @@ from rolloutd.columns import arrow, sparse
 from rolloutd.columns.batch import Batch, Flat
 from rolloutd.columns.layout import RUN_ID, Layout, Struct
 from rolloutd.errors import DatasetError
-from rolloutd.formats.footers import column_chunks, open_parquet
+from rolloutd.formats.footers import column_chunks, open_parquet, read_footer
 from rolloutd.formats.metadata import from_pairs, stored_layout
 from rolloutd.formats.parquet import arrays
+from rolloutd.formats.parquet.chunks import Fetched
 from rolloutd.formats.seal import is_sealed
 
 # With a buffer, pyarrow fetches no page to check a column chunk.
@@ -25,16 +26,18 @@ class ParquetReader:
 
     def __init__(self, source: Any, name: str) -> None:
         self._name = name
-        self._source = source
-        # Merging small reads pays far from the disk. Near it, it only adds a hop to another thread.
-        is_remote = not isinstance(source, pa.NativeFile)
+        is_local = isinstance(source, pa.NativeFile)
         with self._reading():
-            buffer = 0 if is_remote else _BUFFER
-            self._file = open_parquet(source, page_checksum_verification=True, pre_buffer=is_remote, buffer_size=buffer)
+            raw = read_footer(source)
+            self._fetched = Fetched(source) if is_sealed(raw) else None
+            # Merging small reads pays far from the disk, and `Fetched` sees to that itself.
+            pre_buffer = not (is_local or self._fetched)
+            options = {"page_checksum_verification": True, "buffer_size": 0 if pre_buffer else _BUFFER}
+            self._file = open_parquet(
+                source if is_local else self._fetched or source, raw, pre_buffer=pre_buffer, **options
+            )
             footer = self._file.metadata
             self.metadata = from_pairs(footer.metadata or {}, name)
-            is_known = not is_remote and is_sealed(footer.created_by)
-            self._arrays = arrays.places(stored_layout(self.metadata.layout, self.metadata.sparse)) if is_known else {}
             self.group_rows = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
             # Another tool may have written the file anew, with our metadata and fewer rows.
             if sum(self.group_rows) != self.metadata.rows:
@@ -54,18 +57,26 @@ class ParquetReader:
 
     def _read(self, group: int, layout: Layout) -> Batch:
         with self._reading():
-            columns = dict(self._read_arrays(group, [f.key for f in layout.fields if f.key in self._arrays]))
+            columns = dict(self._read_sealed(self._fetched, group, layout)) if self._fetched else {}
             if not columns or len(columns) < len(layout.fields):
                 rest = _narrow(layout, frozenset(field.key for field in layout.fields if field.key not in columns))
                 columns |= self._read_with_arrow(group, rest).columns()
+            if self._fetched:
+                self._fetched.fetch([])  # a reader may stay open for long
         return Batch(layout, self.group_rows[group], [part for field in layout.fields for part in columns[field.key]])
 
-    def _read_arrays(self, group: int, keys: list[str | int]) -> Iterator[tuple[str | int, list[Flat]]]:
-        chunks, rows = column_chunks(self._file, group) if keys else [], self.group_rows[group]
-        for key in keys:
-            found = [arrays.read_array(self._source, chunks[leaf], node, rows) for leaf, node in self._arrays[key]]
-            if len(buffers := [buffer for buffer in found if buffer is not None]) == len(found):
-                yield key, buffers
+    def _read_sealed(self, fetched: Fetched, group: int, layout: Layout) -> Iterator[tuple[str | int, list[Flat]]]:
+        """Check the page headers of all these columns, and give those of nothing but arrays."""
+        places = arrays.places(stored_layout(self.metadata.layout, self.metadata.sparse))
+        wanted = {field.key: places[field.key] for field in arrow.stored_fields(layout)}
+        leaves = [leaf for place in wanted.values() for leaf in place.leaves]
+        chunks = dict(zip(leaves, column_chunks(self._file, group, leaves), strict=True))
+        fetched.fetch(chunks.values())
+        for key, place in wanted.items():
+            found = [(fetched.pages(chunks[leaf]), chunks[leaf].compression) for leaf in place.leaves]
+            if place.arrays:
+                pairs = zip(found, place.arrays, strict=True)
+                yield key, [arrays.read_array(*stored, node, self.group_rows[group]) for stored, node in pairs]
 
     def _read_with_arrow(self, group: int, layout: Layout) -> Batch:
         names = [field.key for field in arrow.stored_fields(layout)] or [RUN_ID]
