@@ -153,7 +153,8 @@ def test_a_client_that_resets_before_its_handshake_leaves_the_daemon_running(sta
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             sock.sendall(b"\x16\x03\x01")
     daemon.process.send_signal(signal.SIGCONT)
-    wait_for(lambda: daemon.metric("rolloutd_refusals_total", reason="denied"), "the handshakes to fail")
+    # Whether by a failed handshake or by the sweep.
+    wait_for(lambda: daemon.metric("rolloutd_connections") == 0, "their connections to end")
     record(daemon.url())
     assert_numbered(daemon.dataset("s").read(), {0: 5})
 
