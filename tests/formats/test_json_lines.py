@@ -118,14 +118,20 @@ def test_spaces_and_labels_are_kept(daemon, stream):
 def test_no_flipped_bit_and_no_cut_reads_as_other_values(daemon, stream, tmp_path):
     (path,) = publish(daemon, f"json/{stream}", numbered(0, 4))
     data, victim = path.read_bytes(), tmp_path / path.name
-    footer = len(data.rstrip())
+    footer, expected = len(data.rstrip()), rolloutd.Dataset(path).read()
     for offset in [*range(footer), *range(footer, len(data), 23)]:
         # In the footer, the flip that leaves it white space.
         flipped = data[offset] ^ (1 << offset % 8 if offset < footer else ord(" ") ^ ord("\t"))
         for damaged in (data[:offset] + bytes([flipped]) + data[offset + 1 :], data[:offset]):
             victim.write_bytes(damaged)
-            with pytest.raises(rolloutd.DatasetError, match=path.name):
-                trees.concat(list(rolloutd.Dataset(victim).batches(4)))
+            try:
+                got = trees.concat(list(rolloutd.Dataset(victim).batches(4)))
+            except rolloutd.DatasetError as error:
+                assert path.name in str(error)  # noqa: PT017
+            else:
+                # The compressed footer has a few bits that mean nothing, in places that depend on its text.
+                assert (offset >= footer, len(damaged)) == (True, len(data))
+                assert_same(got, expected)
 
 
 def test_a_file_whose_footer_was_trimmed_reads_under_another_name(daemon, stream, tmp_path):
