@@ -1,4 +1,4 @@
-"""A recorder queues usual steps as bare tuples. Whichever way a step goes, the same is stored, or the same raised."""
+"""A recorder queues usual steps as bare rows. Whichever way a step goes, the same is stored, or the same raised."""
 
 import gymnasium
 import numpy as np

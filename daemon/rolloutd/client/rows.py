@@ -51,6 +51,7 @@ class Transitions:
     def __init__(self, outbox: Outbox, encoder: TableEncoder, obs: Array, action: Array) -> None:
         self._layout = encoder.layout
         self._encoder = encoder
+        self._info_columns = sum(name in encoder.fields for name in _INFOS)
         self._is_sparse = obs.nbytes >= ELIDE_BYTES
         self.key = outbox.register(names.MAIN, self._pieces)
         self.outbox = outbox
@@ -98,14 +99,12 @@ class Transitions:
             return
         is_sparse = self._is_sparse and not is_packed
         buffers = self._of_packed(rows) if is_packed else self._of_tuples(rows, is_sparse)
-        if _INFOS[0] not in self._encoder.fields:
-            del buffers[-2 * len(_INFOS) :]
         form: Layout = sparse.sparse_form(self._layout) if is_sparse else self._layout
         yield Piece(self._layout, form, count, buffers, sum(map(len, buffers)), written_at)
 
     def _of_packed(self, rows: Sequence[bytes]) -> list[bytes]:
         records = np.frombuffer(b"".join(rows), self._record)
-        no_infos = [bytes(len(rows) * LENGTH.itemsize), b""] * len(_INFOS)
+        no_infos = [bytes(len(rows) * LENGTH.itemsize), b""] * self._info_columns
         return [*(records[name].tobytes() for name in _TRANSITION[:-1]), bytes(len(rows)), *no_infos]
 
     def _of_tuples(self, rows: Sequence[Row], is_sparse: bool) -> list[bytes]:
@@ -119,7 +118,7 @@ class Transitions:
             buffers.append(b"".join(new_obs))
         buffers += (_numbers(flags, bool) for flags in (terminated, truncated))
         buffers += (_numbers(ids, np.int64), _numbers(steps, np.int64), bytes(len(rows)))
-        for column in infos:
+        for column in infos[: self._info_columns]:
             buffers += (_numbers(list(map(len, column)), LENGTH), b"".join(column))
         return buffers
 

@@ -117,6 +117,14 @@ def walk(node: Node) -> Iterator[Node]:
         yield from walk(child)
 
 
+def fixed_arrays(node: Node) -> list[Array] | None:
+    """The arrays of a node that has nothing but those and structs, so that all its values have one size."""
+    nodes = list(walk(node))
+    if not all(isinstance(part, Array | Struct) for part in nodes):
+        return None
+    return [part for part in nodes if isinstance(part, Array)]
+
+
 @lru_cache(maxsize=4096)
 def buffer_count(node: Node) -> int:
     """How many flat buffers hold this node's values; `batch` says what is in them."""

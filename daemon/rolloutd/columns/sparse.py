@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd.columns.batch import Allocate, Batch, Flat, empty, flat
-from rolloutd.columns.layout import Array, Field, Layout, Optional, Struct, walk
+from rolloutd.columns.layout import Field, Layout, Optional, Struct, fixed_arrays
 from rolloutd.errors import ColumnError
 
 OBS = "obs"
@@ -23,10 +23,7 @@ def observation_bytes(layout: Layout) -> int:
     nodes = layout.nodes()
     if OBS not in nodes or nodes[OBS] != nodes.get(NEW_OBS):
         return 0
-    parts = list(walk(nodes[OBS]))
-    if not all(isinstance(part, Array | Struct) for part in parts):
-        return 0
-    return sum(part.nbytes for part in parts if isinstance(part, Array))
+    return sum(array.nbytes for array in fixed_arrays(nodes[OBS]) or ())
 
 
 @lru_cache(maxsize=1024)

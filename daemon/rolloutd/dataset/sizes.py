@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import msgspec
 import pyarrow as pa
 
-from rolloutd.columns.layout import Array, Struct, walk
+from rolloutd.columns.layout import fixed_arrays
 from rolloutd.dataset.files import DataFile
 from rolloutd.dataset.table import Table
 from rolloutd.formats.footers import column_chunks, open_parquet
@@ -42,9 +42,8 @@ def measure(table: Table, advance: Callable[[float], None]) -> Sizes:
     # for four bytes, and a sparse `new_obs` for none.
     rows = sum(file.metadata.rows for file in table.files)
     for column in table.layout.fields:
-        nodes = list(walk(column.node))
-        if all(isinstance(node, Array | Struct) for node in nodes):
-            total.raw[str(column.key)] = rows * sum(node.nbytes for node in nodes if isinstance(node, Array))
+        if (arrays := fixed_arrays(column.node)) is not None:
+            total.raw[str(column.key)] = rows * sum(array.nbytes for array in arrays)
     return total
 
 

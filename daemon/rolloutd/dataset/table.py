@@ -12,7 +12,7 @@ from rolloutd import names
 from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Batch, Flat
 from rolloutd.columns.decode import decode
-from rolloutd.columns.layout import Array, Layout, Struct, buffer_count, difference, walk
+from rolloutd.columns.layout import Layout, Struct, buffer_count, difference, fixed_arrays
 from rolloutd.dataset.files import Chunk, DataFile
 from rolloutd.dataset.scanning import scan, scan_each
 from rolloutd.errors import DatasetError, UsageError
@@ -91,9 +91,8 @@ def _gather(layout: Layout, chunks: Sequence[Chunk]) -> Batch:
     *starts, rows = accumulate((chunk.rows for chunk in chunks), initial=0)
     whole: dict[str | int, list[Flat]] = {}
     for field in layout.fields:
-        nodes = list(walk(field.node))
-        if all(isinstance(node, Array | Struct) for node in nodes):
-            whole[field.key] = [allocate(rows * node.nbytes) for node in nodes if isinstance(node, Array)]
+        if (arrays := fixed_arrays(field.node)) is not None:
+            whole[field.key] = [allocate(rows * array.nbytes) for array in arrays]
 
     def fill(start: int, batch: Batch) -> dict[str | int, list[Flat]]:
         columns = batch.columns()

@@ -66,9 +66,10 @@ def open_parquet(source: Any, footer: bytes | None = None, **options: Any) -> An
 
 def column_chunks(file: Any, group: int, leaves: Sequence[int] | None = None) -> list[Any]:
     """What a `ParquetFile`'s footer says of these leaf columns, or of all, in a row group."""
-    # pyarrow aborts the process on being asked about a damaged column chunk. A read of no rows raises instead.
     leaves = range(file.metadata.num_columns) if leaves is None else leaves
-    if leaves:  # with no columns, it would divide by that zero
+    # pyarrow aborts the process on being asked about a damaged column chunk. A read of no rows raises instead,
+    # but one of no columns divides by zero.
+    if leaves:
         next(file.reader.iter_batches(0, [group], column_indices=leaves, use_threads=False), None)
     chunks = file.metadata.row_group(group)
     return [chunks.column(index) for index in leaves]

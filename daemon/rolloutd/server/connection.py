@@ -210,7 +210,8 @@ class Connection:
         try:
             body = await self._wire.read_claimed(size, claim)
             arrival = Arrival(self._producer, self._run, message, layout, body)
-            if plain > _BATCH_BYTES if plain else size >= _PARALLEL_BYTES:
+            is_large = plain > _BATCH_BYTES if plain else size >= _PARALLEL_BYTES
+            if is_large:
                 await self._shared.compressors.run(arrival.prepare)
             if self.reading.cancel_called:
                 raise Disconnected  # this batch must not overtake one that was turned back

@@ -1,4 +1,4 @@
-"""Our Parquet files. pyarrow reads them; they are written here, straight from a batch's buffers."""
+"""Our Parquet files. They are written here, and all but their plain arrays are read by pyarrow."""
 
 from rolloutd.formats.parquet.pages import check_size
 from rolloutd.formats.parquet.reading import ParquetReader

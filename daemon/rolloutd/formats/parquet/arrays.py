@@ -10,7 +10,7 @@ from zlib_ng.zlib_ng import crc32
 
 from rolloutd.columns.arrow import allocate, stored_fields
 from rolloutd.columns.batch import Flat, flat, is_weightless
-from rolloutd.columns.layout import Array, Layout, Node, Optional, Ragged, Struct, walk
+from rolloutd.columns.layout import Array, Layout, Node, Optional, Ragged, Struct, fixed_arrays, walk
 from rolloutd.formats.parquet.chunks import StoredPage
 
 
@@ -25,9 +25,9 @@ class Place(NamedTuple):
 def places(layout: Layout) -> dict[str | int, Place]:
     found, first = {}, 0
     for field in stored_fields(layout):
-        nodes, leaves = list(walk(field.node)), range(first, first + leaf_count(field.node))
-        is_plain = all(isinstance(node, Array | Struct) and not is_weightless(node) for node in nodes)
-        found[field.key] = Place(leaves, [node for node in nodes if isinstance(node, Array)] if is_plain else None)
+        leaves = range(first, first + leaf_count(field.node))
+        lacks_leaves = any(map(is_weightless, walk(field.node)))
+        found[field.key] = Place(leaves, None if lacks_leaves else fixed_arrays(field.node))
         first = leaves.stop
     return found
 

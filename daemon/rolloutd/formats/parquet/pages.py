@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from struct import pack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,15 +18,6 @@ _MAX_COMPARED_TEXT = 256
 _VALUES_AT_ONCE = 1 << 16
 _MAX_SHORT_NUMBERS = 1 << 27
 _PLACEHOLDER = Array("bool")
-_PACKED = {
-    "bool": "?",
-    "int64": "<q",
-    "uint64": "<Q",
-    "uint32": "<I",
-    "float16": "<e",
-    "float32": "<f",
-    "float64": "<d",
-}
 
 
 class Page(NamedTuple):
@@ -154,5 +144,5 @@ def extremes(column: Sequence[Page]) -> tuple[bytes, bytes] | None:
         return None  # readers disagree on where a NaN sorts
     if isinstance(least, float):
         least, most = least or -0.0, most or 0.0  # as the format asks, since the two zeros compare equal
-    form = _PACKED.get(node.dtype, "<i")
-    return pack(form, least), pack(form, most)
+    both = np.array([least, most], values.dtype)
+    return _numbers(both[:1]).tobytes(), _numbers(both[1:]).tobytes()
