@@ -1,17 +1,20 @@
 """A spool's folder: its lock, its identity, and where logs, staged files and damaged bytes go."""
 
-import fcntl
+import errno
 import os
 import secrets
 import shutil
+import threading
 from collections.abc import Callable
 from logging import getLogger
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
 from rolloutd.disk import Disk
 from rolloutd.errors import InUseError, SpoolError, VersionError
+from rolloutd.spool.lock import SpoolLock
 from rolloutd.spool.log import Log, next_log_id
 from rolloutd.spool.records import Damage
 
@@ -21,6 +24,8 @@ FORMAT_VERSION = 1
 
 _IDENTITY = "spool.json"
 _MAX_SEGMENT_SIZE = 64 << 20
+_OTHERS = 0o077
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class _Version(msgspec.Struct):
@@ -47,16 +52,15 @@ class Spool:
         self._disk = disk
         # Space comes back a segment at a time, so a small spool needs small ones.
         self._segment_size = min(_MAX_SEGMENT_SIZE, max_size // 16)
-        self._lock: int | None = None
+        self._identity_path = os.path.join(path, _IDENTITY)
+        self._lock = SpoolLock(path)
+        self._restoring = threading.Lock()
+        self._is_broken = False
         try:
-            is_new = not os.path.isdir(path)
-            disk.make_folder(path)
-            if is_new:
-                # Files in it have the modes that they will be published with, wherever they are going.
-                os.chmod(path, os.stat(path).st_mode & ~0o077)
-            self._take_lock()
-            self.id, self.log_id = self._begin()
-            self._newest_log_id = self.log_id
+            self._make_folder(private=not os.path.isdir(path))
+            self._is_private = not os.stat(path).st_mode & _OTHERS
+            self._lock.acquire()
+            self._begin()
         except OSError as error:
             self.close()
             raise SpoolError(
@@ -66,45 +70,85 @@ class Spool:
             self.close()
             raise
 
-    def _take_lock(self) -> None:
-        self._lock = os.open(os.path.join(self.path, "lock"), os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            holder = os.pread(self._lock, 16, 0).decode(errors="replace").strip()
-            raise InUseError(
-                f"the spool {self.path} is in use by another rolloutd (process {holder or 'unknown'}); "
-                "stop that one, or set another spool.path"
-            ) from None
-        os.pwrite(self._lock, f"{os.getpid():<16}".encode(), 0)
+    def _make_folder(self, private: bool) -> None:
+        self._disk.make_folder(self.path)
+        # Files in it have the modes that they will be published with, wherever they are going.
+        if private and (mode := os.stat(self.path).st_mode) & _OTHERS:
+            os.chmod(self.path, mode & ~_OTHERS)
 
-    def _begin(self) -> tuple[str, str]:
-        known = self._read_identity()
-        log_id = next_log_id(known.log if known else "")
-        identity = _Identity(FORMAT_VERSION, known.id if known else secrets.token_hex(8), log_id)
-        # A staged file is only ever trusted by the process that wrote it.
+    def _begin(self) -> None:
+        self._check_version()
+        # A staged file is only ever trusted by the process that wrote it. On a full disk, this makes room for the rest.
         self._disk.make_folder(self.staging)
         for name in os.listdir(self.staging):
             self._disk.unlink(os.path.join(self.staging, name))
-        self._disk.replace(os.path.join(self.path, _IDENTITY), [msgspec.json.encode(identity)])
-        return identity.id, log_id
+        self._stored = known = self._read_identity()
+        self.id = known.id if known else secrets.token_hex(8)
+        self.log_id = self._newest_log_id = next_log_id(known.log if known else "")
+        try:
+            self._write_identity()
+        except OSError as error:
+            if known is None or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            # Each log also orders its new segments after those that it finds, so the spool can drain without this note.
+            logger.warning("cannot note this start in %s, and goes on without: %s", self._identity_path, error)
+
+    def _write_identity(self) -> None:
+        identity = _Identity(FORMAT_VERSION, self.id, self.log_id)
+        self._disk.replace(self._identity_path, [msgspec.json.encode(identity)])
+        self._stored = identity
+
+    def restore(self) -> bool:
+        """Make the folder, its lock, `spool.json` and `staging/` again if any was removed. Returns whether one was.
+
+        It blocks, and any thread may call it. It raises `InUseError` if another daemon has taken the folder
+        meanwhile, and `OSError` if it cannot write. After either, the next call tries again.
+        """
+        with self._restoring:
+            if not self._is_broken and self._is_whole():
+                return False
+            self._is_broken = True
+            self._make_folder(private=self._is_private or not os.path.isdir(self.path))
+            self._lock.acquire()
+            if self._read_identity() not in (None, self._stored, _Identity(FORMAT_VERSION, self.id, self.log_id)):
+                self._lock.release()
+                raise InUseError(
+                    f"another rolloutd has used the spool {self.path} since it was removed under this one; "
+                    "restart this one"
+                )
+            self._disk.make_folder(self.staging)
+            self._write_identity()
+            self._is_broken = False
+            logger.error(
+                "the spool %s, or a part of it, was removed while in use, and has been made again; rows that were "
+                "only in removed files are lost. Keep spool.path away from cleaners such as `git clean`",
+                self.path,
+            )
+            return True
+
+    def _is_whole(self) -> bool:
+        return self._lock.is_held() and os.path.isdir(self.staging) and os.path.exists(self._identity_path)
+
+    def _check_version(self) -> None:
+        try:
+            version = msgspec.json.decode(Path(self._identity_path).read_bytes(), type=_Version).version
+        except (FileNotFoundError, *_UNREADABLE):
+            return  # `_read_identity` deals with both
+        if version > FORMAT_VERSION:
+            raise VersionError(
+                f"the spool {self.path} has format version {version}, and this rolloutd knows up to "
+                f"{FORMAT_VERSION}; upgrade rolloutd, or drain the spool with the release that wrote it"
+            )
 
     def _read_identity(self) -> _Identity | None:
-        path = os.path.join(self.path, _IDENTITY)
+        path = self._identity_path
         try:
-            with open(path, "rb") as file:
-                data = file.read()
+            data = Path(path).read_bytes()
         except FileNotFoundError:
             return None
         try:
-            version = msgspec.json.decode(data, type=_Version).version
-            if version > FORMAT_VERSION:
-                raise VersionError(
-                    f"the spool {self.path} has format version {version}, and this rolloutd knows up to "
-                    f"{FORMAT_VERSION}; upgrade rolloutd, or drain the spool with the release that wrote it"
-                )
             return msgspec.json.decode(data, type=_Identity)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        except _UNREADABLE as error:
             kept = self._keep_aside(_IDENTITY, data)
             logger.error("%s is damaged (%s) and is written anew; the old one is kept as %s", path, error, kept)
             return None
@@ -150,6 +194,4 @@ class Spool:
             shutil.rmtree(doomed)
 
     def close(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        self._lock.release()
