@@ -77,6 +77,12 @@ class Metrics:
         )
         self.spool_bytes = Gauge("rolloutd_spool_bytes", "Bytes of logs and staged files.", registry=registry)
         self.spool_max_bytes = Gauge("rolloutd_spool_max_bytes", "spool.max_size.", registry=registry)
+        self.disk_free_bytes = Gauge(
+            "rolloutd_spool_disk_free_bytes", "Free bytes on the spool's filesystem.", registry=registry
+        )
+        self.disk_size_bytes = Gauge(
+            "rolloutd_spool_disk_size_bytes", "Size of the spool's filesystem.", registry=registry
+        )
         self.workers = Gauge("rolloutd_workers", "Threads of a pool.", ["pool"], registry=registry)
         self.worker_busy_seconds = Counter(
             "rolloutd_worker_busy_seconds", "Time that a pool's threads have worked.", ["pool"], registry=registry

@@ -67,6 +67,8 @@ class Shared:
         self.room = Room(config.spool.max_size)
         self.metrics.spool_bytes.set_function(lambda: self.room.used)
         self.metrics.spool_max_bytes.set(config.spool.max_size)
+        self.metrics.disk_free_bytes.set_function(lambda: disk.free_and_total(spool.path)[0])
+        self.metrics.disk_size_bytes.set_function(lambda: disk.free_and_total(spool.path)[1])
         # `max_memory` is split between frames on their way to the spool, frames whose senders have
         # stalled, and bodies that wait for an encoder.
         self.intake = Budget(config.max_memory * 3 // 8)
