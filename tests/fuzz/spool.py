@@ -13,28 +13,19 @@ import numpy as np
 
 from rolloutd.columns.batch import flat
 from rolloutd.columns.layout import Array, Field, Struct
-from rolloutd.disk import Disk
 from rolloutd.protocol.messages import Data
 from rolloutd.server import ledger
-from rolloutd.server.backlog import Backlog, Bounds, Cursor
+from rolloutd.server.backlog import Backlog, Bounds
 from rolloutd.server.cache import BodyCache
 from rolloutd.server.journal import Journal
 from rolloutd.server.payloads import Arrival
+from rolloutd.server.tail import Cursor, LogTail
 from rolloutd.spool.log import START, Log
 from rolloutd.spool.records import NO_PAYLOAD, Position, Record, SegmentReader, header
 from tests.fuzz.choices import Choices, fuzz
+from tests.support.simulated_disk import UnsyncedDisk
 
 _LAYOUT = Struct((Field("row", Array("int64")),))
-
-
-class _UnsyncedDisk(Disk):
-    """Nothing crashes here, and syncs would take most of the time."""
-
-    def sync(self, fd):
-        pass
-
-    def sync_folder(self, path):
-        pass
 
 
 def run(data):
@@ -58,7 +49,7 @@ def run(data):
 
 
 def _journal(folder, start):
-    return Journal(Log(_UnsyncedDisk(), str(folder), f"{start:020x}", 1000, lambda damage, data: None))
+    return Journal(Log(UnsyncedDisk(), str(folder), f"{start:020x}", 1000, lambda damage, data: None))
 
 
 def _write(choices, folder):
@@ -132,10 +123,11 @@ def _recover(folder):
     journal.recover()
     if (table := journal.ledger.tables.get("")) is None:
         return [], False
-    backlog = Backlog(journal.log, "", table.layout, BodyCache(1 << 20))
-    rows, cursor = [], Cursor(table.published, START)
+    rows, cursor, tail = [], Cursor(table.published, START), LogTail(journal.log)
+    tail.follow("", cursor, has_rows=True)
+    backlog = Backlog(tail, "", table.layout, BodyCache(1 << 20))
     while cursor.row < table.next_row:
-        group = backlog.read(cursor, Bounds(table.next_row, journal.log.end, None, 25, 1 << 20))
+        group = backlog.read(cursor, Bounds(table.next_row, None, 25, 1 << 20))
         assert group.cursor.row > cursor.row
         cursor = group.cursor
         for piece in group.pieces:

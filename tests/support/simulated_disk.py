@@ -107,6 +107,16 @@ def _parts(change, size):
             yield change, "truncate"
 
 
+class UnsyncedDisk(Disk):
+    """For tests in which nothing crashes, and syncs would take most of the time."""
+
+    def sync(self, fd):
+        pass
+
+    def sync_folder(self, path):
+        pass
+
+
 class RecordingDisk(Disk):
     """`failing_sync` is a module and which of its file syncs fails. Nothing links from under `other_filesystem`."""
 

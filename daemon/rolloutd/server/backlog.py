@@ -1,13 +1,7 @@
-"""A table's acknowledged rows, read back from the log in order, a row group at a time.
-
-It keeps a position and no index, so a long backlog takes no memory.
-"""
+"""A table's acknowledged rows, read back from the log in order, a row group at a time."""
 
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
-
-import msgspec
 
 from rolloutd.columns import sparse
 from rolloutd.columns.batch import Batch, Flat
@@ -15,22 +9,15 @@ from rolloutd.columns.layout import Layout
 from rolloutd.output.staging import Piece
 from rolloutd.server import payloads
 from rolloutd.server.cache import BodyCache
-from rolloutd.server.ledger import Stored, decode_entry
-from rolloutd.spool.log import Log, log_id_of
-from rolloutd.spool.records import Position, Record, SegmentReader
+from rolloutd.server.ledger import Stored
+from rolloutd.server.tail import Cursor, LogTail
+from rolloutd.spool.log import log_id_of
+from rolloutd.spool.records import Record, SegmentReader
 
 _record_identity = struct.Struct("<qqqqI").pack
 
 # A batch takes about this much memory beside its bytes, however few rows it has.
 BATCH_OVERHEAD = 2048
-
-
-@dataclass(frozen=True, slots=True)
-class Cursor:
-    """The next row to read, and a position that is not past its record."""
-
-    row: int
-    position: Position
 
 
 @dataclass(slots=True)
@@ -44,10 +31,9 @@ class Group:
 
 @dataclass(frozen=True, slots=True)
 class Bounds:
-    """What a row group may hold: rows before `stop` and `end`, of `log` if one is named, up to two sizes."""
+    """What a row group may hold: rows before `stop`, of `log` if one is named, up to two sizes."""
 
     stop: int
-    end: Position
     log: str | None
     rows: int
     weight: int
@@ -56,8 +42,9 @@ class Bounds:
 
 
 class Backlog:
-    def __init__(self, log: Log, table: str, layout: Layout, cache: BodyCache) -> None:
-        self._log = log
+    def __init__(self, tail: LogTail, table: str, layout: Layout, cache: BodyCache) -> None:
+        self._tail = tail
+        self._log = tail.log
         self._table = table
         self._layout = layout
         self._cache = cache
@@ -66,7 +53,9 @@ class Backlog:
         """The next rows. Those that damage has taken are passed over, so there may be none. It blocks."""
         group = Group([], cursor)
         rows_left, log = bounds.rows, bounds.log
-        for reader, record, entry in self._records(cursor, bounds):
+        for reader, record, entry in self._tail.batches(self._table, cursor):
+            if entry.first_row >= bounds.stop:
+                break
             if log not in (None, log_id_of(record.position.segment)):
                 group.ends_log = True
                 return group
@@ -90,19 +79,6 @@ class Backlog:
                 return group
         group.cursor = Cursor(bounds.stop, group.cursor.position)
         return group
-
-    def _records(self, cursor: Cursor, bounds: Bounds) -> Iterator[tuple[SegmentReader, Record, Stored]]:
-        for reader, record in self._log.read(cursor.position, bounds.end):
-            try:
-                entry = decode_entry(record.entry)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                self._log.report(reader, record)
-                continue
-            if isinstance(entry, Stored) and entry.table == self._table:
-                if entry.first_row >= bounds.stop:
-                    return
-                if entry.first_row + entry.rows > cursor.row:
-                    yield reader, record, entry
 
     def _body(self, reader: SegmentReader, record: Record, entry: Stored) -> Flat | None:
         body = self._cache.take(self._log.folder, record.position)

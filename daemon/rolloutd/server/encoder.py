@@ -16,10 +16,11 @@ from rolloutd.config import Output
 from rolloutd.errors import UsageError
 from rolloutd.output.staging import ROW_GROUP_BYTES, OpenFile, StagedFile, is_sparse
 from rolloutd.server import payloads
-from rolloutd.server.backlog import BATCH_OVERHEAD, Backlog, Cursor, Group
+from rolloutd.server.backlog import BATCH_OVERHEAD, Backlog, Group
 from rolloutd.server.ledger import Cut, TableState
 from rolloutd.server.payloads import Arrival
 from rolloutd.server.route import Route
+from rolloutd.server.tail import Cursor
 from rolloutd.server.turn import Turn
 from rolloutd.server.waiting import Signal
 from rolloutd.spool.log import START
@@ -47,7 +48,7 @@ class Encoder:
         self.acknowledged = state.next_row
         self._route = route
         self._shared = route.shared
-        self._backlog = Backlog(route.log, name, state.layout, route.shared.cache)
+        self._backlog = Backlog(route.tail, name, state.layout, route.shared.cache)
         self._size_limit = route.output.max_file_size
         # Only getting further than any earlier attempt is progress, or a shutdown would wait on retries for ever.
         self._furthest_row = 0
@@ -59,6 +60,7 @@ class Encoder:
         self._aged = self.requested = 0
         self._wake = Signal()
         self.rewind(state.published, state.cut, state.last_file)
+        route.tail.follow(name, self._cut, has_rows=state.next_row > state.published)
 
     def rewind(self, row: int, cut: Cut | None, last_file: str | None) -> None:
         """Start from what is on disk, and cut all the rows that wait. The first file is `cut`'s, if there is one."""
@@ -76,6 +78,8 @@ class Encoder:
         self._wake.notify()
 
     def stored(self, arrival: Arrival) -> None:
+        assert arrival.position is not None
+        self._route.tail.add(self.name, arrival.position)
         self.acknowledged += arrival.message.rows
         stays_sparse = is_sparse(self.layout, self._route.output)
         self._unencoded_weight += payloads.weight(arrival.message, self.layout, stays_sparse) + BATCH_OVERHEAD
@@ -142,7 +146,7 @@ class Encoder:
     async def _add_groups(self, file: OpenFile, stop: int) -> Group:
         """With as many threads as there are whole row groups, if so many are idle."""
         pool, weight = self._shared.encoders, self._unencoded_weight
-        turn = Turn(self._backlog, file, self._encoded, stop, self._route.log.end, weight)
+        turn = Turn(self._backlog, file, self._encoded, stop, weight)
         async with anyio.create_task_group() as tasks:
             for _ in range(max(1, min(pool.idle, weight // ROW_GROUP_BYTES))):
                 tasks.start_soon(pool.run, turn.work)

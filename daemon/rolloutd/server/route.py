@@ -12,8 +12,8 @@ from rolloutd.output.store import StagedFileError
 from rolloutd.server.ledger import Change
 from rolloutd.server.metrics import StreamMetrics
 from rolloutd.server.shared import Shared
+from rolloutd.server.tail import LogTail
 from rolloutd.server.waiting import Signal, backoff
-from rolloutd.spool.log import Log
 
 logger = getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Route:
     """What the tables of one stream have in common. A reload replaces `output` and `destination`."""
 
     stream: str
-    log: Log
+    tail: LogTail
     output: Output
     destination: Destination
     metrics: StreamMetrics

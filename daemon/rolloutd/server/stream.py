@@ -28,6 +28,7 @@ from rolloutd.server.recent import Rate
 from rolloutd.server.route import Route
 from rolloutd.server.shared import Shared, in_thread
 from rolloutd.server.table import Table
+from rolloutd.server.tail import LogTail
 
 logger = getLogger(__name__)
 
@@ -87,7 +88,7 @@ class Stream:
         )
         self._route = Route(
             self.name,
-            self.journal.log,
+            LogTail(self.journal.log),
             self._output,
             self.destination,
             self.metrics,

@@ -8,22 +8,20 @@ import threading
 from time import monotonic
 
 from rolloutd.output.staging import Encoded, OpenFile
-from rolloutd.server.backlog import Backlog, Bounds, Cursor, Group
-from rolloutd.spool.records import Position
+from rolloutd.server.backlog import Backlog, Bounds, Group
+from rolloutd.server.tail import Cursor
 
 # Each turn costs a wait for the loop, and a long one keeps other tables from a thread.
 _SECONDS = 0.1
 
 
 class Turn:
-    """Any number of threads call `work`. `available` is the weight of the rows before `stop` and `end`."""
+    """Any number of threads call `work`. `available` is the weight of the rows before `stop`."""
 
-    def __init__(
-        self, backlog: Backlog, file: OpenFile, cursor: Cursor, stop: int, end: Position, available: int
-    ) -> None:
+    def __init__(self, backlog: Backlog, file: OpenFile, cursor: Cursor, stop: int, available: int) -> None:
         self._backlog = backlog
         self._file = file
-        self._bounds = Bounds(stop, end, file.log, file.rows_left, file.group_bytes, file.is_sparse)
+        self._bounds = Bounds(stop, file.log, file.rows_left, file.group_bytes, file.is_sparse)
         self._available = available
         self._deadline = 0.0
         self._reading = threading.Lock()

@@ -4,8 +4,9 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from itertools import islice
 from logging import getLogger
 
 from rolloutd.disk import Disk
@@ -235,13 +236,28 @@ class Log:
         """The records in between, from any thread. Damage is reported and passed over."""
         for name, size in self.segments.items():
             if start.segment <= name <= end.segment:
-                try:
-                    reader = SegmentReader(self.path(name), min(size, end.offset) if name == end.segment else size)
-                except FileNotFoundError:
-                    continue  # deleted since, so it held nothing that any reader still needs
-                with closing(reader):
-                    for item in reader.scan(start.offset if name == start.segment else 0):
-                        if isinstance(item, Damage):
-                            self.report(reader, item)
-                        elif item.entry:
-                            yield reader, item
+                for reader in self._reader(name, min(size, end.offset) if name == end.segment else size):
+                    yield from self._intact(reader, reader.scan(start.offset if name == start.segment else 0))
+
+    def read_at(self, segment: str, offsets: Iterable[int]) -> Iterator[tuple[SegmentReader, Record]]:
+        """The same for the records that start at these offsets."""
+        for reader in self._reader(segment, self.segments.get(segment, 0)):
+            yield from self._intact(reader, (item for offset in offsets for item in islice(reader.scan(offset), 1)))
+
+    def _reader(self, segment: str, size: int) -> Iterator[SegmentReader]:
+        """Gives none for a segment that is gone. Either no table needs it, or its rows are counted as lost."""
+        try:
+            reader = SegmentReader(self.path(segment), size)
+        except FileNotFoundError:
+            return
+        with closing(reader):
+            yield reader
+
+    def _intact(
+        self, reader: SegmentReader, items: Iterable[Record | Damage]
+    ) -> Iterator[tuple[SegmentReader, Record]]:
+        for item in items:
+            if isinstance(item, Damage):
+                self.report(reader, item)
+            elif item.entry:
+                yield reader, item
