@@ -69,6 +69,7 @@ def test_unfinished_episodes_are_forgotten_past_a_bound_and_never_mismeasured(ma
     daemon = make_daemon().start(command=patched("from rolloutd.server import episodes; episodes.MAX_OPEN = 3"))
     first, second = zip(*(episode(number, [1, 10]) for number in range(5)), strict=True)
     send(daemon, "s", first)
+    assert counts(daemon, "s") == [0] * 5
     send(daemon, "s", second)
     assert counts(daemon, "s") == [5, 3, 6, 33, 0]
 
@@ -81,3 +82,29 @@ def test_raw_bytes_are_the_same_sparse_or_full_and_workers_are_counted(daemon, s
             writer.publish()
         assert daemon.metric("rolloutd_published_raw_bytes_total", stream=name) == 10 * (2000 + 16)
     assert daemon.metric("rolloutd_worker_busy_seconds_total", pool="encode") > 0
+
+
+_GATED = """
+    import os, time
+    from rolloutd.server import episodes, shared
+    shared._LEAST_FOR_EPISODES, count = 0, episodes.EpisodeCounter._count
+    def gated(*arguments):
+        while not os.path.exists({gate!r}):
+            time.sleep(0.01)
+        count(*arguments)
+    episodes.EpisodeCounter._count = gated
+"""
+
+
+def test_counting_that_hangs_holds_up_no_writer_and_says_what_it_left_out(make_daemon, tmp_path):
+    daemon = make_daemon(max_memory="1MiB").start(command=patched(_GATED.format(gate=str(tmp_path / "gate"))))
+    with daemon.writer("s") as writer:
+        for start in range(0, 50_000, 5000):
+            writer.write({"eps_id": np.arange(start, start + 5000), "terminateds": np.ones(5000, bool)})
+            writer.flush()
+    assert len(daemon.dataset("s")) == 50_000
+    (tmp_path / "gate").touch()
+    counted, left_out = counts(daemon, "s")[0], daemon.metric("rolloutd_uncounted_samples_total", stream="s")
+    assert left_out > 0
+    assert counted + left_out == 50_000
+    assert daemon.log.count("the episode metrics cannot keep up") == 1

@@ -11,7 +11,6 @@ from time import monotonic
 import anyio
 
 from rolloutd.config import format_size
-from rolloutd.server import episodes
 from rolloutd.server.budget import Claim
 from rolloutd.server.journal import Journal
 from rolloutd.server.ledger import Change, Declared, Left, Published
@@ -131,7 +130,7 @@ class Committer:
         room = min(_MAX_GROUP_BYTES, self._shared.room.max_size // 32)
         for submission in self._batches:
             arrival = submission.arrival
-            room -= max(arrival.size, len(arrival.body)) + len(arrival.run) + episodes.cost(arrival.message.rows)
+            room -= max(arrival.size, len(arrival.body)) + len(arrival.run)
             if group and room < 0:
                 break
             group.append(submission)
@@ -178,8 +177,6 @@ class Committer:
         self._has_failed = True
         self._journal.commit(changes, arrivals)
         self._has_failed = False
-        stored = [(a.message.table, a.tally) for a in arrivals if a.tally and a.position is not None]
-        self._shared.episodes.count(self._stream, stored, self._metrics)
 
     def _finish(self, submission: Submission) -> None:
         arrival = submission.arrival

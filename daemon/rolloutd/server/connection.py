@@ -19,7 +19,7 @@ from rolloutd.errors import AccessError, Error, InDoubtError, ProtocolError
 from rolloutd.formats.metadata import Run
 from rolloutd.protocol import frames, messages
 from rolloutd.protocol.messages import Refused, Reply, Report, Request
-from rolloutd.server import episodes, screening
+from rolloutd.server import screening
 from rolloutd.server.access import Caller
 from rolloutd.server.backlog import BATCH_OVERHEAD
 from rolloutd.server.budget import Claim
@@ -204,9 +204,7 @@ class Connection:
             await stream.committer.changed.wait()
         plain = 0 if message.codec == "none" else frames.plain_size(message, self._shared.config.limits.max_frame_size)
         # Until its sync, a body may be held both plain and compressed.
-        claim = Claim(
-            size + (plain or size) + episodes.cost(message.rows) + BATCH_OVERHEAD, stream.intake, self._shared.intake
-        )
+        claim = Claim(size + (plain or size) + BATCH_OVERHEAD, stream.intake, self._shared.intake)
         try:
             body = await self._wire.read_claimed(size, claim)
             arrival = Arrival(self._producer, self._run, message, layout, body)

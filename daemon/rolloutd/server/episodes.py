@@ -1,18 +1,21 @@
-"""Episodes' returns and lengths, counted as their batches are stored."""
+"""Episodes' returns and lengths for the metrics, counted after their batches have been acknowledged."""
 
 import threading
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections import OrderedDict, deque
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, TypeAlias
+from logging import getLogger
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.columns.batch import LENGTH, MAX_ROWS, Batch, offsets
-from rolloutd.columns.layout import Array, Json, Layout, Text, buffer_count
+from rolloutd.columns.batch import LENGTH, Batch, Flat, concat, offsets
+from rolloutd.columns.layout import Array, Json, Layout, Node, Struct, Text, buffer_count
+from rolloutd.output.threads import detach
 from rolloutd.server.metrics import StreamMetrics
+
+logger = getLogger(__name__)
 
 Columns: TypeAlias = dict[str, NDArray[Any]]
 
@@ -23,26 +26,66 @@ _MAX_RETURN = 1e15
 _ENDS = ("terminateds", "truncateds", "dones")
 _KEYS = ("eps_id", "agent_id")
 _MIXER = 0x2545F4914F6CDD1D
+# Counting takes about a hundred bytes a row, so this many rows are counted together.
+_ROWS_AT_ONCE = 1 << 16
+# What a waiting excerpt costs beside its bytes.
+_OVERHEAD = 1024
 
 
-class Episodes:
-    """Shared by all streams, each of which makes one call at a time."""
+class _Excerpt(NamedTuple):
+    metrics: StreamMetrics
+    table: str
+    producer: int
+    batch: Batch
 
-    def __init__(self) -> None:
+
+class EpisodeCounter:
+    """Shared by all streams. Up to `limit` bytes of excerpts wait for a scrape, or to be worth a thread."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._waiting: deque[_Excerpt] = deque()
+        # Only `add` changes the first and only `catch_up` the second, so the loop needs no lock.
+        self._added_bytes = self._counted_bytes = 0
+        self._has_thread = False
+        self._counting = threading.Lock()
         self._open: OrderedDict[tuple[int, int], tuple[float, int]] = OrderedDict()
-        self._lock = threading.Lock()
 
-    def count(self, stream: str, batches: Iterable[tuple[str, Columns]], metrics: StreamMetrics) -> None:
-        """For batches that were just stored, each with its table, in their order. It blocks."""
-        tables: dict[str, list[Columns]] = {}
-        for table, columns in batches:
-            tables.setdefault(table, []).append(columns)
-        for table, parts in tables.items():
-            joined = (
-                {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts[1:] else parts[0]
-            )
-            with np.errstate(all="ignore"):
-                self._count(hash((stream, table)), joined, metrics)
+    def add(self, metrics: StreamMetrics, table: str, producer: int, batch: Batch) -> None:
+        """Take the `excerpt` of a stored batch. It is called on the loop, and never waits."""
+        if self._added_bytes - self._counted_bytes > self._limit:
+            if not metrics.uncounted_samples.value:
+                logger.warning("stream %r: the episode metrics cannot keep up, and leave out samples", metrics.stream)
+            metrics.uncounted_samples.add(batch.rows)
+            return
+        self._added_bytes += batch.nbytes + _OVERHEAD
+        self._waiting.append(_Excerpt(metrics, table, producer, batch))
+        if self._added_bytes - self._counted_bytes > self._limit // 16 and not self._has_thread:
+            self._has_thread = True
+            detach(self.catch_up).add_done_callback(lambda _: setattr(self, "_has_thread", False))
+
+    def catch_up(self) -> None:
+        """Count all that waits now. It blocks."""
+        with self._counting:
+            target = self._added_bytes
+            while self._waiting and self._counted_bytes < target:
+                for (metrics, table, _), excerpts in self._next_rows().items():
+                    try:
+                        with np.errstate(all="ignore"):
+                            self._count(hash((metrics.stream, table)), _columns(excerpts), metrics)
+                    except Exception:
+                        logger.exception("stream %r: episodes could not be counted", metrics.stream)
+                        metrics.uncounted_samples.add(sum(excerpt.batch.rows for excerpt in excerpts))
+
+    def _next_rows(self) -> dict[tuple[StreamMetrics, str, Layout], list[_Excerpt]]:
+        tables: dict[tuple[StreamMetrics, str, Layout], list[_Excerpt]] = {}
+        rows = 0
+        while self._waiting and rows < _ROWS_AT_ONCE:
+            excerpt = self._waiting.popleft()
+            tables.setdefault((excerpt.metrics, excerpt.table, excerpt.batch.layout), []).append(excerpt)
+            rows += excerpt.batch.rows
+            self._counted_bytes += excerpt.batch.nbytes + _OVERHEAD
+        return tables
 
     def _count(self, table: int, columns: Columns, metrics: StreamMetrics) -> None:
         """A *stretch* is consecutive rows of one episode."""
@@ -76,59 +119,59 @@ class Episodes:
     def _carry(self, table: int, *stretches: list[Any]) -> tuple[list[float], list[int]]:
         """Each stretch's return and length with those of its episode's earlier rows."""
         returns, lengths = [], []
-        with self._lock:
-            for key, begins, ended, gained, rows in zip(*stretches, strict=True):
-                earlier = self._open.pop((table, key), None)
-                total = (gained, rows) if begins or earlier is None else (gained + earlier[0], rows + earlier[1])
-                if not ended:
-                    self._open[table, key] = total
-                    if len(self._open) > MAX_OPEN:
-                        self._open.popitem(last=False)
-                returns.append(total[0])
-                lengths.append(total[1])
+        for key, begins, ended, gained, rows in zip(*stretches, strict=True):
+            earlier = self._open.pop((table, key), None)
+            total = (gained, rows) if begins or earlier is None else (gained + earlier[0], rows + earlier[1])
+            if not ended:
+                self._open[table, key] = total
+                if len(self._open) > MAX_OPEN:
+                    self._open.popitem(last=False)
+            returns.append(total[0])
+            lengths.append(total[1])
         return returns, lengths
 
 
+def excerpt(batch: Batch) -> Batch | None:
+    """A copy of the few columns that counting reads, so that the body can be freed. None if no episode can end."""
+    layout, buffers = _counted(batch.layout)
+    return Batch(layout, batch.rows, [batch.buffers[number].copy() for number in buffers]) if buffers else None
+
+
 @lru_cache(maxsize=1024)
-def _places(layout: Layout) -> dict[str, tuple[int, str | None]]:
-    """The first buffer and the dtype, or None for text, of each column that counts. Empty if no episode can end."""
-    places: dict[str, tuple[int, str | None]] = {}
-    buffer = 0
+def _counted(layout: Layout) -> tuple[Layout, list[int]]:
+    """The columns that count, and the numbers of their buffers."""
+    buffers: list[int] = []
+    fields, start = [], 0
     for field in layout.fields:
-        node = field.node
+        node, stop = field.node, start + buffer_count(field.node)
         is_number = isinstance(node, Array) and node.size == 1 and np.dtype(node.dtype).kind != "c"
-        if isinstance(node, Array) and is_number and field.key in (*_ENDS, *_KEYS, "rewards", "t"):
-            places[str(field.key)] = buffer, node.dtype
-        elif isinstance(node, Text | Json) and field.key in _KEYS:
-            places[str(field.key)] = buffer, None
-        buffer += buffer_count(node)
-    return places if places.keys() & _ENDS else {}
+        is_text_key = isinstance(node, Text | Json) and field.key in _KEYS
+        if is_text_key or (is_number and field.key in (*_ENDS, *_KEYS, "rewards", "t")):
+            fields.append(field)
+            buffers += range(start, stop)
+        start = stop
+    return Struct(tuple(fields)), buffers if any(field.key in _ENDS for field in fields) else []
 
 
-def cost(rows: int) -> int:
-    """About the memory that counting takes, for a batch that is not checked yet."""
-    return 32 * min(max(rows, 0), MAX_ROWS)
-
-
-def columns_of(batch: Batch, producer: int) -> Columns | None:
-    """What `count` needs, sharing no memory with the batch. None if no episode can end in it.
-
-    Without `eps_id`, a producer's episodes follow each other. Without `rewards`, no return is known.
-    """
-    found = {name: _column(batch, *place) for name, place in _places(batch.layout).items()}
-    if not found:
-        return None
-    with np.errstate(all="ignore"):
-        key = found["eps_id"].astype(np.int64) if "eps_id" in found else np.full(batch.rows, producer)
-        if "agent_id" in found:
-            key = key * _MIXER + found["agent_id"].astype(np.int64, copy=False)
+def _columns(excerpts: list[_Excerpt]) -> Columns:
+    """Without `eps_id`, a producer's episodes follow each other. Without `rewards`, no return is known."""
+    batch = concat([excerpt.batch for excerpt in excerpts])
+    nodes = batch.layout.nodes()
+    found = {str(name): _numbers(nodes[name], buffers) for name, buffers in batch.columns().items()}
+    if "eps_id" in found:
+        key = found["eps_id"].astype(np.int64)
+    else:
+        key = np.repeat([excerpt.producer for excerpt in excerpts], [excerpt.batch.rows for excerpt in excerpts])
+    if "agent_id" in found:
+        key = key * _MIXER + found["agent_id"].astype(np.int64, copy=False)
     end = np.logical_or.reduce([found[name] for name in _ENDS if name in found])
-    rewards = found["rewards"].copy() if "rewards" in found else np.full(batch.rows, np.nan)
-    return {"key": key, "end": end, "rewards": rewards} | ({"t": found["t"].copy()} if "t" in found else {})
+    rewards = found.get("rewards", np.full(batch.rows, np.nan))
+    return {"key": key, "end": end, "rewards": rewards} | ({"t": found["t"]} if "t" in found else {})
 
 
-def _column(batch: Batch, buffer: int, dtype: str | None) -> NDArray[Any]:
-    if dtype is not None:
-        return batch.buffers[buffer].view(dtype)
-    bounds, text = offsets(batch.buffers[buffer].view(LENGTH)).tolist(), batch.buffers[buffer + 1].tobytes()
+def _numbers(node: Node, buffers: list[Flat]) -> NDArray[Any]:
+    """A column's numbers, or a hash of each of its texts."""
+    if isinstance(node, Array):
+        return buffers[0].view(node.dtype)
+    bounds, text = offsets(buffers[0].view(LENGTH)).tolist(), buffers[1].tobytes()
     return np.array([hash(text[start:stop]) for start, stop in pairwise(bounds)], np.int64)

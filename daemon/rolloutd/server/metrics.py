@@ -1,10 +1,13 @@
 """What Prometheus sees. No label ever names a producer, an episode or a file."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.metadata import version
 from time import monotonic
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
 
 from rolloutd.protocol.messages import REASONS
 
@@ -25,6 +28,7 @@ _COUNTERS = {
     "episode_steps": "Steps of measured episodes.",
     "episode_gains": "Sum of the positive returns of measured episodes.",
     "episode_losses": "Sum of the negative returns of measured episodes, without its sign.",
+    "uncounted_samples": "Samples that the episode metrics have left out.",
     "resent_batches": "Batches that came again and were not stored twice.",
     "dropped_samples": "Samples that writers with on_full=drop have dropped.",
     "lost_samples": "Acknowledged samples that damage to the spool has destroyed.",
@@ -53,10 +57,22 @@ class Count:
         self._counter.inc(amount)
 
 
+@dataclass(eq=False)
+class _BeforeScrape(Collector):
+    """Collectors run in the order of their registering, so the first can bring the others up to date."""
+
+    update: Callable[[], None]
+
+    def collect(self) -> Iterable[Metric]:
+        self.update()
+        return ()
+
+
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, before_scrape: Callable[[], None] = lambda: None) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
+        registry.register(_BeforeScrape(before_scrape))
         ProcessCollector(registry=registry)
         self.counters = {
             name: Counter(f"rolloutd_{name}", text, ["stream"], registry=registry) for name, text in _COUNTERS.items()
@@ -104,6 +120,7 @@ class StreamMetrics:
     """One stream's series. Each exists from the stream's start, so that a rate over it has a zero to start at."""
 
     def __init__(self, metrics: Metrics, stream: str) -> None:
+        self.stream = stream
         # For `status`: what went wrong last, and when.
         self.last_error: tuple[str, float] | None = None
         counts = {name: Count(counter.labels(stream)) for name, counter in metrics.counters.items()}
@@ -118,6 +135,7 @@ class StreamMetrics:
         self.episode_steps = counts["episode_steps"]
         self.episode_gains = metrics.counters["episode_gains"].labels(stream)
         self.episode_losses = metrics.counters["episode_losses"].labels(stream)
+        self.uncounted_samples = counts["uncounted_samples"]
         self.labels = counts["labels"]
         self.resent_batches = counts["resent_batches"]
         self.dropped_samples = counts["dropped_samples"]

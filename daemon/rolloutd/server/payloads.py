@@ -61,8 +61,8 @@ class Arrival:
     body: Flat
     received_at: float = field(default_factory=monotonic)
     codec: str = "none"
-    # What the count of episodes needs of it.
-    tally: episodes.Columns | None = None
+    # The columns from which episodes are counted, after the acknowledgement.
+    excerpt: Batch | None = None
     payload: Payload | None = None
     refusal: Error | None = None
     position: Position | None = None
@@ -91,7 +91,7 @@ class Arrival:
         self.codec, data = self.message.codec, self.body
         if self.codec == "none" and len(compressed := _LZ4.compress(data)) < _WORTHWHILE * len(data):
             self.codec, data = "lz4", flat(compressed)
-        self.tally, self.payload = episodes.columns_of(batch, self.producer), Payload.of(data)
+        self.excerpt, self.payload = episodes.excerpt(batch), Payload.of(data)
 
     def _plain_body(self) -> Flat:
         if self.message.codec == "none":

@@ -16,7 +16,7 @@ from rolloutd.output.threads import detach
 from rolloutd.server.access import Guard
 from rolloutd.server.budget import Budget
 from rolloutd.server.cache import BodyCache
-from rolloutd.server.episodes import Episodes
+from rolloutd.server.episodes import EpisodeCounter
 from rolloutd.server.health import Health
 from rolloutd.server.metrics import Metrics
 from rolloutd.server.room import Room
@@ -29,6 +29,8 @@ _T = TypeVar("_T")
 _SYNC_THREADS = 16
 _UPLOAD_THREADS = 8
 _LOOKUP_THREADS = 8
+
+_LEAST_FOR_EPISODES = 4 << 20
 
 
 class Pool:
@@ -61,19 +63,19 @@ class Shared:
         self.guard = guard or Guard()
         self.spool = spool
         self.disk = disk
-        self.metrics = Metrics()
+        self.episodes = EpisodeCounter(max(config.max_memory // 8, _LEAST_FOR_EPISODES))
+        self.metrics = Metrics(before_scrape=self.episodes.catch_up)
         self.health = Health()
-        self.episodes = Episodes()
         self.room = Room(config.spool.max_size)
         self.metrics.spool_bytes.set_function(lambda: self.room.used)
         self.metrics.spool_max_bytes.set(config.spool.max_size)
         self.metrics.disk_free_bytes.set_function(lambda: disk.free_and_total(spool.path)[0])
         self.metrics.disk_size_bytes.set_function(lambda: disk.free_and_total(spool.path)[1])
         # `max_memory` is split between frames on their way to the spool, frames whose senders have
-        # stalled, and bodies that wait for an encoder.
+        # stalled, bodies that wait for an encoder, and the excerpts from which episodes are counted.
         self.intake = Budget(config.max_memory * 3 // 8)
         self.stalled = Budget(config.max_memory // 8)
-        self.cache = BodyCache(config.max_memory // 2)
+        self.cache = BodyCache(config.max_memory * 3 // 8)
         # Each kind of work has its own threads, or a hung store would hold up acknowledgements.
         self.syncs = anyio.CapacityLimiter(_SYNC_THREADS)
         self.compressors = Pool("compress", max(1, config.workers // 2), self.metrics)

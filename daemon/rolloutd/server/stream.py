@@ -127,6 +127,8 @@ class Stream:
             self.metrics.samples.add(message.rows)
             self._rate.add(message.rows)
         self.metrics.received_bytes.add(arrival.size)
+        if arrival.excerpt:
+            self._shared.episodes.add(self.metrics, message.table, arrival.producer, arrival.excerpt)
 
     def _damaged(self) -> None:
         self.metrics.spool_damage.add()
