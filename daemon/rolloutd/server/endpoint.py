@@ -1,115 +1,136 @@
-"""The HTTP endpoint: `/metrics`, `/healthz` and `/readyz`, from threads of its own."""
+"""The HTTP endpoint: `/metrics`, `/healthz` and `/readyz`.
+
+It has an event loop and a thread of its own, so that it can report that the daemon's loop is stuck.
+"""
 
 import asyncio
 import contextlib
-import socket
-import sys
-import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
 from http import HTTPStatus
-from logging import getLogger
-from socketserver import ThreadingTCPServer
-from typing import Any
+from time import monotonic
 
-from prometheus_client import CollectorRegistry, MetricsHandler
+from anyio.from_thread import start_blocking_portal
+from prometheus_client import CollectorRegistry, make_wsgi_app
 
-from rolloutd.config import split_host_port
 from rolloutd.errors import InUseError
+from rolloutd.output.threads import detach
 from rolloutd.server.health import Health
-
-logger = getLogger(__name__)
+from rolloutd.server.http_server import HttpRequest, HttpResponse, HttpServer
+from rolloutd.server.sockets import bind_tcp
 
 _LOOP_SECONDS = 3.0
 _WRITE_SECONDS = 30.0
-# Each connection takes a thread and a descriptor, and anyone who can reach the port can open one.
-_MAX_CONNECTIONS = 32
-_CLIENT_SECONDS = 5.0
-# `serve_forever` wakes this often to see whether it should end. We wake it ourselves, so an idle daemon sleeps.
-_POLL_SECONDS = 86_400.0
+_RENDER_SECONDS = 30.0
+_RENDER_THREADS = 2
+# A rendering that this many scrapes have waited for is used again, for a multiple of the time that it took.
+# A crowd of scrapes then costs one rendering, and the probes behind it wait for no more than that.
+_CROWD = 8
+_REUSE_FACTOR = 4
 
 
-class _Server(ThreadingTCPServer):
-    allow_reuse_address = daemon_threads = True
-    request_queue_size = _MAX_CONNECTIONS
+class _Probes:
+    """Asks for the daemon's health on the daemon's loop, which shows that the loop runs. Probes share a question."""
 
-    def __init__(self, host: str, port: int, registry: CollectorRegistry, health: Health) -> None:
-        self.address_family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        self.registry = registry
+    def __init__(self, health: Health, loop: asyncio.AbstractEventLoop) -> None:
         self._health = health
-        self._loop = asyncio.get_running_loop()
-        self._places = threading.BoundedSemaphore(_MAX_CONNECTIONS)
-        super().__init__((host, port), _Handler)
+        self._loop = loop
+        self._question: asyncio.Future[tuple[str, str | None]] | None = None
+        self._asked_at = 0.0
 
-    def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._places.acquire(blocking=False)
-
-    def process_request_thread(self, request: Any, client_address: Any) -> None:
-        try:
-            super().process_request_thread(request, client_address)
-        finally:
-            self._places.release()
-
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), OSError):  # a client that has gone needs no answer
-            logger.exception("an HTTP request failed")
-
-    def problem(self, needs_ready: bool) -> str | None:
-        """It asks on the loop, which shows that the loop runs."""
-        answer: Future[str | None] = Future()
-
-        def look() -> None:
-            phase = self._health.phase
-            answer.set_result(phase if needs_ready and phase != "serving" else self._health.problem(_WRITE_SECONDS))
-
-        try:
-            self._loop.call_soon_threadsafe(look)
-            return answer.result(_LOOP_SECONDS)
-        except (TimeoutError, RuntimeError):
+    async def problem(self, needs_ready: bool) -> str | None:
+        if self._question is None or self._question.done():
+            answer: Future[tuple[str, str | None]] = Future()
+            self._loop.call_soon_threadsafe(
+                lambda: answer.set_result((self._health.phase, self._health.problem(_WRITE_SECONDS)))
+            )
+            self._question, self._asked_at = asyncio.wrap_future(answer), monotonic()
+        question = self._question
+        await asyncio.wait([question], timeout=max(0, self._asked_at + _LOOP_SECONDS - monotonic()))
+        if not question.done():
             return "the event loop does not answer"
+        phase, problem = question.result()
+        return phase if needs_ready and phase != "serving" else problem
 
 
-class _Handler(MetricsHandler):
-    server: _Server
-    timeout = _CLIENT_SECONDS
+@dataclass
+class _Rendering:
+    response: asyncio.Task[HttpResponse]
+    scrapes: int = 0
 
-    def do_GET(self) -> None:
-        path = self.path.partition("?")[0]
-        if path == "/metrics":
-            self.registry = self.server.registry
-            super().do_GET()
-        elif path in ("/healthz", "/readyz"):
-            problem = self.server.problem(needs_ready=path == "/readyz")
-            self._say(HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK, problem or "ok")
-        else:
-            self._say(HTTPStatus.NOT_FOUND, "rolloutd serves /metrics, /healthz and /readyz")
 
-    def _say(self, status: HTTPStatus, text: str) -> None:
-        self.send_response(status)
-        self.send_header("Content-Type", "text/plain; charset=utf-8")
-        self.end_headers()
-        self.wfile.write(f"{text}\n".encode(errors="backslashreplace"))
+class _Scrapes:
+    """Renders the metrics in other threads. Scrapes that ask for the same at the same time share the result."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._app = make_wsgi_app(registry)
+        self._threads = asyncio.Semaphore(_RENDER_THREADS)
+        self._renderings: dict[tuple[str, str, str], _Rendering] = {}
+
+    async def respond(self, request: HttpRequest) -> HttpResponse:
+        key = request.query, str(request.headers.get("Accept", "")), str(request.headers.get("Accept-Encoding", ""))
+        if key not in self._renderings:
+            self._renderings[key] = _Rendering(asyncio.create_task(self._render_in_thread(key)))
+        self._renderings[key].scrapes += 1
+        return await asyncio.shield(self._renderings[key].response)
+
+    async def _render_in_thread(self, key: tuple[str, str, str]) -> HttpResponse:
+        reuse_seconds = 0.0
+        try:
+            async with asyncio.timeout(_RENDER_SECONDS):
+                await self._threads.acquire()
+                began, call = monotonic(), asyncio.wrap_future(detach(partial(self._render, *key)))
+                # A thread that hangs counts until it returns.
+                call.add_done_callback(lambda _: self._threads.release())
+                response = await asyncio.shield(call)
+            if self._renderings[key].scrapes >= _CROWD:
+                reuse_seconds = _REUSE_FACTOR * (monotonic() - began)
+            return response
+        except TimeoutError:
+            return HttpResponse.text(HTTPStatus.SERVICE_UNAVAILABLE, "the metrics could not be collected in time")
+        finally:
+            if reuse_seconds:
+                asyncio.get_running_loop().call_later(reuse_seconds, self._renderings.pop, key)
+            else:
+                del self._renderings[key]
+
+    def _render(self, query: str, accept: str, accept_encoding: str) -> HttpResponse:
+        environ = {"REQUEST_METHOD": "GET", "PATH_INFO": "/metrics", "QUERY_STRING": query}
+        environ |= {"HTTP_ACCEPT": accept, "HTTP_ACCEPT_ENCODING": accept_encoding}
+        headers: list[tuple[str, str]] = []
+        body = b"".join(self._app(environ, lambda status, fields: headers.extend(fields)))
+        return HttpResponse(HTTPStatus.OK, headers, body)
+
+
+async def _route(scrapes: _Scrapes, probes: _Probes, request: HttpRequest) -> HttpResponse:
+    if request.path == "/metrics":
+        return await scrapes.respond(request)
+    if request.path in ("/healthz", "/readyz"):
+        problem = await probes.problem(needs_ready=request.path == "/readyz")
+        return HttpResponse.text(HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK, problem or "ok")
+    return HttpResponse.text(HTTPStatus.NOT_FOUND, "rolloutd serves /metrics, /healthz and /readyz")
 
 
 @contextlib.contextmanager
 def serve_http(listen: str | None, registry: CollectorRegistry, health: Health) -> Iterator[str | None]:
-    """Gives the URL of the metrics."""
+    """Gives the URL of the metrics. It is called on the daemon's loop."""
     if listen is None:
         yield None
         return
     try:
-        server = _Server(*split_host_port(listen), registry, health)
-    except OSError as error:
+        sock = bind_tcp(listen)
+    except InUseError as error:
         raise InUseError(
-            f"cannot serve metrics on {listen}: {error.strerror}; "
+            f"cannot serve metrics on {listen}: {getattr(error.__cause__, 'strerror', error)}; "
             "set metrics.listen (or --metrics) to another address, or to off"
         ) from error
-    thread = threading.Thread(target=server.serve_forever, args=[_POLL_SECONDS], daemon=True)
-    thread.start()
-    try:
-        yield f"http://{listen.rpartition(':')[0]}:{server.server_address[1]}/metrics"
-    finally:
-        server.socket.shutdown(socket.SHUT_RDWR)
-        server.shutdown()
-        server.server_close()
-        thread.join()
+    server = HttpServer(partial(_route, _Scrapes(registry), _Probes(health, asyncio.get_running_loop())))
+    with sock, start_blocking_portal() as portal:
+        serving = portal.start_task_soon(server.serve, sock)
+        try:
+            yield f"http://{listen.rpartition(':')[0]}:{sock.getsockname()[1]}/metrics"
+        finally:
+            if not serving.cancel():
+                serving.result()
