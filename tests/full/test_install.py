@@ -78,8 +78,9 @@ def activate(machine):
 def reload(machine, daemon):
     service = read_unit(machine.root / UNITS / "rolloutd.service")
     for line in service["ExecReload"]:
-        argv = shlex.split(line.replace("$MAINPID", str(daemon.pid)).replace("$$", "$"))
-        machine.output("setpriv", "--reuid=rolloutd", "--regid=rolloutd", "--init-groups", *argv)
+        argv = shlex.split(line.replace("$MAINPID", str(daemon.pid)))
+        result = machine.run("setpriv", "--reuid=rolloutd", "--regid=rolloutd", "--init-groups", *argv)
+        assert (result.returncode, result.stderr) == (0, "")
 
 
 def assert_the_group_records_and_reads_and_no_more(machine):

@@ -1,7 +1,13 @@
+import json
+import os
+import subprocess
+
 import pytest
 
 import rolloutd
-from tests.support.daemons import patched, wait_for
+from rolloutd.server import reload_socket
+from tests.support.daemons import cli, patched, wait_for
+from tests.support.machines import as_user, needs_root
 from tests.support.samples import assert_numbered, numbered
 
 SUCCESS = "rolloutd_config_last_reload_successful"
@@ -103,3 +109,67 @@ def test_settings_that_need_a_restart_are_named_and_the_others_apply(make_daemon
     said = daemon.reload(max_memory="64MiB", spool={"max_size": "1GiB"}, log={"format": "journal"})
     assert "<4>these changed settings need a restart: spool.max_size, max_memory\n" in said
     assert daemon.status().spool_max_size == 10 << 30
+
+
+def reload_and_wait(daemon, **options):
+    """As the units do."""
+    return cli("check-config", "--quiet", "--reload", daemon.process.pid, daemon.config, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("limits: [", "line 1"), ("output: {path: /dev/null/data}", "cannot publish to")],
+    ids=["a bad file", "a file that only the daemon can refuse"],
+)
+def test_a_failed_reload_fails_its_command_and_shows_in_the_metrics(make_daemon, text, cause):
+    daemon = make_daemon().start()
+    daemon.config.write_text(text)
+    result = reload_and_wait(daemon)
+    assert (result.returncode, cause in result.stderr, daemon.metric(SUCCESS)) == (78, True, 0)
+
+    daemon.configure()
+    result = reload_and_wait(daemon)
+    assert (result.returncode, result.stderr, daemon.metric(SUCCESS)) == (0, "", 1)
+
+
+def test_the_command_agrees_with_the_daemon_and_warns_if_a_new_start_would_fail(make_daemon):
+    daemon = make_daemon(limits={"max_streams": "${STREAMS}"}).start(env=os.environ | {"STREAMS": "5"})
+    result = reload_and_wait(daemon)
+    assert (result.returncode, daemon.metric(SUCCESS)) == (0, 1)
+    assert "a new start would fail" in result.stderr
+
+
+def test_a_reload_that_hangs_fails_in_time(make_daemon):
+    hasty = patched("from rolloutd.server import daemon; daemon._RELOAD_SECONDS = 0.1")
+    daemon = make_daemon().start(command=hasty)
+    daemon.config.unlink()
+    os.mkfifo(daemon.config)
+    result = reload_and_wait(daemon)
+    assert (result.returncode, "hung mount" in result.stderr, daemon.metric(SUCCESS)) == (78, True, 0)
+    assert daemon.stop() == 0
+
+
+def test_a_daemon_that_dies_in_a_reload_fails_the_command(make_daemon):
+    dying = patched("import os; from rolloutd.server import daemon; daemon.reloaded = lambda *configs: os._exit(1)")
+    result = reload_and_wait(make_daemon().start(command=dying))
+    assert (result.returncode, "ended before it had reloaded" in result.stderr) == (1, True)
+
+
+def test_a_daemon_that_takes_no_requests_gets_the_signal(make_daemon):
+    deaf = patched("from rolloutd.server import reload_socket; reload_socket._address = lambda pid: '/dev/null/x'")
+    daemon = make_daemon().start(command=deaf)
+    assert "cannot listen for reloads" in daemon.log
+    daemon.config.write_text("limits: [")
+    result = reload_and_wait(daemon)
+    assert (result.returncode, "was sent SIGHUP" in result.stderr) == (78, True)
+    wait_for(lambda: daemon.metric(SUCCESS) == 0, "the failure to show")
+
+
+@needs_root
+def test_another_user_cannot_ask_for_a_reload(make_daemon):
+    daemon = make_daemon().start()
+    ask = "import socket, sys; s = socket.socket(socket.AF_UNIX); s.connect(input()); print(s.recv(4096).decode())"
+    address = reload_socket._address(daemon.process.pid)
+    answer = subprocess.check_output([*as_user(4001, 4001), "/usr/bin/python3", "-c", ask], input=address, text=True)
+    assert "only root and the daemon's own user" in json.loads(answer)
+    assert "reloaded" not in daemon.log

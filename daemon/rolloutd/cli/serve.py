@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 
 import anyio
@@ -13,6 +14,8 @@ import click
 from rolloutd.cli import logs, options
 from rolloutd.config import Config, redact_url, secrets_in
 from rolloutd.errors import ConfigError, Error
+from rolloutd.server.private_tmp import refuse_private_tmp
+from rolloutd.server.reload_socket import ReloadSocket
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +32,7 @@ def command(load: Callable[[], Config]) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     asked = (click.get_current_context().params["log_format"] or "").lower()
     form = logs.log_to_stderr(logging.INFO, asked if asked in ("text", "journal", "json") else "auto")
+    load = partial(_load_lasting, load)
     try:
         config = load()
         form = _set_up_log(config)
@@ -41,6 +45,12 @@ def command(load: Callable[[], Config]) -> None:
     except Exception:
         logger.critical("stopped on an unexpected error; what was acknowledged is in the spool", exc_info=True)
         sys.exit(1)
+
+
+def _load_lasting(load: Callable[[], Config]) -> Config:
+    config = load()
+    refuse_private_tmp(config)
+    return config
 
 
 def _set_up_log(config: Config) -> str:
@@ -58,9 +68,11 @@ async def _serve(config: Config, load: Callable[[], Config]) -> None:
             logs.hide(daemon.shared.guard.secrets)
             _set_up_log(daemon.shared.config)
 
-        async def reload(daemon: Daemon, turn: anyio.Lock) -> None:
+        async def reload(daemon: Daemon, turn: anyio.Lock) -> str | None:
             async with turn:
-                await daemon.reload(load, partial(follow, daemon))
+                if daemon.stopping.is_set():
+                    return "it is stopping"
+                return await daemon.reload(load, partial(follow, daemon))
 
         async def own(daemon: Daemon) -> None:
             follow(daemon)
@@ -71,6 +83,7 @@ async def _serve(config: Config, load: Callable[[], Config]) -> None:
                 *(redact_url(config.output.path), report.spool, report.metrics or "off"),
             )
             async with anyio.create_task_group() as reloads:
+                reloads.start_soon(requests.serve, partial(reload, daemon, turn))
                 async for signum in signals:
                     is_stopping = daemon.stopping.is_set()
                     if signum != signal.SIGHUP:
@@ -80,5 +93,7 @@ async def _serve(config: Config, load: Callable[[], Config]) -> None:
                         reloads.start_soon(reload, daemon, turn)
 
         take_over_process()
-        await serve(config, own, systemd.inherited_socket(), systemd.Notifier.from_environment())
+        inherited = systemd.inherited_socket()
+        with closing(ReloadSocket()) as requests:
+            await serve(config, own, inherited, systemd.Notifier.from_environment())
         logger.info("stopped")

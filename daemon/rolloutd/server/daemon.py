@@ -16,12 +16,13 @@ import anyio
 from rolloutd.columns.arrow import prefer_jemalloc
 from rolloutd.config import Config, reloaded
 from rolloutd.disk import Disk
-from rolloutd.errors import Error
+from rolloutd.errors import ConfigError, Error
 from rolloutd.output.opening import check_output
 from rolloutd.protocol.messages import Report
 from rolloutd.server.access import Guard
 from rolloutd.server.endpoint import serve_http
 from rolloutd.server.listener import Listener
+from rolloutd.server.private_tmp import find_private_tmp
 from rolloutd.server.shared import Shared, in_thread
 from rolloutd.server.sockets import bind, bind_tcp
 from rolloutd.server.streams import Streams, open_streams
@@ -30,6 +31,9 @@ from rolloutd.server.waiting import beside
 from rolloutd.spool.folder import Spool
 
 logger = getLogger(__name__)
+
+# It is less than the units allow, so that the daemon counts a reload as failed before systemd gives up on it.
+_RELOAD_SECONDS = 60.0
 
 
 class Daemon:
@@ -71,17 +75,24 @@ class Daemon:
             streams=[stream.report() for _, stream in sorted(self._streams.by_name.items())],
         )
 
-    async def reload(self, load: Callable[[], Config], on_change: Callable[[], None]) -> None:
-        """Take all that can change of what `load` gives, or else nothing. One call at a time."""
-        shared = self.shared
+    async def reload(self, load: Callable[[], Config], on_change: Callable[[], None]) -> str | None:
+        """Take all that can change of what `load` gives, or else take nothing and return why. One call at a time."""
+        shared, failure = self.shared, None
         self._notifier.reloading()
         try:
-            config, guard, pending = await in_thread(shared.lookups, partial(self._prepare, load), abandon=True)
+            with anyio.move_on_after(_RELOAD_SECONDS) as waiting:
+                config, guard, pending = await in_thread(shared.lookups, partial(self._prepare, load), abandon=True)
+            if waiting.cancelled_caught:
+                raise ConfigError(
+                    f"the settings were not read within {_RELOAD_SECONDS:.0f} s; look for a hung mount in their paths"
+                )
         except Exception as error:  # a new path imports its driver, which may raise anything
             is_bug = not isinstance(error, Error | OSError)
             logger.error("cannot reload, and goes on with the settings as they were: %s", error, exc_info=is_bug)
             shared.metrics.last_reload_successful.set(0)
             status = "serving; the last reload failed"
+            # A library's error may repeat a secret, and only the log masks those.
+            failure = str(error) if isinstance(error, Error) else "its log has the cause"
         else:
             shared.config, shared.guard = config, guard
             for stream in self._streams.by_name.values():
@@ -94,6 +105,7 @@ class Daemon:
             status = f"serving; a restart is needed for {', '.join(pending)}" if pending else "serving"
         if not self.stopping.is_set():
             self._notifier.ready(status)
+        return failure
 
     def _prepare(self, load: Callable[[], Config]) -> tuple[Config, Guard, list[str]]:
         config, pending = reloaded(self.shared.config, load())
@@ -109,6 +121,9 @@ async def serve(
 ) -> int:
     """Serve until `owner`, a task that starts after the recovery, stops the daemon. Returns the rows left."""
     check_outputs(config)
+    # `rolloutd serve` has refused these. The service around a `rolloutd run` may copy the files away in time.
+    for problem in find_private_tmp(config):
+        logger.warning("%s", problem)
     started, listen, notifier = monotonic(), config.listen, notifier or Notifier()
     guard, disk = Guard.load(listen), Disk()
     with contextlib.ExitStack() as stack:
