@@ -23,8 +23,7 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "9733"
     spec:
-      # Rollout pods depend on it, so it must get room on a full node and be evicted last.
-      priorityClassName: system-node-critical
+      priorityClassName: rolloutd
       nodeSelector:
         kubernetes.io/os: linux
       tolerations:

@@ -4,6 +4,7 @@ namespace: rolloutd
 
 resources:
   - namespace.yaml
+  - priorityclass.yaml
   - daemonset.yaml
 
 # The map's name gets a hash of the file, so a change to the configuration rolls the pods.

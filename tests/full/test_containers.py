@@ -147,6 +147,14 @@ def test_the_manifests_fit_the_schema_and_a_misspelt_one_does_not():
         validate(yaml.safe_load(misspelt))
 
 
+def test_the_daemon_set_brings_a_priority_class_that_is_not_reserved_for_the_system():
+    resources = map(manifest, manifest("kustomization.yaml")["resources"])
+    classes = {one["metadata"]["name"]: one["value"] for one in resources if one["kind"] == "PriorityClass"}
+    name = manifest("daemonset.yaml")["spec"]["template"]["spec"]["priorityClassName"]
+    assert not name.startswith("system-")
+    assert 0 < classes[name] <= 1_000_000_000
+
+
 @pytest.mark.parametrize("path", ["config/container.yaml", "kubernetes/rolloutd.yaml"])
 def test_the_configurations_take_a_bucket_from_the_environment(path):
     result = cli("check-config", DEPLOY / path, env=os.environ | {"ROLLOUTD_OUTPUT": "s3://bucket/rollouts"})
