@@ -44,6 +44,22 @@ groups:
           summary: The spool on {{ $labels.instance }} is {{ $value | humanizePercentage }} full.
           runbook: docs/runbook.md#rolloutdspoolfilling
 
+      - alert: RolloutdDiskFilling
+        # Writers wait below 64 MiB, or below a quarter of a smaller disk. The size alone would warn too late of a
+        # fast fall, and the trend alone would miss a disk that stays nearly full.
+        expr: |
+          rolloutd_spool_disk_free_bytes < rolloutd_spool_disk_size_bytes / 2
+          and (
+            rolloutd_spool_disk_free_bytes < 2^30
+            or predict_linear(rolloutd_spool_disk_free_bytes[30m], 2 * 3600) < 64 * 2^20
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The spool's disk on {{ $labels.instance }} is filling, and has {{ $value | humanize1024 }}B free.
+          runbook: docs/runbook.md#rolloutddiskfilling
+
       - alert: RolloutdBackpressure
         # An average, since a spool at its limit takes a few batches after each file that leaves it.
         expr: avg_over_time(rolloutd_backpressure[5m]) > 0.5

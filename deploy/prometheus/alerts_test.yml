@@ -119,6 +119,61 @@ tests:
               runbook: docs/runbook.md#rolloutdspoolfilling
       - {alertname: RolloutdSpoolFilling, eval_time: 19m}
 
+  - name: a disk is filling if it stays below 1 GiB, or below half if it is small
+    interval: 1m
+    input_series:
+      - series: rolloutd_spool_disk_free_bytes{instance="a"}
+        values: 943718400x9 53687091200
+      - series: rolloutd_spool_disk_size_bytes{instance="a"}
+        values: 107374182400x10
+      - series: rolloutd_spool_disk_free_bytes{instance="steady"}
+        values: 5368709120x10
+      - series: rolloutd_spool_disk_size_bytes{instance="steady"}
+        values: 107374182400x10
+      - series: rolloutd_spool_disk_free_bytes{instance="small"}
+        values: 62914560x9 104857600
+      - series: rolloutd_spool_disk_size_bytes{instance="small"}
+        values: 134217728x10
+      - series: rolloutd_spool_disk_free_bytes{instance="empty"}
+        values: 125829120x10
+      - series: rolloutd_spool_disk_size_bytes{instance="empty"}
+        values: 134217728x10
+    alert_rule_test:
+      - {alertname: RolloutdDiskFilling, eval_time: 4m}
+      - alertname: RolloutdDiskFilling
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: The spool's disk on a is filling, and has 900MiB free.
+              runbook: docs/runbook.md#rolloutddiskfilling
+          - exp_labels: {severity: warning, instance: small}
+            exp_annotations:
+              summary: The spool's disk on small is filling, and has 60MiB free.
+              runbook: docs/runbook.md#rolloutddiskfilling
+      - {alertname: RolloutdDiskFilling, eval_time: 10m}
+
+  - name: a disk is filling if it would run out within two hours
+    interval: 1m
+    input_series:
+      - series: rolloutd_spool_disk_free_bytes{instance="fast"}
+        values: 64424509440-1073741824x30
+      - series: rolloutd_spool_disk_size_bytes{instance="fast"}
+        values: 107374182400x30
+      - series: rolloutd_spool_disk_free_bytes{instance="slow"}
+        values: 42949672960-104857600x30
+      - series: rolloutd_spool_disk_size_bytes{instance="slow"}
+        values: 107374182400x30
+    alert_rule_test:
+      - {alertname: RolloutdDiskFilling, eval_time: 15m}
+      - alertname: RolloutdDiskFilling
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: fast}
+            exp_annotations:
+              summary: The spool's disk on fast is filling, and has 44GiB free.
+              runbook: docs/runbook.md#rolloutddiskfilling
+
   - name: backpressure is sustained even if it lets up now and then
     interval: 1m
     input_series:

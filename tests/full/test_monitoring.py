@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import re
+import shutil
 import urllib.parse
 from contextlib import closing
 from pathlib import Path
@@ -218,6 +219,8 @@ def test_the_panels_show_what_happened(watched):
     assert shown(watched, "Mean return") == pytest.approx({"ALE/Pong-v5": -5, "cartpole": 50})
     assert shown(watched, "Mean length") == pytest.approx({"ALE/Pong-v5": 20, "cartpole": 50})
     assert shown(watched, "Damage") == {"damaged places": 1, "lost samples": 1}
+    disk, size = shown(watched, "Free disk"), shutil.disk_usage(watched.daemon.spool).total
+    assert 0 < disk[f"{watched.instance} free"] < disk[f"{watched.instance} size"] == size
     assert shown(watched, "Writers") == {"": 2}
     assert shown(watched, "Daemons down") == {"": 0}
     assert shown(watched, "Backlog")["cartpole"] == 1
