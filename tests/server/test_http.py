@@ -19,8 +19,8 @@ PATIENT = patched("""
     from prometheus_client import Gauge
     from rolloutd.server import endpoint, http_server, metrics
 
-    def init(self, original=metrics.Metrics.__init__):
-        original(self)
+    def init(self, *arguments, original=metrics.Metrics.__init__, **options):
+        original(self, *arguments, **options)
         Gauge("large", "x" * (8 << 20), registry=self.registry)
         Gauge("hanging", "", registry=self.registry).set_function(hang)
 
