@@ -1,11 +1,10 @@
 """The spools of private daemons: one each, side by side, so that any later one can finish a killed one's work."""
 
 import contextlib
-import fcntl
+import errno
 import os
-import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from logging import getLogger
 from typing import Any
 
@@ -17,12 +16,13 @@ from rolloutd.config import Config, Output
 from rolloutd.disk import Disk
 from rolloutd.errors import Error, InUseError, SpoolError
 from rolloutd.server.streams import drain_spool
-from rolloutd.spool.folder import Spool
+from rolloutd.spool.folder import OUTPUT_SETTINGS, Spool, is_reserved, remove_remains, reserve
+from rolloutd.spool.lock import OwnerInDoubtError, describe_hosts, drain_command
 
 logger = getLogger(__name__)
 
 _RUNS = "runs"
-_SETTINGS = "output.json"
+_ATTEMPTS = 10
 
 
 class _Settings(msgspec.Struct):
@@ -42,70 +42,84 @@ def new_spool(config: Config) -> Iterator[Config]:
     with contextlib.ExitStack() as stack:
         try:
             disk.make_folder(runs)
-            with _locked(runs):
-                path = tempfile.mkdtemp(prefix="", dir=runs)
-                stack.enter_context(_locked(path))
+            path = _reserve_new(runs, stack)
             settings = _Settings(replace(config.output, storage_options={}), streams)
-            disk.replace(os.path.join(path, _SETTINGS), [msgspec.json.encode(settings)])
+            disk.replace(os.path.join(path, OUTPUT_SETTINGS), [msgspec.json.encode(settings)])
         except OSError as error:
             raise SpoolError(f"cannot make a spool in {runs}: {error}; give access there, or set --spool") from error
         yield replace(config, spool=replace(config.spool, path=path))
 
 
+def _reserve_new(runs: str, stack: contextlib.ExitStack) -> str:
+    # Until a new folder is reserved, another daemon can take it for abandoned and delete it.
+    for _ in range(_ATTEMPTS - 1):
+        with contextlib.suppress(InUseError, FileNotFoundError):
+            return _reserve_once(runs, stack)
+    return _reserve_once(runs, stack)
+
+
+def _reserve_once(runs: str, stack: contextlib.ExitStack) -> str:
+    path = tempfile.mkdtemp(prefix="", dir=runs)
+    stack.enter_context(reserve(path))
+    return path
+
+
 def delete_spool(config: Config) -> None:
-    """Delete a private spool that the caller holds and that has nothing left to publish."""
+    """Delete a private spool that the caller has reserved and that has nothing left to publish."""
     path = config.spool.path
     try:
-        # Under the lock of all spools, or a daemon that looks for abandoned ones would make a lock file in this one.
-        with contextlib.closing(Spool(path, config.spool.max_size, Disk())) as spool, _locked(os.path.dirname(path)):
+        with contextlib.closing(Spool(path, config.spool.max_size, Disk())) as spool:
             spool.destroy()
-    except (OSError, SpoolError) as error:
+    except (OSError, SpoolError, InUseError) as error:
         logger.warning("cannot delete the finished spool %s: %s", path, error)
 
 
-@contextlib.contextmanager
-def _locked(folder: str, flags: int = fcntl.LOCK_EX) -> Iterator[None]:
-    fd = os.open(os.path.join(folder, ".owner"), os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        fcntl.flock(fd, flags)
-        yield
-    finally:
-        os.close(fd)
-
-
-async def drain_abandoned(config: Config) -> tuple[int, int]:
+async def drain_abandoned(config: Config, gone_hosts: Collection[str] = ()) -> tuple[int, int]:
     """Publish and delete the private spools whose daemons are gone. Returns the samples published and the rows left."""
     runs = os.path.join(config.spool.path, _RUNS)
     published = left = 0
+    in_doubt: list[str] = []
     for name in _names_in(runs):
         path = os.path.join(runs, name)
         with contextlib.ExitStack() as stack:
             try:
-                if not await anyio.to_thread.run_sync(_claim, path, stack):
+                if not await anyio.to_thread.run_sync(_claim, path, gone_hosts, stack):
                     continue
                 settings = _settings_of(path, config)
                 done, rest = await drain_spool(settings)
                 if not rest:
                     await anyio.to_thread.run_sync(delete_spool, settings)
+            except OwnerInDoubtError as error:
+                in_doubt.append(error.host)
+                continue
             except InUseError:
                 continue
             except (Error, OSError) as error:
                 logger.error("cannot publish the spool %s: %s", path, error)
                 done, rest = 0, 1
             published, left = published + done, left + rest
+    if hosts := set(in_doubt):
+        logger.warning(
+            "passed over %d of the spools in %s, whose runs may still be going on %s; if they have ended, run `%s`",
+            *(len(in_doubt), runs, describe_hosts(hosts)),
+            drain_command(config.spool.path, in_doubt[0] if len(hosts) == 1 else "NAME"),
+        )
     return published, left
 
 
-def _claim(path: str, stack: contextlib.ExitStack) -> bool:
+def _claim(path: str, gone_hosts: Collection[str], stack: contextlib.ExitStack) -> bool:
     """Whether `path` is an abandoned spool, which is then ours until `stack` closes."""
+    if is_reserved(path) or not os.path.isdir(path) or not os.access(path, os.W_OK):
+        return False  # it is our own, is no spool, or is another user's
+    if os.path.basename(path).startswith("."):
+        remove_remains(path)  # its daemon was killed while deleting it
+        return False
     try:
-        with _locked(os.path.dirname(path)):
-            stack.enter_context(_locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB))
-            if os.path.basename(path).startswith("."):
-                shutil.rmtree(path)  # its daemon was killed while deleting it
-                return False
-    except (BlockingIOError, FileNotFoundError, NotADirectoryError, PermissionError):
-        return False  # it is in use, has just been finished, or is another user's
+        stack.enter_context(reserve(path, gone_hosts))
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE, errno.EACCES):
+            raise
+        return False  # it has just been finished, or its lock is another user's
     return True
 
 
@@ -117,12 +131,12 @@ def _settings_of(path: str, config: Config) -> Config:
     """The killed daemon's output settings, with the credentials that we have for the same place."""
     config = replace(config, spool=replace(config.spool, path=path))
     try:
-        with open(os.path.join(path, _SETTINGS), "rb") as file:
+        with open(os.path.join(path, OUTPUT_SETTINGS), "rb") as file:
             saved = msgspec.json.decode(file.read(), type=_Settings)
     except FileNotFoundError:
         return config  # it was killed before it took a sample
     except (OSError, msgspec.DecodeError) as error:
-        logger.error("cannot read %s (%s); that spool is published with the settings at hand", _SETTINGS, error)
+        logger.error("cannot read %s (%s); that spool is published with the settings at hand", OUTPUT_SETTINGS, error)
         return config
     is_same_kind = saved.output.path.partition("://")[0] == config.output.path.partition("://")[0]
     for name, changes in saved.streams.items():

@@ -1,11 +1,13 @@
 """A spool's folder: its lock, its identity, and where logs, staged files and damaged bytes go."""
 
+import contextlib
 import errno
 import os
 import secrets
 import shutil
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection, Iterator
 from logging import getLogger
 from pathlib import Path
 from typing import Annotated
@@ -21,11 +23,15 @@ from rolloutd.spool.records import Damage
 logger = getLogger(__name__)
 
 FORMAT_VERSION = 1
+# A private spool says in this file where its rows are meant to go.
+OUTPUT_SETTINGS = "output.json"
 
 _IDENTITY = "spool.json"
 _MAX_SEGMENT_SIZE = 64 << 20
 _OTHERS = 0o077
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+_reserved: dict[str, SpoolLock] = {}
 
 
 class _Version(msgspec.Struct):
@@ -41,6 +47,34 @@ def is_spool(path: str) -> bool:
     return os.path.exists(os.path.join(path, _IDENTITY)) or os.path.isdir(os.path.join(path, "streams"))
 
 
+@contextlib.contextmanager
+def reserve(path: str, gone_hosts: Collection[str] = ()) -> Iterator[None]:
+    """Own an existing folder for longer than one `Spool` lives. Each `Spool` that we open there shares this lock."""
+    with contextlib.ExitStack() as stack:
+        lock = SpoolLock(path, gone_hosts)
+        lock.acquire()
+        stack.callback(lock.release)
+        _reserved[path] = lock
+        stack.callback(_reserved.pop, path)
+        yield
+
+
+def is_reserved(path: str) -> bool:
+    return path in _reserved
+
+
+def remove_remains(path: str) -> None:
+    """Delete a folder that `Spool.destroy` has put out of sight. Another process may be deleting it too."""
+    # NFS and FUSE keep a deleted file under a hidden name until they have learnt that it is closed.
+    for pause in (0.01, 0.05, 0.2, 0.5):
+        shutil.rmtree(path, ignore_errors=True)
+        if not os.path.lexists(path):
+            return
+        time.sleep(pause)
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(path)
+
+
 class Spool:
     """Holds the folder's lock from its creation to `close`."""
 
@@ -53,7 +87,8 @@ class Spool:
         # Space comes back a segment at a time, so a small spool needs small ones.
         self._segment_size = min(_MAX_SEGMENT_SIZE, max_size // 16)
         self._identity_path = os.path.join(path, _IDENTITY)
-        self._lock = SpoolLock(path)
+        self._output_path = os.path.join(path, OUTPUT_SETTINGS)
+        self._lock = _reserved.get(path) or SpoolLock(path)
         self._restoring = threading.Lock()
         self._is_broken = False
         try:
@@ -61,6 +96,7 @@ class Spool:
             self._is_private = not os.stat(path).st_mode & _OTHERS
             self._lock.acquire()
             self._begin()
+            self._output = Path(self._output_path).read_bytes() if os.access(self._output_path, os.R_OK) else None
         except OSError as error:
             self.close()
             raise SpoolError(
@@ -99,7 +135,7 @@ class Spool:
         self._stored = identity
 
     def restore(self) -> bool:
-        """Make the folder, its lock, `spool.json` and `staging/` again if any was removed. Returns whether one was.
+        """Make the folder, its lock, its own files and `staging/` again if any was removed. Returns whether one was.
 
         It blocks, and any thread may call it. It raises `InUseError` if another daemon has taken the folder
         meanwhile, and `OSError` if it cannot write. After either, the next call tries again.
@@ -116,6 +152,8 @@ class Spool:
                     f"another rolloutd has used the spool {self.path} since it was removed under this one; "
                     "restart this one"
                 )
+            if self._output is not None:
+                self._disk.replace(self._output_path, [self._output])
             self._disk.make_folder(self.staging)
             self._write_identity()
             self._is_broken = False
@@ -127,7 +165,8 @@ class Spool:
             return True
 
     def _is_whole(self) -> bool:
-        return self._lock.is_held() and os.path.isdir(self.staging) and os.path.exists(self._identity_path)
+        parts = [self.staging, self._identity_path] + [self._output_path] * (self._output is not None)
+        return self._lock.is_held() and all(map(os.path.exists, parts))
 
     def _check_version(self) -> None:
         try:
@@ -191,7 +230,12 @@ class Spool:
             # Out of sight first, in one step: a half-deleted spool would read as one with rows to publish.
             doomed = os.path.join(os.path.dirname(self.path), f".{os.path.basename(self.path)}.deleted")
             self._disk.rename(self.path, doomed)
-            shutil.rmtree(doomed)
+            # The logs go while our record is there, since another host's cache may still lead it into this folder.
+            remove_remains(os.path.join(doomed, os.path.basename(self._streams)))
+            # NFS cannot remove a folder while a file in it is open.
+            self._lock.release()
+            remove_remains(doomed)
 
     def close(self) -> None:
-        self._lock.release()
+        if self._lock is not _reserved.get(self.path):
+            self._lock.release()
