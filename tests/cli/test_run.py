@@ -1,14 +1,19 @@
-import fcntl
 import os
+import shutil
 import signal
 import sys
+from contextlib import closing
 from pathlib import Path
 
-import psutil
 import pytest
 
 import rolloutd
-from tests.support.daemons import cli, wait_for
+from rolloutd.config import Config, Output, SpoolSettings
+from rolloutd.disk import Disk
+from rolloutd.server import private
+from rolloutd.spool.folder import Spool
+from rolloutd.spool.owner import Owner
+from tests.support.daemons import cli
 from tests.support.samples import assert_numbered, numbered
 
 # Prints its daemon's address, so that the test can write there, and ends with its input.
@@ -25,6 +30,17 @@ print("ready", flush=True)
 while (received := signal.sigwait(signals)) != signal.SIGTERM:
     print(received.name, flush=True)
 sys.exit(7)
+"""
+
+# Holds `run` where it makes its spool, until a SIGINT is waiting for it.
+SLOW_START = """
+import signal, sys, time
+def hold(event, arguments):
+    if event == "tempfile.mkdtemp":
+        print("starting", flush=True)
+        while signal.SIGINT not in signal.sigpending():
+            time.sleep(0.01)
+sys.addaudithook(hold)
 """
 
 
@@ -87,7 +103,7 @@ def test_each_signal_is_forwarded_once(spawn):
     assert run.stdout.readline() == "ready\n"
     for signum in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
         run.send_signal(signum)
-        assert run.stdout.readline() == f"{signum.name}\n"
+    assert {run.stdout.readline() for _ in range(3)} == {"SIGINT\n", "SIGHUP\n", "SIGUSR1\n"}
     run.terminate()
     assert (run.stdout.read(), run.wait()) == ("", 7)
 
@@ -118,16 +134,14 @@ def test_ctrl_c_ends_the_command_and_its_samples_are_published(terminal):
     assert_numbered(rolloutd.Dataset("rollouts/walk").read(), {0: 5})
 
 
-def test_ctrl_c_while_the_daemon_starts_is_not_lost(terminal):
-    # The lock that every new spool waits for holds `run` at its start.
-    Path(".rolloutd/runs").mkdir(parents=True)
-    with open(".rolloutd/runs/.owner", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        run = terminal("run", "--", "touch", "ran")
-        opened = psutil.Process(run.process.pid).open_files
-        wait_for(lambda: any(file.path.endswith(".owner") for file in opened()), "run to reach the lock")
-        run.press_ctrl_c()
-        run.expect("^C")
+def test_ctrl_c_while_the_daemon_starts_is_not_lost(terminal, monkeypatch):
+    # Python imports this module first.
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(SLOW_START)
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()), prepend=os.pathsep)
+    run = terminal("run", "--", "touch", "ran")
+    run.expect("starting")
+    run.press_ctrl_c()
     assert run.exit_status() == 128 + signal.SIGINT
     assert not Path("ran").exists()
     assert not spools()
@@ -184,3 +198,23 @@ def test_drain_clears_spools_that_were_half_made_or_half_deleted():
     result = cli("drain")
     assert (result.returncode, result.stderr) == (0, "")
     assert not spools()
+
+
+def test_a_spool_that_was_removed_gets_its_owner_and_its_output_back():
+    config = Config(spool=SpoolSettings(path=str(Path(".rolloutd").absolute())), output=Output(path="/meant"))
+    with private.new_spool(config) as own:
+        with closing(Spool(own.spool.path, 1 << 20, Disk())) as spool:
+            before = Path(spool.path, "output.json").read_bytes()
+            shutil.rmtree(".rolloutd")
+            assert spool.restore()
+        assert Path(spool.path, "output.json").read_bytes() == before
+        assert cli("drain").returncode == 0
+        assert len(spools()) == 1
+
+
+def test_drain_clears_the_record_of_a_host_that_died_as_it_made_its_spool():
+    Path(".rolloutd").mkdir()
+    record = Path(".rolloutd", Owner.this_process(".", "shared")._replace(host="node2", boot="other").file_name)
+    record.touch()
+    assert cli("drain", "--host", "node2").returncode == 0
+    assert not record.exists()
