@@ -95,7 +95,7 @@ def test_shutdown_ends_though_a_file_can_never_be_encoded(make_daemon):
     daemon = make_daemon(shutdown_timeout="1s").start()
     with daemon.writer("s") as writer:
         writer.write({"obs": NOISE[:20]})
-    (daemon.spool / "staging").rmdir()
+    psutil.Process(daemon.process.pid).rlimit(resource.RLIMIT_FSIZE, (50_000, resource.RLIM_INFINITY))
     assert daemon.stop() == 0
     assert "20 rows stay in the spool" in daemon.log
     assert len(daemon.start().dataset("s")) == 20

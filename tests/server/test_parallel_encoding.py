@@ -73,7 +73,7 @@ def test_a_failed_turn_is_freed_without_the_collector_of_cycles():
         def read(self, *_):
             raise OSError("made-up failure")
 
-    turn = Turn(FailingBacklog(), mock.Mock(), cursor=None, stop=1, available=1)
+    turn = Turn(FailingBacklog(), mock.Mock(group_bytes=1), None, 1, 1, allowance=lambda: 1, on_growth=None)
     is_alive = weakref.ref(turn)
     gc.disable()
     try:

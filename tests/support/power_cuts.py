@@ -75,10 +75,10 @@ class World:
         return World(platter, dict(self.sent), dict(self.acknowledged), self.visible, (*self.story, what))
 
 
-def read_output(root):
+def read_output(root, stream=STREAM):
     """Each table's files, as (row ranges, values), in order. Every file that can be seen must be whole."""
     tables = {}
-    for path in Path(root).glob(f"output-*/{STREAM}/*/*"):
+    for path in Path(root).glob(f"output-*/{stream}/*/*"):
         with open(path, "rb") as source:
             reader = ParquetReader(source, str(path))
             groups = [reader.read(group, ["x"]).buffers[0].view(np.int64) for group in range(len(reader.group_rows))]
@@ -126,7 +126,8 @@ async def _serve(root, config, disk, world, totals):
                     for producer in PRODUCERS:
                         if stored[producer] < sequence <= totals[producer]:
                             await stream.declare(table_of(producer, sequence), LAYOUT, {}, streams.claim_folder)
-                            tasks.start_soon(_send, stream, disk, producer, sequence)
+                            batch = table_of(producer, sequence), rows_of(producer, sequence)
+                            tasks.start_soon(send, stream, disk, producer, sequence, *batch)
                 if sequence == 3 and not world.story:
                     await streams.publish(None)
                     disk.note("visible", rows_in(read_output(root)))
@@ -135,17 +136,21 @@ async def _serve(root, config, disk, world, totals):
         assert not stream.metrics.spool_damage.value, "a torn tail was taken for damage"
 
 
-async def _send(stream, disk, producer, sequence):
-    body = np.array(rows_of(producer, sequence)).view(np.uint8)
-    message = Data(table_of(producer, sequence), sequence, len(body) // 8, 1, [len(body)])
-    arrival, answered = Arrival(producer, RUN, message, LAYOUT, body), anyio.Event()
-
-    def submit():
-        stream.committer.submit(Submission(arrival, Claim(0), lambda _: answered.set(), submit))
-
+async def send(stream, disk, producer, sequence, table, rows):
+    body = np.array(rows).view(np.uint8)
+    message = Data(table, sequence, len(body) // 8, 1, [len(body)])
+    outcomes = []
     disk.note("sent", producer, sequence)
-    submit()
-    await answered.wait()
+    # A batch that is turned back has no outcome, and is sent again.
+    while not outcomes:
+        arrival, answered = Arrival(producer, RUN, message, LAYOUT, body), anyio.Event()
+
+        def answer(arrival, answered=answered):
+            outcomes.append(arrival)
+            answered.set()
+
+        stream.committer.submit(Submission(arrival, Claim(0), answer, answered.set))
+        await answered.wait()
     assert arrival.refusal is None
     disk.note("acknowledged", producer, sequence)
 

@@ -1,7 +1,10 @@
 """Where a stream's files go, and the rules that keep that place one sound dataset. Every method blocks."""
 
+import errno
+import math
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from logging import getLogger
 
 from rolloutd import names
@@ -56,6 +59,10 @@ class Destination:
         root = root or self.root
         return hash((root, repr(options_for(root, self._output))))
 
+    def patience(self, root: str | None = None) -> float:
+        """The seconds without progress after which a call counts as hung. An object store keeps that clock itself."""
+        return math.inf if "://" in (root or self.root) else self._output.timeout
+
     def folder(self, table: str = names.MAIN) -> str:
         return f"{self.root.removesuffix('/')}/{names.table_folder(self._stream, table)}"
 
@@ -89,6 +96,23 @@ class Destination:
             except (DatasetError, FileNotFoundError) as error:
                 logger.warning("looking past a file that cannot be read: %s", error)
         return None
+
+    def look(self) -> None:
+        """Raise unless the store answers for the stream's folder. It costs the same however many files are there."""
+        with suppress(FileNotFoundError), self._store(self.root).open(f"{self.folder()}/.look"):
+            return
+
+    def find(self, root: str, url: str, digests: Collection[str]) -> FileMetadata | None:
+        """The file at `url`, made durable, if it has one of `digests`."""
+        with self._reaching(root) as store:
+            try:
+                metadata = _metadata(store, url)
+            except (FileNotFoundError, DatasetError, VersionError):
+                return None  # `publish` tells of a file that cannot be read
+            if metadata.digest not in digests:
+                return None
+            store.settle(url)
+            return metadata
 
     def leftovers(self, tables: Collection[str]) -> list[str]:
         """The stream's folders that still hold files."""
@@ -130,8 +154,17 @@ class Destination:
         self, file: StagedFile, root: str, url: str, digests: Collection[str], progress: Callable[[int], None]
     ) -> bool:
         """Put the file at `url`. False if it is there already, as one of `digests` shows. Can be repeated."""
+        with self._reaching(root) as store:
+            return self._publish(store, file, url, digests, progress)
+
+    @contextmanager
+    def _reaching(self, root: str) -> Iterator[Store]:
         try:
-            return self._publish(self._store(root), file, url, digests, progress)
+            yield self._store(root)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise StoreError(f"the output's disk is full ({error.strerror}: {root})") from error
         except StoreError as error:
             if root == self.root:
                 raise

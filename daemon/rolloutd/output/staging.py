@@ -73,6 +73,11 @@ class StagedFile:
         return self.name.rpartition(".")[2]
 
 
+def file_name(metadata: FileMetadata, file_format: str) -> str:
+    first = metadata.ranges[0]
+    return f"{first.log}-{first.start:012d}.{file_format}"
+
+
 def is_sparse(layout: Layout, output: Output) -> bool:
     """Whether a table's files are. JSON never is, since RLlib needs every `new_obs`."""
     return output.new_obs == "sparse" and output.format != "json" and sparse.observation_bytes(layout) > 0
@@ -205,9 +210,7 @@ class OpenFile:
         self._writer.finish(self._sink, metadata.to_pairs())
         size = self._sink.tell()
         self._sink.close()
-        first = self._ranges[0]
-        name = f"{first.log}-{first.start:012d}.{self._output.format}"
-        return StagedFile(self._path, name, size, metadata, self._raw_size)
+        return StagedFile(self._path, file_name(metadata, self._output.format), size, metadata, self._raw_size)
 
     def discard(self) -> None:
         if self._sink is not None:

@@ -1,8 +1,7 @@
 """Group commit: one task a stream takes whatever waits, has it synced in a thread, and reports back."""
 
-import errno
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from logging import getLogger
@@ -10,22 +9,22 @@ from time import monotonic
 
 import anyio
 
-from rolloutd.config import format_size
+from rolloutd.errors import InUseError
 from rolloutd.server.budget import Claim
 from rolloutd.server.journal import Journal
 from rolloutd.server.ledger import Change, Declared, Left, Published
 from rolloutd.server.metrics import StreamMetrics
 from rolloutd.server.payloads import Arrival
+from rolloutd.server.quota import NO_ROOM, StreamQuota
 from rolloutd.server.shared import Shared, in_thread
 from rolloutd.server.waiting import Signal, backoff
 
 logger = getLogger(__name__)
 
-_MAX_GROUP_BYTES = 16 << 20
-# Batches leave this much of the disk free, for the files and entries that drain the spool.
-_DISK_RESERVE = 64 << 20
 # Batches wait this long for room. Then their writers get them back, so that other streams get their memory.
 _HOLD_SECONDS = 1.0
+# Writers stay paused this long for a batch of the size that was refused. Its own writer may be gone by then.
+_PAUSE_SECONDS = 5.0
 # A spool that hovers at its limit says so this often.
 _REPEAT_SECONDS = 30.0
 
@@ -47,7 +46,10 @@ class Submission:
 
 
 class Committer:
-    """Owns the journal. Changes pass while batches wait for room, since changes are how room comes back."""
+    """Owns the journal. Changes are written even when the spool is full, because `Published` is what frees segments.
+
+    `can_pass_through` tells whether the stream has no rows waiting and an output that answers.
+    """
 
     def __init__(
         self,
@@ -57,7 +59,8 @@ class Committer:
         metrics: StreamMetrics,
         connected: Callable[[], Collection[int]],
         on_stored: Callable[[Arrival], None],
-        cut_early: Callable[[], None],
+        quota: StreamQuota,
+        can_pass_through: Callable[[], Awaitable[bool]],
     ) -> None:
         self._stream = stream
         self._journal = journal
@@ -65,7 +68,10 @@ class Committer:
         self._metrics = metrics
         self._connected = connected
         self._on_stored = on_stored
-        self._cut_early = cut_early
+        self._quota = quota
+        self._can_pass_through = can_pass_through
+        # The size of the last group that found no room, and of its largest row, and when that was.
+        self._refused = 0, 0, -_PAUSE_SECONDS
         self._changes: list[_Waiting] = []
         self._batches: deque[Submission] = deque()
         self._checkpoint_due = bool(journal.needless_segments())
@@ -115,22 +121,37 @@ class Committer:
             if not (trouble or self._checkpoint_due):
                 pauses = backoff(1.0)
             elif not (self._changes and is_writable):
-                self._cut_early()
-                self._shared.room.cut_larger()
+                self._quota.cut_early()
+                self._quota.total.cut_larger()
                 await self._wake.wait(next(pauses), also=self._shared.published)
 
     async def _try_batches(self) -> str | None:
         """Store the next group or, with none, find out whether one could be stored."""
-        if refusal := self._shared.room.refusal(self._stream):
-            return refusal
-        return await self._commit(self._next_group(), is_probe=not self._batches)
+        quota, total = self._quota, self._quota.total
+        if total.is_stale or self.trouble:
+            await self._shared.measure_disk()
+        group = self._next_group()
+        size, row_size, refused_at = self._refused
+        if group:
+            size = sum(item.arrival.record_size for item in group)
+            row_size = max(item.arrival.size // max(item.arrival.message.rows, 1) for item in group)
+            refused_at = monotonic()
+        elif monotonic() - refused_at > _PAUSE_SECONDS:
+            size = row_size = 0
+        fits = total.fits_on_disk(size, row_size)
+        if not (fits and (quota.may_store(size) or await self._can_pass_through())):
+            self._refused = size, row_size, refused_at
+            if not fits:
+                self._metrics.spool_errors.add()
+            return total.why_full(is_disk=not fits)
+        quota.reserve(size if group else 0)
+        return await self._commit(group, is_probe=not group)
 
     def _next_group(self) -> list[Submission]:
         group: list[Submission] = []
-        room = min(_MAX_GROUP_BYTES, self._shared.room.max_size // 32)
+        room = self._quota.total.group_bytes
         for submission in self._batches:
-            arrival = submission.arrival
-            room -= max(arrival.size, len(arrival.body)) + len(arrival.run)
+            room -= max(submission.arrival.size, submission.arrival.record_size)
             if group and room < 0:
                 break
             group.append(submission)
@@ -142,11 +163,12 @@ class Committer:
         work = partial(self._write, [waiting.change for waiting in changes], [item.arrival for item in group], is_probe)
         try:
             await self._on_disk(work)
-        except OSError as error:
+        except (OSError, InUseError) as error:
             self._metrics.spool_errors.add()
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if isinstance(error, OSError) and error.errno in NO_ROOM:
                 self._shared.health.failures.pop(self._stream, None)
-                return f"the spool's disk is full ({error.strerror})"
+                self._quota.total.found_no_room()
+                return self._quota.total.why_full(is_disk=True, error=error)
             self._shared.health.failures[self._stream] = trouble = f"the spool cannot be written ({error})"
             return trouble
         finally:
@@ -164,14 +186,16 @@ class Committer:
         return None
 
     async def _on_disk(self, work: Callable[[], None]) -> None:
-        await in_thread(self._shared.syncs, partial(self._shared.health.watched, work))
+        def change_log() -> None:
+            self._shared.spool.restore()
+            try:
+                work()
+            finally:
+                self._quota.total.measure()
+
+        await in_thread(self._shared.syncs, partial(self._shared.health.watched, change_log))
 
     def _write(self, changes: list[Change], arrivals: list[Arrival], is_probe: bool) -> None:
-        if arrivals or is_probe:
-            free, total = self._shared.disk.free_and_total(self._shared.spool.path)
-            reserve = min(_DISK_RESERVE, total // 4)
-            if free < reserve:
-                raise OSError(errno.ENOSPC, f"less than {format_size(reserve)} is free")
         if is_probe and self._has_failed:
             self._journal.probe()
         self._has_failed = True
@@ -193,7 +217,7 @@ class Committer:
     async def _checkpoint(self) -> None:
         try:
             await self._on_disk(partial(self._journal.checkpoint, set(self._connected())))
-        except OSError as error:
+        except (OSError, InUseError) as error:
             self._metrics.spool_errors.add()
             self._warn("stream %r: cannot write its checkpoint (%s); trying again", self._stream, error)
         else:
@@ -202,7 +226,9 @@ class Committer:
         self._shared.published.notify()
 
     def _note_size(self) -> None:
-        self._shared.room.update(self._stream, self._journal.log.size, self._cut_early)
+        log = self._journal.log
+        self._quota.update(log.size, log.checkpoint_size, self._journal.largest_row)
+        log.segment_size = self._quota.total.segment_size
 
     def _set_trouble(self, trouble: str | None) -> None:
         if trouble:

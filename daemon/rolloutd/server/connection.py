@@ -324,7 +324,8 @@ class Connection:
         self._stored = self._acknowledged = stored
         config = self._shared.config
         largest = config.limits.max_frame_size
-        batch_size = min(_BATCH_BYTES, largest // 2, config.spool.max_size // 32, config.max_memory // 32)
+        spool_size = min(config.spool.max_size, self._shared.quota.disk_size or config.spool.max_size)
+        batch_size = min(_BATCH_BYTES, largest // 2, spool_size // 32, config.max_memory // 32)
         return messages.Welcome(self._shared.spool.id, stored, batch_size, largest, stream.name)
 
     async def _declare(self, request: messages.Declare) -> messages.Agreed:

@@ -70,7 +70,7 @@ class Daemon:
             tcp=tcp,
             metrics=metrics,
             spool=shared.spool.path,
-            spool_bytes=shared.room.used,
+            spool_bytes=shared.quota.used,
             spool_max_size=shared.config.spool.max_size,
             streams=[stream.report() for _, stream in sorted(self._streams.by_name.items())],
         )

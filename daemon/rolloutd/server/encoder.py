@@ -1,5 +1,6 @@
 """A table's encoder: it turns acknowledged rows into staged files, and decides where each one is cut."""
 
+import contextlib
 import errno
 import math
 import os
@@ -13,20 +14,24 @@ from msgspec.structs import replace
 
 from rolloutd import names
 from rolloutd.config import Output
-from rolloutd.errors import UsageError
+from rolloutd.errors import SpoolError, UsageError
 from rolloutd.output.staging import ROW_GROUP_BYTES, OpenFile, StagedFile, is_sparse
 from rolloutd.server import payloads
 from rolloutd.server.backlog import BATCH_OVERHEAD, Backlog, Group
 from rolloutd.server.ledger import Cut, TableState
 from rolloutd.server.payloads import Arrival
+from rolloutd.server.quota import NO_ROOM
 from rolloutd.server.route import Route
+from rolloutd.server.shared import in_thread
 from rolloutd.server.tail import Cursor
 from rolloutd.server.turn import Turn
 from rolloutd.server.waiting import Signal
 from rolloutd.spool.log import START
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LEAST_FILE_SIZE = 64 << 10
+_UNLIMITED = 1 << 62
+# Other programs free room without telling us, so an encoder that waits for some looks this often.
+_ROOM_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -48,25 +53,29 @@ class Encoder:
         self.acknowledged = state.next_row
         self._route = route
         self._shared = route.shared
+        self._quota = route.quota
         self._backlog = Backlog(route.tail, name, state.layout, route.shared.cache)
         self._size_limit = route.output.max_file_size
         # Only getting further than any earlier attempt is progress, or a shutdown would wait on retries for ever.
         self._furthest_row = 0
         # Whether the next file has a value too large to pack. It is acknowledged, and Parquet holds it.
         self._is_past_json = False
+        # Whether the file of a recovered cut has found no room, and so may end before the cut does.
+        self._may_split = False
         self._unencoded_weight = 0
         self._opened_at: float | None = None
         # A file is cut as soon as it reaches one of these rows: for its age, and for a request.
-        self._aged = self.requested = 0
+        self._aged, self.requested = 0, state.next_row
         self._wake = Signal()
-        self.rewind(state.published, state.cut, state.last_file)
+        self._encoded = self._cut = Cursor(state.published, START)
+        self._recovered_cut, self._last_file = state.cut, state.last_file
         route.tail.follow(name, self._cut, has_rows=state.next_row > state.published)
 
     def rewind(self, row: int, cut: Cut | None, last_file: str | None) -> None:
-        """Start from what is on disk, and cut all the rows that wait. The first file is `cut`'s, if there is one."""
+        """Start from what is on disk, and make the files anew. The first is `cut`'s, if there is one."""
+        self.requested = max(self.requested, self._encoded.row)
         self._encoded = self._cut = Cursor(row, START)
-        self._recovered_cut, self._last_file = cut, last_file
-        self.request_cut()
+        self._recovered_cut, self._last_file, self._may_split = cut, last_file, False
 
     def request_cut(self) -> None:
         self.requested = self.acknowledged
@@ -89,44 +98,90 @@ class Encoder:
 
     async def next_file(self) -> Finished:
         """If this raises, nothing is left of the file, and the next call begins it anew."""
+        async with self._quota.total.whole_file if self._must_be_whole else contextlib.nullcontext():
+            try:
+                return self._close(await self._encode_file())
+            except FileNotFoundError:
+                await in_thread(self._shared.syncs, self._shared.spool.restore)
+                raise
+            except OSError as error:
+                if error.errno not in NO_ROOM:
+                    raise
+                self._quota.total.found_no_room()
+                raise SpoolError(f"the spool's disk is full ({error.strerror}: {self._shared.spool.path})") from error
+
+    @property
+    def _must_be_whole(self) -> bool:
+        return self._recovered_cut is not None and not self._may_split
+
+    async def _encode_file(self) -> StagedFile | None:
         cut = self._recovered_cut
         path = os.path.join(self._shared.spool.staging, f"{self._shared.spool.log_id}-{secrets.token_hex(8)}.tmp")
         file, output = OpenFile(path, self.layout, self._output(cut), self.name), self._route.output
-        counted = 0
         try:
             while True:
                 if not await self._until_work(file, output):
                     file, output = OpenFile(path, self.layout, self._output(cut), self.name), self._route.output
                     continue
-                group = await self._add_groups(file, cut.stop if cut else self.acknowledged)
-                self._shared.room.staged_bytes += file.size - counted
-                counted = file.size
+                stop = cut.stop if cut else self.acknowledged
+                if self._encoded.row < stop and not await self._until_room(file):
+                    break
+                group = await self._add_groups(file, stop)
                 self._advance(group)
                 if self._is_complete(file, group):
                     break
+            if not file.rows:
+                return None
             finish = partial(file.finish, self._route.stream, self.name, self.spaces, self._last_file)
-            staged = await self._shared.encoders.run(finish) if file.rows else None
+            staged = await self._shared.encoders.run(finish)
         except BaseException as error:
-            if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            if isinstance(error, OSError) and error.errno in (*NO_ROOM, errno.EFBIG):
                 # A smaller file may fit, and publishing it makes room.
                 self._size_limit = min(self._size_limit, max(file.size // 2, _LEAST_FILE_SIZE))
+                self._may_split = True
             self._is_past_json |= isinstance(error, UsageError)
             self._encoded = self._cut
             self.requested = self.acknowledged
+            await self._discard(file)
+            raise
+        self._quota.stage(staged.size - file.size)
+        return staged
+
+    async def _discard(self, file: OpenFile) -> None:
+        try:
             with anyio.CancelScope(shield=True):
                 await self._shared.encoders.run(file.discard)
-            raise
+                await self._shared.measure_disk()
         finally:
-            self._shared.room.staged_bytes -= counted
-        return self._close(staged)
+            self._quota.stage(-file.size)
+            self._quota.total.released.notify()
 
     def _output(self, cut: Cut | None) -> Output:
         """A cut that is in the log has its rows and its format, whatever the settings say by now."""
         output = self._route.output
         if cut is not None:
-            return replace(output, format=cut.format, max_num_samples_per_file=1 << 62, max_file_size=1 << 62)
+            size = _UNLIMITED if self._must_be_whole else self._size_limit
+            return replace(output, format=cut.format, max_num_samples_per_file=_UNLIMITED, max_file_size=size)
         kind = "parquet" if self.name == names.LABELS or self._is_past_json else output.format
         return replace(output, format=kind, max_file_size=self._size_limit)
+
+    def _allowance(self, file: OpenFile) -> int:
+        return _UNLIMITED if self._must_be_whole and file.rows else self._quota.staging_allowance()
+
+    async def _until_room(self, file: OpenFile) -> bool:
+        """False if the file is to be cut instead, since only that can make room."""
+        quota = self._quota
+        while True:
+            if quota.total.is_stale:
+                await self._shared.measure_disk()
+            if self._allowance(file):
+                return True
+            quota.total.cut_larger("staged_bytes")
+            if not quota.leaving_files:
+                if file.rows:
+                    return False
+                quota.cut_early()
+            await quota.total.released.wait(_ROOM_SECONDS)
 
     async def _until_work(self, file: OpenFile, output: Output) -> bool:
         """False if the settings have changed from `output` before the file has any rows."""
@@ -146,7 +201,7 @@ class Encoder:
     async def _add_groups(self, file: OpenFile, stop: int) -> Group:
         """With as many threads as there are whole row groups, if so many are idle."""
         pool, weight = self._shared.encoders, self._unencoded_weight
-        turn = Turn(self._backlog, file, self._encoded, stop, weight)
+        turn = Turn(self._backlog, file, self._encoded, stop, weight, partial(self._allowance, file), self._quota.stage)
         async with anyio.create_task_group() as tasks:
             for _ in range(max(1, min(pool.idle, weight // ROW_GROUP_BYTES))):
                 tasks.start_soon(pool.run, turn.work)
@@ -162,7 +217,7 @@ class Encoder:
 
     def _is_complete(self, file: OpenFile, group: Group) -> bool:
         if self._recovered_cut is not None:
-            return self._encoded.row >= self._recovered_cut.stop
+            return self._encoded.row >= self._recovered_cut.stop or (self._may_split and file.is_full)
         due = self._due_row()
         return file.is_full or group.ends_log or (due is not None and self._encoded.row >= due)
 
@@ -172,6 +227,6 @@ class Encoder:
             self._last_file = staged.name
         self._size_limit = min(self._size_limit * 5 // 4, self._route.output.max_file_size)
         self._cut, self._recovered_cut, self._aged = self._encoded, None, 0
-        self._is_past_json = False
+        self._is_past_json = self._may_split = False
         self._opened_at = monotonic() if self._cut.row < self.acknowledged else None
         return finished

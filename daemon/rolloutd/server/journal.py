@@ -25,6 +25,8 @@ class Journal:
         self.ledger = Ledger()
         # For each segment, the row that each table must have published before the segment may go.
         self._needs: dict[str, dict[str, int]] = {}
+        # The most bytes a row, on average, of any batch that is still in the log.
+        self.largest_row = 0
         self._ticked = monotonic()
 
     def recover(self, progress: Callable[[], None] = lambda: None) -> None:
@@ -62,6 +64,7 @@ class Journal:
     def _note(self, entry: Change | Ledger, position: Position) -> None:
         if isinstance(entry, Stored):
             self._needs.setdefault(position.segment, {})[entry.table] = entry.first_row + entry.rows
+            self.largest_row = max(self.largest_row, sum(entry.buffers) // entry.rows)
 
     def commit(self, changes: Sequence[Change], arrivals: Sequence[Arrival]) -> None:
         """Store all of it under one sync, and give each arrival its outcome. If it raises, nothing is stored."""
@@ -133,3 +136,5 @@ class Journal:
         for segment in self.needless_segments():
             self.log.delete(segment)
             self._needs.pop(segment, None)
+        if not self._needs:
+            self.largest_row = 0

@@ -52,7 +52,11 @@ class Stored(_Entry):
 
 
 class Cut(_Entry):
-    """The table's unpublished rows before `stop` are the file `url`, which may be there from now on."""
+    """The table's unpublished rows before `stop` are the file `url`, which may be there from now on.
+
+    A file that no longer fits on the spool's disk is cut again, with fewer rows and the same URL. `replaced` has the
+    `stop` and `digest` of each earlier cut, whose upload may still be the one that arrives.
+    """
 
     table: str
     stop: int
@@ -60,6 +64,12 @@ class Cut(_Entry):
     url: str
     format: str
     digest: str
+    replaced: list[tuple[int, str]] = []
+
+    @property
+    def stops(self) -> dict[str, int]:
+        """By digest, the `stop` of each file of ours that may be at the URL."""
+        return {digest: stop for stop, digest in [*self.replaced, (self.stop, self.digest)]}
 
 
 class Published(_Entry):

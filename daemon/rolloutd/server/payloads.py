@@ -27,6 +27,8 @@ _LZ4 = pa.Codec("lz4_frame")
 _WORTHWHILE = 0.9
 # One that shrinks this far is read back faster than its body could be kept.
 _NOT_WORTH_KEEPING = 0.25
+# A record's header, and its entry but for the run and the buffers' sizes.
+_RECORD_OVERHEAD = 256
 
 
 def unpack(body: Flat, entry: Data | Stored, layout: Layout) -> Batch:
@@ -106,6 +108,12 @@ class Arrival:
     def size(self) -> int:
         """Of its body with no codec."""
         return body_size(self.message.buffers)
+
+    @property
+    def record_size(self) -> int:
+        """About the most that it takes in the log."""
+        payload = self.payload.data if self.payload else self.body
+        return len(payload) + len(self.run) + _RECORD_OVERHEAD + 4 * len(self.message.buffers)
 
     @property
     def is_worth_keeping(self) -> bool:

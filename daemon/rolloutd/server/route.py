@@ -1,9 +1,11 @@
 """What a table's encoder and its publisher both need: the stream's parts, and a way to keep trying."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from logging import getLogger
 from typing import TypeVar
+
+import anyio
 
 from rolloutd.config import Output
 from rolloutd.errors import Error
@@ -11,6 +13,7 @@ from rolloutd.output.destination import Destination, Redirected
 from rolloutd.output.store import StagedFileError
 from rolloutd.server.ledger import Change
 from rolloutd.server.metrics import StreamMetrics
+from rolloutd.server.quota import StreamQuota
 from rolloutd.server.shared import Shared
 from rolloutd.server.tail import LogTail
 from rolloutd.server.waiting import Signal, backoff
@@ -20,6 +23,8 @@ logger = getLogger(__name__)
 _T = TypeVar("_T")
 
 LONGEST_PAUSE = 15.0
+# A stream may take half of its output path's threads, so that one with many hung tables leaves some to the others.
+_UPLOADS_A_STREAM = 8
 
 
 @dataclass
@@ -33,6 +38,8 @@ class Route:
     metrics: StreamMetrics
     shared: Shared
     record: Callable[[Change], Awaitable[None]]
+    quota: StreamQuota
+    uploads: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_A_STREAM))
 
 
 class Retries:
@@ -46,7 +53,8 @@ class Retries:
         self.hurry = Signal()
         self._metrics = metrics
 
-    async def until_done(self, verb: str, attempt: Callable[[], Awaitable[_T]]) -> _T:
+    async def until_done(self, verb: str, attempt: Callable[[], Awaitable[_T]], clears: bool = True) -> _T:
+        """Without `clears`, the step is only a part of `verb`, and the caller calls `clear` after the last part."""
         pauses = backoff(LONGEST_PAUSE)
         while True:
             try:
@@ -63,6 +71,10 @@ class Retries:
                 self._metrics.note_error(trouble)
                 await self.hurry.wait(next(pauses))
             else:
-                if self.troubles.pop(verb, None):
-                    logger.info("%s: can %s files again", self.title, verb)
+                if clears:
+                    self.clear(verb)
                 return result
+
+    def clear(self, verb: str) -> None:
+        if self.troubles.pop(verb, None):
+            logger.info("%s: can %s files again", self.title, verb)

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import TypeVar
 
@@ -19,7 +21,7 @@ from rolloutd.server.cache import BodyCache
 from rolloutd.server.episodes import EpisodeCounter
 from rolloutd.server.health import Health
 from rolloutd.server.metrics import Metrics
-from rolloutd.server.room import Room
+from rolloutd.server.quota import SpoolQuota
 from rolloutd.server.waiting import Signal
 from rolloutd.spool.folder import Spool
 
@@ -27,10 +29,14 @@ _T = TypeVar("_T")
 
 # Threads that mostly wait, for a disk or for a store.
 _SYNC_THREADS = 16
-_UPLOAD_THREADS = 8
+_UPLOAD_THREADS = 16
 _LOOKUP_THREADS = 8
 
 _LEAST_FOR_EPISODES = 4 << 20
+
+
+class HungError(Exception):
+    """A call in a thread has passed its deadline, and goes on without anyone waiting for it."""
 
 
 class Pool:
@@ -64,13 +70,13 @@ class Shared:
         self.spool = spool
         self.disk = disk
         self.episodes = EpisodeCounter(max(config.max_memory // 8, _LEAST_FOR_EPISODES))
-        self.metrics = Metrics(before_scrape=self.episodes.catch_up)
         self.health = Health()
-        self.room = Room(config.spool.max_size)
-        self.metrics.spool_bytes.set_function(lambda: self.room.used)
+        self.quota = quota = SpoolQuota(spool, config.spool.max_size, disk)
+        self.metrics = Metrics(before_scrape=self._catch_up)
+        self.metrics.spool_bytes.set_function(lambda: quota.used)
         self.metrics.spool_max_bytes.set(config.spool.max_size)
-        self.metrics.disk_free_bytes.set_function(lambda: disk.free_and_total(spool.path)[0])
-        self.metrics.disk_size_bytes.set_function(lambda: disk.free_and_total(spool.path)[1])
+        self.metrics.disk_free_bytes.set_function(lambda: max(quota.disk_free, 0))
+        self.metrics.disk_size_bytes.set_function(lambda: quota.disk_size)
         # `max_memory` is split between frames on their way to the spool, frames whose senders have
         # stalled, bodies that wait for an encoder, and the excerpts from which episodes are counted.
         self.intake = Budget(config.max_memory * 3 // 8)
@@ -88,6 +94,13 @@ class Shared:
         self.published = Signal()
         self.progressed_at = monotonic()
 
+    def _catch_up(self) -> None:
+        self.episodes.catch_up()
+        self.quota.measure()
+
+    async def measure_disk(self) -> None:
+        await in_thread(self.syncs, partial(self.health.watched, self.quota.measure))
+
     def progress(self) -> None:
         """From any thread: a recovery has moved on, or rows have come closer to the output."""
         self.progressed_at = monotonic()
@@ -97,8 +110,13 @@ def _by_place(threads: int) -> defaultdict[int, anyio.CapacityLimiter]:
     return defaultdict(lambda: anyio.CapacityLimiter(threads))
 
 
-async def in_thread(limiter: anyio.CapacityLimiter, work: Callable[[], _T], abandon: bool = False) -> _T:
-    """A call that may hang is one to `abandon` when its task is cancelled.
+async def in_thread(
+    limiter: anyio.CapacityLimiter,
+    work: Callable[[], _T],
+    abandon: bool = False,
+    deadline: Callable[[], float] = lambda: math.inf,
+) -> _T:
+    """A call that may hang is one to `abandon`: when its task is cancelled, or with `HungError` at the `deadline`.
 
     Its thread then does not keep the process from ending, and counts against the limiter until it returns.
     """
@@ -122,5 +140,9 @@ async def in_thread(limiter: anyio.CapacityLimiter, work: Callable[[], _T], aban
         finish()
         raise
     call.add_done_callback(report)
-    await done.wait()
+    while not done.is_set():
+        if (left := deadline() - monotonic()) <= 0:
+            raise HungError
+        with anyio.move_on_after(left):
+            await done.wait()
     return call.result()

@@ -24,6 +24,7 @@ from rolloutd.server.journal import Journal
 from rolloutd.server.ledger import Declared, Joined, Spaces
 from rolloutd.server.metrics import StreamMetrics
 from rolloutd.server.payloads import Arrival
+from rolloutd.server.quota import StreamQuota
 from rolloutd.server.recent import Rate
 from rolloutd.server.route import Route
 from rolloutd.server.shared import Shared, in_thread
@@ -48,7 +49,9 @@ class Stream:
         self.intake = Budget(shared.intake.limit // 4)
         # Set before the first table is in the log, from when the stream's folder counts as taken.
         self.has_folder = False
+        self.quota = StreamQuota(shared.quota, name, self._cut_early, lambda: bool(self._publishing_troubles()))
         self._shared = shared
+        self._looks = anyio.CapacityLimiter(1)
         self._declaring = anyio.Lock()
         self._recording: anyio.Event | None = None
         self._rate = Rate()
@@ -61,7 +64,7 @@ class Stream:
 
     def _settings(self) -> Output:
         output = self._shared.config.output_for(self.name)
-        return msgspec.structs.replace(output, max_file_size=min(output.max_file_size, self._shared.room.max_file_size))
+        return msgspec.structs.replace(output, max_file_size=min(output.max_file_size, self.quota.total.max_file_size))
 
     def _destination(self) -> Destination:
         shared = self._shared
@@ -84,7 +87,8 @@ class Stream:
             self.metrics,
             self.producers.keys,
             self._stored,
-            self._cut_early,
+            self.quota,
+            self._can_pass_through,
         )
         self._route = Route(
             self.name,
@@ -94,6 +98,7 @@ class Stream:
             self.metrics,
             self._shared,
             self.committer.record,
+            self.quota,
         )
         self._tasks = tasks
         self._scopes: list[anyio.CancelScope] = []
@@ -137,6 +142,18 @@ class Stream:
     def _cut_early(self) -> None:
         for table in self.tables.values():
             table.cut_early()
+
+    async def _can_pass_through(self) -> bool:
+        """Whether a batch would leave the spool at once, and so may be stored though the spool is full."""
+        if self.unpublished():
+            return False
+        try:
+            with anyio.fail_after(_SURVEY_SECONDS):
+                await in_thread(self._looks, self.destination.look, abandon=True)
+        except (OSError, StoreError) as error:
+            logger.debug("stream %r waits for room, since its output does not answer: %s", self.name, error)
+            return False
+        return True
 
     def unpublished(self, labels: bool = True) -> int:
         tables = [table for table in list(self.tables.values()) if labels or table.name != names.LABELS]
@@ -258,10 +275,12 @@ class Stream:
             table.request_cut()
         return lambda: all(table.published >= row for table, row in targets)
 
+    def _publishing_troubles(self) -> list[str]:
+        return [trouble for table in self.tables.values() for trouble in table.retries.troubles.values()]
+
     @property
     def trouble(self) -> str | None:
-        troubles = [trouble for table in self.tables.values() for trouble in table.retries.troubles.values()]
-        return "; ".join(filter(None, [*troubles[:1], self.committer.trouble])) or None
+        return "; ".join(filter(None, [*self._publishing_troubles()[:1], self.committer.trouble])) or None
 
     def report(self) -> StreamReport:
         metrics = self.metrics
@@ -275,7 +294,7 @@ class Stream:
             published_bytes=metrics.published_bytes.value,
             unpublished=self.unpublished(labels=False),
             dropped=metrics.dropped_samples.value,
-            spool_bytes=self.journal.log.size,
+            spool_bytes=self.quota.used,
             error=self.trouble,
             owner=self.journal.ledger.owner,
             rate=self._rate.per_second(),

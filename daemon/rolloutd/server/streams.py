@@ -139,7 +139,7 @@ class Streams:
         stream.stop()
         self.shared.metrics.remove(stream.name)
         self.shared.health.failures.pop(stream.name, None)
-        self.shared.room.update(stream.name, 0, lambda: None)
+        stream.quota.update(0, 0, 0)
         self._leaving[stream.name] = anyio.Event()
         try:
             with anyio.CancelScope(shield=True):

@@ -10,7 +10,7 @@ from rolloutd.output.store import StagedFileError
 from rolloutd.server.encoder import Encoder, Finished
 from rolloutd.server.ledger import TableState
 from rolloutd.server.payloads import Arrival
-from rolloutd.server.publisher import Publisher
+from rolloutd.server.publisher import Evicted, Publisher
 from rolloutd.server.recent import Ages
 from rolloutd.server.route import LONGEST_PAUSE, Retries, Route
 from rolloutd.server.waiting import backoff
@@ -57,25 +57,43 @@ class Table:
         """One request at a time, or a spool that stays full would get a file a batch."""
         if self.published >= self.encoder.requested:
             self.encoder.request_cut()
+        if self._publisher.should_evict:
+            self.retries.hurry.notify()
 
     async def run(self) -> None:
-        publisher = self._publisher
-        for pause in backoff(LONGEST_PAUSE):
-            # With no buffer, a table has at most two staged files: one that is leaving and one behind it.
-            send, receive = anyio.create_memory_object_stream[Finished]()
-            async with send, receive, anyio.create_task_group() as tasks:
-                tasks.start_soon(self._encode, send)
-                try:
-                    async for finished in receive:
-                        await publisher.publish(finished)
-                except StagedFileError as error:
-                    self._metrics.publish_errors.add()
-                    self._metrics.note_error(str(error))
-                    logger.error("%s: %s; encoding the file again", self.retries.title, error)
-                tasks.cancel_scope.cancel()
+        publisher, pauses = self._publisher, backoff(LONGEST_PAUSE)
+        if publisher.cut:
+            await self._resume()
+        while True:
+            published = publisher.published
+            await self._publish_files()
             await publisher.discard_all()
-            self.encoder.rewind(publisher.published, publisher.cut, publisher.last_file)
-            await self.retries.hurry.wait(pause)
+            if publisher.published > published:
+                pauses = backoff(LONGEST_PAUSE)
+            await self.retries.hurry.wait(next(pauses))
+            await self._resume()
+
+    async def _resume(self) -> None:
+        publisher = self._publisher
+        await publisher.resume()
+        self.encoder.rewind(publisher.published, publisher.cut, publisher.last_file)
+
+    async def _publish_files(self) -> None:
+        """Returns only when the staged files must be made anew."""
+        # With no buffer, a table has at most two staged files: one that is leaving and one behind it.
+        send, receive = anyio.create_memory_object_stream[Finished]()
+        async with send, receive, anyio.create_task_group() as tasks:
+            tasks.start_soon(self._encode, send)
+            try:
+                async for finished in receive:
+                    await self._publisher.publish(finished)
+            except Evicted:
+                logger.debug("%s: its staged files give way, and are encoded again later", self.retries.title)
+            except StagedFileError as error:
+                self._metrics.publish_errors.add()
+                self._metrics.note_error(str(error))
+                logger.error("%s: %s; encoding the file again", self.retries.title, error)
+            tasks.cancel_scope.cancel()
 
     async def _encode(self, files: MemoryObjectSendStream[Finished]) -> None:
         while True:

@@ -5,6 +5,7 @@ Threads read groups one after the other, encode them side by side, and add them 
 
 import dataclasses
 import threading
+from collections.abc import Callable
 from time import monotonic
 
 from rolloutd.output.staging import Encoded, OpenFile
@@ -16,9 +17,23 @@ _SECONDS = 0.1
 
 
 class Turn:
-    """Any number of threads call `work`. `available` is the weight of the rows before `stop`."""
+    """Any number of threads call `work`. `available` is the weight of the rows before `stop`.
 
-    def __init__(self, backlog: Backlog, file: OpenFile, cursor: Cursor, stop: int, available: int) -> None:
+    `allowance` tells how many more bytes the spool has for the file, and `on_growth` is told those that it takes.
+    """
+
+    def __init__(
+        self,
+        backlog: Backlog,
+        file: OpenFile,
+        cursor: Cursor,
+        stop: int,
+        available: int,
+        allowance: Callable[[], int],
+        on_growth: Callable[[int], None],
+    ) -> None:
+        self._allowance = allowance
+        self._on_growth = on_growth
         self._backlog = backlog
         self._file = file
         self._bounds = Bounds(stop, file.log, file.rows_left, file.group_bytes, file.is_sparse)
@@ -56,10 +71,11 @@ class Turn:
 
     def _take(self) -> tuple[int, Group] | None:
         with self._reading:
-            if self._weights and not self._goes_on():
+            allowance = self._allowance()
+            if not allowance or (self._weights and not self._goes_on(allowance)):
                 return None
             self._deadline = self._deadline or monotonic() + _SECONDS
-            bounds = dataclasses.replace(self._bounds, weight=self._file.group_bytes)
+            bounds = dataclasses.replace(self._bounds, weight=min(self._file.group_bytes, allowance))
             group = self._backlog.read(self._sum.cursor, bounds)
             rows = bounds.rows - sum(piece.batch.rows for piece in group.pieces)
             self._bounds = dataclasses.replace(
@@ -70,12 +86,13 @@ class Turn:
             self._weights.append(group.weight)
             return len(self._weights) - 1, group
 
-    def _goes_on(self) -> bool:
+    def _goes_on(self, allowance: int) -> bool:
         file = self._file
         with self._adding:
             unadded = self._weights[self._added :]
             # Close to the size limit, a group's bounds depend on what the last one came to.
             has_room = not file.is_full and (not unadded or file.has_room_beyond(sum(unadded)))
+            has_room &= allowance > sum(unadded)
             is_whole = self._available - self._sum.weight >= file.group_bytes
         return has_room and is_whole and not (self._is_over or self._error) and monotonic() < self._deadline
 
@@ -83,6 +100,8 @@ class Turn:
         with self._adding:
             self._adding.wait_for(lambda: self._added == number or self._error)
             if encoded and not self._error:
+                size = self._file.size
                 self._file.add(encoded)
+                self._on_growth(self._file.size - size)
             self._added += 1
             self._adding.notify_all()

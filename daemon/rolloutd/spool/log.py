@@ -61,13 +61,14 @@ class Log:
         self.folder = folder
         self._disk = disk
         self._log_id = log_id
-        self._segment_size = segment_size
+        self.segment_size = segment_size
         self._on_damage = on_damage
         self._reported: set[Position] = set()
         # Each segment's size, oldest first. Replaced, never changed, so that readers need no lock.
         self.segments: dict[str, int] = {}
         # Everything before this is on disk.
         self.end = START
+        self.checkpoint_size = 0
         self._count = 0
         # Whether `end` is in a segment that takes more records. No descriptor is kept, so idle streams cost none.
         self._is_open = False
@@ -142,7 +143,7 @@ class Log:
         `opening` gives the entry with which a new segment starts.
         """
         self._repair()
-        is_new = not self._is_open or self.end.offset >= self._segment_size
+        is_new = not self._is_open or self.end.offset >= self.segment_size
         name, offset = (f"{self._log_id}-{self._count:08d}.seg", 0) if is_new else self.end
         start, synced = offset, self._synced(offset)
         parts: list[object] = []
@@ -215,6 +216,7 @@ class Log:
         if not os.path.exists(self.path(_CHECKPOINT)):
             return None
         with closing(SegmentReader(self.path(_CHECKPOINT))) as reader:
+            self.checkpoint_size = reader.size
             item = next(reader.scan(), None)
             if isinstance(item, Record):
                 return item.entry
@@ -222,7 +224,9 @@ class Log:
             return None
 
     def write_checkpoint(self, entry: bytes) -> None:
+        self._disk.make_folder(self.folder)
         self._disk.replace(self.path(_CHECKPOINT), [header(Position(_CHECKPOINT, 0), 0, entry, NO_PAYLOAD), entry])
+        self.checkpoint_size = HEADER_SIZE + len(entry)
 
     def remove(self) -> None:
         """Delete all of the log, the checkpoint last."""
