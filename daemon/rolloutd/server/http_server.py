@@ -28,6 +28,7 @@ _MAX_ANSWERING = 32
 # It holds all whose answers can be ready at the same moment, so that these do not displace each other.
 _MAX_SENDING = _MAX_RECEIVING + _MAX_ANSWERING
 _MAX_SENDING_BYTES = 64 << 20
+_MAX_UNSENT_BYTES = 128 << 10
 _MAX_REQUEST_BYTES = 64 << 10
 # The time that a client has for its whole request, and for taking each part of the response.
 _CLIENT_SECONDS = 5
@@ -103,6 +104,8 @@ class HttpServer:
     async def serve(self, listening: socket.socket) -> None:
         # The kernel holds a connection back until it has data, so a prompt request is there when it is accepted.
         listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _CLIENT_SECONDS)
+        # Without this, megabytes are copied into the kernel for each client that will never read them.
+        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
         async with anyio.create_task_group() as connections:
             while True:
                 await anyio.wait_readable(listening)
