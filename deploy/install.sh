@@ -14,7 +14,7 @@ Install this clone as a service and start it. Run it again to upgrade.
   --user         Install for this user alone, with no need for root.
   --root DIR     Install under DIR as if it were /, and start nothing.
   --no-start     Install and enable the service, but neither start nor restart it.
-  --no-check     Go on even if the configuration does not pass check-config outside the service.
+  --no-check     Go on even if the configuration does not pass check-config.
   --uninstall    Stop and remove the service. Data, spool, configuration and accounts stay.
   --help         Show this.
 END
@@ -165,6 +165,13 @@ copy_service_files() {
 
 is_edited() { [[ -e $config ]] && ! cmp -s "$config" "${previous:-$release}/rolloutd.yaml"; }
 
+# The running daemon's mounts show a path in its private /tmp, whose files the restart would delete.
+in_sandbox() {
+    local pid=0
+    if [[ $scope == system && -z $root ]]; then pid=$(systemctl show --value --property MainPID rolloutd.service); fi
+    if ((pid)); then nsenter --target "$pid" --mount --wd "$@"; else "$@"; fi
+}
+
 # The environment file is systemd's and not a script, so it is read and never run.
 check_configuration() {
     local line variables=() assignment='^[[:space:]]*([A-Za-z_][A-Za-z0-9_]*)[[:space:]]*=[[:space:]]*(.*[^[:space:]])?'
@@ -176,7 +183,7 @@ check_configuration() {
     # Exported and not passed to `env`, whose arguments every user could read.
     (
         for line in "${variables[@]}"; do export "${line?}"; done
-        exec "$release/rolloutd" check-config --quiet "$config"
+        in_sandbox "$release/rolloutd" check-config --quiet "$config"
     ) || die "the new release refuses $config, and the service is as it was; correct the file, or give --no-check"
 }
 
