@@ -7,6 +7,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rolloutd.client.clock import Deadline
 from rolloutd.protocol import frames
 from rolloutd.protocol.messages import Data, Reply, Request
 
@@ -16,6 +17,14 @@ _SEND_SLICE = struct.pack("ll", 0, 100_000)
 _SEND_BUFFER = 4 << 20
 _MAX_PARTS = 1024
 _PADDING = bytes(frames.ALIGNMENT)
+
+
+def wait_until_ready(sock: socket.socket, event: int, deadline: Deadline) -> None:
+    """This stands in for a socket's own timeout, which goes on running while the process is suspended."""
+    poll = select.poll()
+    poll.register(sock, event)
+    if not any(poll.poll(step * 1000) for step in deadline.steps()):
+        raise TimeoutError("timed out")
 
 
 class Channel:
@@ -74,6 +83,10 @@ class Channel:
         if not data:
             raise ConnectionResetError("the daemon closed the connection")
         return self._parser.feed(self._plain(data))
+
+    def next_reply(self, deadline: Deadline) -> Reply | None:
+        """The answer to the one request that is open. None if it does not come in time."""
+        return next((reply for step in deadline.steps() for reply in self.receive(step)), None)
 
     def _plain(self, data: bytes) -> bytes:
         return data

@@ -1,14 +1,16 @@
 """Reaching a daemon: on its Unix socket, or over TCP with a token and, off loopback, TLS."""
 
 import contextlib
+import errno
 import ipaddress
 import os
+import select
 import socket
-from time import monotonic
 
 from rolloutd import addresses, tokens
 from rolloutd.addresses import TcpAddress
-from rolloutd.client.channel import Channel
+from rolloutd.client.channel import Channel, wait_until_ready
+from rolloutd.client.clock import Deadline
 from rolloutd.errors import AccessError, ProtocolError
 from rolloutd.protocol.messages import Authenticate, Done, Refused
 
@@ -20,6 +22,7 @@ def connect(candidates: list[str], timeout: float) -> tuple[Channel, str]:
     """A channel to the first that answers. Raises `ConnectionError` where waiting may help, else an `Error`."""
     address = candidates[0]
     if not address.startswith(addresses.TCP):
+        # A Unix socket is connected or refused at once, so there is no wait for a suspension to cut short.
         sock, address = addresses.connect(candidates, min(timeout, 1.0))
         return Channel(sock), address
     target = TcpAddress.parse(address)
@@ -41,26 +44,46 @@ def _token(target: TcpAddress) -> str:
 
 def _open(target: TcpAddress, token: str, timeout: float) -> Channel:
     with contextlib.ExitStack() as on_failure:
-        sock = on_failure.enter_context(socket.create_connection((target.host, target.port), timeout))
+        sock = on_failure.enter_context(_dial(target, timeout))
+        deadline = Deadline(timeout)
         addresses.tune_tcp(sock)
         ca_file = target.ca_file or os.environ.get(addresses.CA_VARIABLE) or None
         # By the address that was reached, so that no name can lead a token onto a network in the clear.
         is_plain = ca_file is None and ipaddress.ip_address(sock.getpeername()[0]).is_loopback
-        channel = Channel(sock) if is_plain else _encrypted(sock, target, ca_file)
+        channel = Channel(sock) if is_plain else _encrypted(sock, target, ca_file, deadline)
         channel.send(Authenticate(token))
-        deadline = monotonic() + timeout
-        while not (replies := channel.receive(deadline - monotonic())):
-            if monotonic() >= deadline:
-                raise TimeoutError("timed out")
-        if isinstance(replies[0], Refused):
-            raise replies[0].error()
-        if not isinstance(replies[0], Done):
-            raise ProtocolError(f"the daemon at {target} answered a token with {type(replies[0]).__name__}")
+        if (reply := channel.next_reply(deadline)) is None:
+            raise TimeoutError("timed out")
+        if isinstance(reply, Refused):
+            raise reply.error()
+        if not isinstance(reply, Done):
+            raise ProtocolError(f"the daemon at {target} answered a token with {type(reply).__name__}")
         on_failure.pop_all()
         return channel
 
 
-def _encrypted(sock: socket.socket, target: TcpAddress, ca_file: str | None) -> Channel:
+def _dial(target: TcpAddress, timeout: float) -> socket.socket:
+    """`socket.create_connection` by our own clock. Each of the host's addresses gets the whole timeout."""
+    failure = OSError("the host has no address")
+    for family, kind, protocol, _, address in socket.getaddrinfo(target.host, target.port, type=socket.SOCK_STREAM):
+        try:
+            with contextlib.ExitStack() as on_failure:
+                sock = on_failure.enter_context(socket.socket(family, kind, protocol))
+                sock.setblocking(False)
+                if (code := sock.connect_ex(address)) == errno.EINPROGRESS:
+                    wait_until_ready(sock, select.POLLOUT, Deadline(timeout))
+                    code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+                if code:
+                    raise OSError(code, os.strerror(code))
+                sock.setblocking(True)
+                on_failure.pop_all()
+                return sock
+        except OSError as error:
+            failure = error
+    raise failure
+
+
+def _encrypted(sock: socket.socket, target: TcpAddress, ca_file: str | None, deadline: Deadline) -> Channel:
     import ssl
 
     from rolloutd.client.tls import TlsChannel
@@ -71,7 +94,7 @@ def _encrypted(sock: socket.socket, target: TcpAddress, ca_file: str | None) -> 
         raise AccessError(f"cannot read certificates from {ca_file}: {error.strerror}") from None
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     try:
-        return TlsChannel(sock, context, target.host)
+        return TlsChannel(sock, context, target.host, deadline)
     except ssl.SSLCertVerificationError as error:
         raise AccessError(
             f"the certificate of {target} is not trusted ({error.verify_message}); use a host name that it lists, "

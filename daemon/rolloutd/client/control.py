@@ -1,10 +1,10 @@
 """One request and its answer, on a connection of their own, so that no backlog of batches is in their way."""
 
 from contextlib import closing
-from time import monotonic
 from typing import TypeVar
 
 from rolloutd import addresses
+from rolloutd.client.clock import Deadline
 from rolloutd.client.connecting import connect
 from rolloutd.errors import ProtocolError, UnavailableError
 from rolloutd.protocol.messages import Refused, Reply, Request
@@ -17,7 +17,7 @@ class NoDaemonError(UnavailableError):
 
 
 def ask(candidates: list[str], request: Request, expected: type[_R], timeout: float) -> _R:
-    deadline = monotonic() + timeout
+    deadline = Deadline(timeout)
     try:
         channel, address = connect(candidates, timeout)
     except ConnectionError as error:
@@ -25,17 +25,14 @@ def ask(candidates: list[str], request: Request, expected: type[_R], timeout: fl
     with closing(channel):
         try:
             channel.send(request)
-            while not (replies := channel.receive(min(deadline - monotonic(), 3600))):
-                if monotonic() >= deadline:
-                    raise UnavailableError(
-                        f"the daemon at {address} did not finish within {timeout:.3g} s. What it has acknowledged "
-                        "is safe in its spool, and `rolloutd status` says what holds it up"
-                    )
-        except UnavailableError:
-            raise
+            reply = channel.next_reply(deadline)
         except OSError as error:
             raise NoDaemonError(f"the daemon at {address} went away: {error}. {addresses.HOW_TO_START}") from None
-    reply = replies[0]
+    if reply is None:
+        raise UnavailableError(
+            f"the daemon at {address} did not finish within {timeout:.3g} s. What it has acknowledged "
+            "is safe in its spool, and `rolloutd status` says what holds it up"
+        )
     if isinstance(reply, Refused):
         raise reply.error()
     if not isinstance(reply, expected):

@@ -4,9 +4,10 @@ import atexit
 import os
 import sys
 import weakref
-from time import monotonic
 from typing import Protocol
 
+from rolloutd import system
+from rolloutd.client import clock
 from rolloutd.client.producer import Producer
 from rolloutd.errors import Error
 
@@ -34,14 +35,14 @@ def started(producer: Producer) -> None:
 
 def _close_all() -> None:
     producers = [producer for producer in _running if not producer.outbox.is_finished or producer.outbox.late_errors]
-    began = monotonic()
+    began = clock.now()
     for producer in producers:
         producer.finish()
     for producer in producers:
         # An outage that a call has waited out already is not waited out again.
-        since = min(began, producer.outbox.offline_since or began)
+        waited = max(clock.now() - began, producer.outbox.offline_for())
         try:
-            producer.close(max(since + producer.terms.timeout - monotonic(), min(producer.terms.timeout, 0.5)))
+            producer.close(max(producer.terms.timeout - waited, min(producer.terms.timeout, 0.5)))
         except Error as error:
             print(f"rolloutd: at exit, {error}", file=sys.stderr)
     _running.clear()
@@ -57,4 +58,5 @@ def _in_child() -> None:
 
 
 atexit.register(_close_all)
-os.register_at_fork(after_in_child=_in_child)
+if system.IS_LINUX:
+    os.register_at_fork(after_in_child=_in_child)

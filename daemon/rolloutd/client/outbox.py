@@ -5,7 +5,6 @@ takes several steps is done by the sending thread, which no signal interrupts.
 """
 
 import contextlib
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +14,8 @@ from time import monotonic, time_ns
 from typing import Any, TypeAlias
 
 from rolloutd import names
-from rolloutd.client.changes import Changes
+from rolloutd.client import clock
+from rolloutd.client.locking import Changes, InterruptSafeLock
 from rolloutd.client.packing import Parcel, Piece
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.layout import Layout
@@ -51,7 +51,7 @@ class Declaration:
 class Outbox:
     def __init__(self, limit: int, linger: float, wake: Callable[[], None]) -> None:
         # Reentrant, so that a signal handler may flush or close.
-        self.lock = threading.RLock()
+        self.lock = InterruptSafeLock()
         self.changed = Changes(self.lock)
         self.wake = wake
         self._limit = limit
@@ -83,8 +83,8 @@ class Outbox:
         self.address: str | None = None
         # The stream's full name at the daemon.
         self.stream = ""
-        # Since when, and why, there is no connection. A `refusal` is a daemon's own no.
-        self.offline_since: float | None = monotonic()
+        # Since when by `clock`, and why, there is no connection. A `refusal` is a daemon's own no.
+        self.offline_since: float | None = clock.now()
         self.problem = "no daemon has answered yet"
         self.refusal: Error | None = None
         self.is_closing = False
@@ -92,6 +92,11 @@ class Outbox:
 
     def has_room(self) -> bool:
         return self._open_bytes + self._held_bytes < self._limit
+
+    def offline_for(self) -> float:
+        """Seconds that there has been no connection; 0 while there is one."""
+        since = self.offline_since
+        return 0.0 if since is None else clock.now() - since
 
     def is_clear(self) -> bool:
         """Whether a call can be queued with no more ado."""

@@ -13,7 +13,8 @@ from time import monotonic
 from typing import Any
 
 from rolloutd import addresses, names
-from rolloutd.client import control
+from rolloutd.client import clock, control
+from rolloutd.client.locking import start_thread
 from rolloutd.client.outbox import Declaration, Outbox, Row
 from rolloutd.client.packing import Packer, Piece
 from rolloutd.client.sender import Sender
@@ -79,9 +80,10 @@ class Producer:
             # Ctrl-C may end this anywhere, so each step can be repeated.
             if self._wake_fd is None:
                 self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-            self.outbox.offline_since = self.outbox.offline_since and monotonic()
+            if self._sender is None:
+                self.outbox.offline_since = clock.now()
             self._on_start(self)
-            threading.Thread(target=self._send, name=f"rolloutd {self.terms.stream}", daemon=True).start()
+            start_thread(threading.Thread(target=self._send, name=f"rolloutd {self.terms.stream}", daemon=True))
             self._is_started = True
 
     def _send(self) -> None:
@@ -176,7 +178,7 @@ class Producer:
         if self.terms.drops:
             # A label is small, and a lost `discard` would let a bad take through.
             return outbox.has_room() or table == names.LABELS
-        if (since := outbox.offline_since) is not None and monotonic() - since > timeout:
+        if outbox.offline_for() > timeout:
             self._wait(lambda: outbox.offline_since is None, 0.5, reported=timeout)
         if not outbox.has_room():
             outbox.hurry()
@@ -200,20 +202,20 @@ class Producer:
         self._raise_late_error()
 
     def publish(self, timeout: float) -> None:
-        deadline = monotonic() + timeout
+        deadline = clock.Deadline(timeout)
         outbox = self.outbox
         self.flush(timeout)
         while True:
             with outbox.lock:
                 self._start()
-            self._wait(lambda: outbox.offline_since is None, deadline - monotonic(), reported=timeout)
+            self._wait(lambda: outbox.offline_since is None, deadline.left(), reported=timeout)
             try:
-                left = max(deadline - monotonic(), 0.1)
+                left = max(deadline.left(), 0.1)
                 request = messages.Publish(outbox.stream or self.terms.stream)
                 control.ask([outbox.address or ""], request, messages.Done, left)
                 return
             except control.NoDaemonError:
-                if monotonic() >= deadline:
+                if not deadline.left():
                     raise
                 time.sleep(0.02)  # the sending thread has yet to notice
 

@@ -6,11 +6,11 @@ import os
 import select
 from collections import deque
 from collections.abc import Callable, Sequence
-from time import monotonic
 from typing import Any
 
 import msgspec
 
+from rolloutd.client import clock
 from rolloutd.client.channel import Channel
 from rolloutd.client.compressing import Compressed
 from rolloutd.client.connecting import connect
@@ -26,6 +26,8 @@ from rolloutd.protocol.messages import Refused, Reply, Request
 
 _FIRST_PAUSE = 0.01
 _LONGEST_PAUSE = 0.25
+# A closed writer with nothing to lose waits only this long for a daemon that is stuck.
+_GOODBYE_SECONDS = 2.0
 
 
 class _Finished(Exception):
@@ -81,7 +83,7 @@ class Sender:
         with outbox.lock:
             was_online = outbox.offline_since is None
             if was_online:
-                outbox.offline_since = monotonic()
+                outbox.offline_since = clock.now()
                 outbox.end_credit()
             outbox.problem = str(error)
             # A daemon that turns a hello away will not be talked round, so callers need not wait for it.
@@ -89,14 +91,13 @@ class Sender:
             outbox.changed.notify_all()
 
     def _idle(self, pause: float) -> None:
-        deadline = monotonic() + pause
         poll = select.poll()
         poll.register(self._wake_fd, select.POLLIN)
-        while (left := deadline - monotonic()) > 0:
+        for step in clock.Deadline(pause).steps():
             self._tend()
             if self._outbox.is_closing and self._outbox.is_empty():
                 raise _Finished
-            poll.poll(left * 1000)
+            poll.poll(step * 1000)
 
     def _tend(self) -> None:
         """Turn what callers have queued into batches, if it is time."""
@@ -229,18 +230,21 @@ class Sender:
 
     def _ask(self, request: Request) -> Reply:
         self._send(request)
+        needed_at = clock.now()
         while not self._replies:
             self._tend()
-            is_needless = self._outbox.is_closing and self._outbox.is_empty()
-            # A closed writer with nothing to lose does not wait long for a daemon that is stuck.
-            if not self._receive(2.0 if is_needless else None) and is_needless:
+            now = clock.now()
+            if not (self._outbox.is_closing and self._outbox.is_empty()):
+                needed_at = now
+            elif now - needed_at > _GOODBYE_SECONDS:
                 raise _Finished
+            # The short step keeps the clock running for an outage in which the daemon does not answer a hello.
+            self._receive(clock.STEP)
         return self._replies.popleft()
 
-    def _receive(self, timeout: float | None) -> bool:
-        """Whether anything came, or woke us, before the timeout."""
+    def _receive(self, timeout: float | None) -> None:
+        """Take the replies that come before the timeout, or before a caller wakes us."""
         assert self.channel is not None
-        began = monotonic()
         for reply in self.channel.receive(timeout, self._wake_fd):
             if isinstance(reply, messages.Ack):
                 self._settle(min(reply.sequence, self._sent))
@@ -248,7 +252,6 @@ class Sender:
                 self._turned_away(reply)
             else:
                 self._replies.append(reply)
-        return timeout is None or monotonic() - began < timeout
 
     def _turned_away(self, refusal: Refused) -> None:
         error = refusal.error()

@@ -1,23 +1,26 @@
 """A channel over TLS. It encrypts in memory, so the socket is used just as it is without."""
 
 import contextlib
+import select
 import socket
 import ssl
 from collections.abc import Callable
 
-from rolloutd.client.channel import Channel
+from rolloutd.client.channel import Channel, wait_until_ready
+from rolloutd.client.clock import Deadline
 
 # Small enough to stay in the processor's cache between encrypting and sending.
 _STEP = 256 << 10
 
 
 class TlsChannel(Channel):
-    def __init__(self, sock: socket.socket, context: ssl.SSLContext, host: str) -> None:
-        """It shakes hands, within the socket's timeout."""
+    def __init__(self, sock: socket.socket, context: ssl.SSLContext, host: str, deadline: Deadline) -> None:
+        """It shakes hands, before the deadline."""
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
         while not self._shake_hands():
             sock.sendall(self._outgoing.read(), socket.MSG_NOSIGNAL)
+            wait_until_ready(sock, select.POLLIN, deadline)
             if not (data := sock.recv(_STEP)):
                 raise ConnectionResetError("the daemon closed the connection")
             self._incoming.write(data)

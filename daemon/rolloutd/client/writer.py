@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 import msgspec
 import numpy as np
 
-from rolloutd import addresses, names
+from rolloutd import addresses, names, system
 from rolloutd.client import lifecycle, rollouts, sample_batches
 from rolloutd.client.episode import Episode
 from rolloutd.client.outbox import BUFFER_OVERHEAD, Row
@@ -53,7 +53,8 @@ class Writer:
         observation_space, action_space: Stored with the data, and the types of `obs`, `new_obs` and `actions`.
         columns: Types for columns whose first values do not tell enough: a dtype, a `Column` or a space each.
         metadata: Anything that tells this run from others, such as its seed.
-        timeout: Seconds that a call waits for the daemon before it raises `UnavailableError`.
+        timeout: Seconds that a call waits for the daemon before it raises `UnavailableError`. Time in which this
+            process is suspended does not count.
         on_full: With "drop", samples that do not fit the buffer are dropped and counted, and no write waits.
         buffer_size: Bytes of unacknowledged samples to keep before a write waits, or drops.
         linger: Seconds that samples may wait for others to be sent with.
@@ -73,6 +74,7 @@ class Writer:
         buffer_size: int = 128 << 20,
         linger: float = 0.05,
     ) -> None:
+        system.require_linux("recording")
         if on_full not in ("block", "drop"):
             raise UsageError(f'on_full is "block" or "drop"; got {names.shorten(on_full)}')
         _check_number("timeout", timeout, least=0.001)
@@ -114,6 +116,7 @@ class Writer:
         return self._successor_terms(), self._columns, self._spaces, self._descriptions
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
+        system.require_linux("recording")
         terms, self._columns, self._spaces, self._descriptions = state
         self.stream = terms.stream
         # Where no daemon was named or reached, the one to use is that of the host and user at hand.
