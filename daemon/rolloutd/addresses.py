@@ -1,8 +1,6 @@
 """Where daemons listen, and where writers look for them."""
 
-import grp
 import os
-import pwd
 import shlex
 import socket
 import stat
@@ -20,10 +18,6 @@ SYSTEM_SOCKET = "/run/rolloutd/rolloutd.sock"
 
 # `sun_path` holds 108 bytes, the last of which is the terminator.
 MAX_SOCKET_PATH = 107
-
-
-# A peer that has vanished is noticed after a minute.
-_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
 
 
 @dataclass(frozen=True)
@@ -55,7 +49,9 @@ class TcpAddress:
 
 def tune_tcp(sock: socket.socket) -> None:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in {socket.TCP_NODELAY: 1, **_KEEPALIVE}.items():
+    # A peer that has vanished is noticed after a minute.
+    keepalive = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
+    for option, value in {socket.TCP_NODELAY: 1, **keepalive}.items():
         sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
@@ -63,8 +59,10 @@ def user_socket() -> str:
     """The socket of this user's own daemon."""
     if runtime := os.environ.get("XDG_RUNTIME_DIR"):
         return os.path.join(runtime, "rolloutd", "rolloutd.sock")
+    # Windows has no user ids. It needs this default only to load a daemon's settings for `--config`.
+    user = os.getuid() if hasattr(os, "getuid") else "user"
     # Not $TMPDIR: batch schedulers give each job its own, and the daemon's would differ from the writer's.
-    return f"/tmp/rolloutd-{os.getuid()}/rolloutd.sock"
+    return f"/tmp/rolloutd-{user}/rolloutd.sock"
 
 
 def is_planted(path: str) -> bool:
@@ -124,6 +122,10 @@ def connect(addresses: list[str], timeout: float) -> tuple[socket.socket, str]:
 
 
 def _how_to_get_in(path: str) -> str:
+    # Windows has neither module, and its readers import this one.
+    import grp
+    import pwd
+
     folders = [str(folder) for folder in reversed(PurePath(path).parents)]
     closed = next((folder for folder in folders if not os.access(folder, os.X_OK, effective_ids=True)), path)
     try:

@@ -3,19 +3,18 @@
 Constructing one checks nothing: the rules belong to `load`.
 """
 
-import os
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from msgspec import Struct, field, structs
 
-from rolloutd import addresses
+from rolloutd import addresses, system
 from rolloutd.config.units import GIB, MIB
 
 
 def automatic_workers() -> int:
     """One for each CPU that this process may use; two at least, so one long job cannot stop the rest."""
-    return min(max(len(os.sched_getaffinity(0)), 2), 16)
+    return min(max(system.usable_cpus(), 2), 16)
 
 
 class Listen(Struct, frozen=True, kw_only=True):

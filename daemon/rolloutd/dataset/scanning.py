@@ -14,6 +14,7 @@ from rolloutd.columns.decode import decode
 from rolloutd.dataset.files import Chunk, DataFile
 from rolloutd.errors import DatasetError
 from rolloutd.formats.readers import Reader
+from rolloutd.system import usable_cpus
 
 _T = TypeVar("_T")
 
@@ -33,7 +34,7 @@ def scan_each(
     jobs: Iterable[tuple[Chunk, Callable[[Batch], _T]]], columns: Collection[str], open_files: int = 1
 ) -> Iterator[_T]:
     """`scan`, with a function for each chunk."""
-    threads = min(_MAX_THREADS, len(os.sched_getaffinity(0)))
+    threads = min(_MAX_THREADS, usable_cpus())
     by_thread: dict[int, _Readers] = {}
 
     def read(chunk: Chunk, finish: Callable[[Batch], _T]) -> _T:

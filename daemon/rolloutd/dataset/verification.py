@@ -1,6 +1,5 @@
 """Reading every page of some files, and holding the files against each other."""
 
-import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +19,7 @@ from rolloutd.dataset.places import Place
 from rolloutd.errors import DatasetError, VersionError
 from rolloutd.formats.metadata import ForeignFileError, stored_layout
 from rolloutd.formats.readers import Reader, open_reader
+from rolloutd.system import usable_cpus
 
 Kind: TypeAlias = Literal["damaged", "unreadable", "foreign", "version", "stray", "columns", "gap", "overlap"]
 
@@ -95,7 +95,7 @@ def verify(coverage: Coverage, advance: Callable[[float], None]) -> list[Folder]
 
 def _read_all(places: Sequence[Place], advance: Callable[[float], None]) -> list[_File]:
     is_over = threading.Event()
-    pool = ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0))), "rolloutd verify")
+    pool = ThreadPoolExecutor(min(_MAX_THREADS, usable_cpus()), "rolloutd verify")
 
     def read_pages(reader: Reader) -> None:
         columns = [str(field.key) for field in stored_layout(reader.metadata.layout, sparse=False).fields]

@@ -11,11 +11,10 @@ from pathlib import Path, PurePosixPath
 from rolloutd.config import Output, redact_url
 from rolloutd.dataset.places import Place
 from rolloutd.dataset.streams import stream_folder
-from rolloutd.disk import Disk
 from rolloutd.errors import StoreError, UsageError
+from rolloutd.export.folder import LocalFolder
 from rolloutd.names import shorten
-from rolloutd.output.opening import open_store
-from rolloutd.output.store import StagedFileError
+from rolloutd.output.store import StagedFileError, Store
 
 _STAGING = ".rolloutd-export-"
 
@@ -32,7 +31,7 @@ class Target:
         self.files = 0
         self.max_file_size = output.max_file_size
         self._is_local = "://" not in output.path
-        self._store = open_store(output.path, output.storage_options, output.timeout, secrets.token_hex(8), Disk())
+        self._store = LocalFolder() if self._is_local else _object_store(output)
         self._staging = Path()
         self._waiting: list[str] = []
 
@@ -78,7 +77,7 @@ class Target:
     def _publish(self) -> None:
         for name in self._waiting:
             self._store.put(str(self._staging / name), f"{self.path}/{name}", lambda done: None)
-            (self._staging / name).unlink()
+            (self._staging / name).unlink(missing_ok=True)
             self.files += 1
         self._waiting.clear()
 
@@ -90,6 +89,12 @@ class Target:
             raise StoreError(
                 f"cannot export to {self.shown}: {error}; mend that, or choose another --output"
             ) from error
+
+
+def _object_store(output: Output) -> Store:
+    from rolloutd.output.remote import RemoteStore
+
+    return RemoteStore(output.path, output.storage_options, output.timeout, secrets.token_hex(8))
 
 
 def _lies_in(output: Place, source: Place) -> bool:

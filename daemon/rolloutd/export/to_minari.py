@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -144,7 +144,8 @@ def _spec_text(fields: Any) -> str | None:
 def _dataset_id(output: str) -> str:
     """Minari finds a dataset by its path from the folder of all of them, and needs a version in it."""
     root = os.path.abspath(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari" / "datasets"))
-    if output.startswith(root + "/") and _DATASET_ID.fullmatch(inside := output[len(root) + 1 :]):
+    path = PurePath(output)
+    if path.is_relative_to(root) and _DATASET_ID.fullmatch(inside := path.relative_to(root).as_posix()):
         return inside
-    name = re.sub(r"[^-\w]", "_", output.rpartition("/")[2])
+    name = re.sub(r"[^-\w]", "_", path.name)
     return name if _DATASET_ID.fullmatch(name) else f"{name}-v0"
