@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import textwrap
-import time
 
 import psutil
 import pytest
@@ -189,9 +188,10 @@ def test_an_outage_is_counted_while_no_call_waits(tmp_path_factory, outage):
         writer = rolloutd.Writer("s", path)
         with pytest.raises(rolloutd.UnavailableError):
             writer.publish(timeout=0)
-        # Waiting on a condition would read the clock, and so do the thread's work for it.
-        time.sleep(0.6)
-        assert writer._producer.outbox.offline_for() > 2 * clock._LONGEST_GAP
+        began = clock.now()
+        # This looks at the last reading, since a new one would do the thread's work for it.
+        wait_for(lambda: clock._last_reading[1] > began + 0.6, "the clock to run")
+        assert writer._producer.outbox.offline_for() > 0.6
     writer.close()
 
 

@@ -95,3 +95,13 @@ def test_a_missing_minari_is_named_with_its_install_command(images, out, monkeyp
     monkeypatch.setitem(sys.modules, "minari", None)
     monkeypatch.delitem(sys.modules, "rolloutd.export.to_minari", raising=False)
     assert "pip install 'rolloutd[minari]'" in refusal(images[0], "--format", "minari", "--output", out)
+
+
+def test_a_filesystem_without_links_gets_the_files_and_has_none_replaced(images, out, tmp_path, monkeypatch):
+    def refuse(source, target):
+        raise PermissionError("exFAT has no links")
+
+    monkeypatch.setattr(os, "link", refuse)
+    export(images[0], *PARQUET, "--output", tmp_path / "stick")
+    assert len(pq.read_table(tmp_path / "stick")) == 34
+    test_a_file_that_appears_meanwhile_is_not_replaced(images, out, monkeypatch)
