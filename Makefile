@@ -3,7 +3,25 @@ PYTHON ?= python3
 PIP := -m pip install --quiet --disable-pip-version-check
 PYTEST_FLAGS ?= -n 2
 
-.PHONY: demo test test-full test-ray soak fuzz bench lint format clean
+# The core of the tests also runs in these environments: on newer Pythons, and on the oldest dependencies that we allow.
+CORE_PYTHONS := 3.12 3.13 3.14
+CORE_TARGETS := $(addprefix test-core-,$(CORE_PYTHONS) lowest)
+CORE_TESTS := \
+	tests/client/test_async_writer.py \
+	tests/client/test_everyday_values.py \
+	tests/client/test_interrupts.py \
+	tests/client/test_processes.py \
+	tests/config/test_loading.py \
+	tests/dataset/test_batches.py \
+	tests/dataset/test_replay.py \
+	tests/export/test_json.py \
+	tests/formats \
+	tests/released \
+	tests/rllib/test_packed_values.py \
+	tests/test_readme.py
+UV_INSTALL := .venv-core/uv/bin/uv pip install --quiet --only-binary :all: -e '.[test-core]'
+
+.PHONY: demo test test-full test-core $(CORE_TARGETS) test-ray test-boot soak fuzz bench lint format clean
 
 demo: .venv/.base
 	.venv/bin/rolloutd demo
@@ -12,8 +30,18 @@ test: .venv/.test
 	.venv/bin/pytest $(PYTEST_FLAGS)
 
 # What needs outside servers, heavy libraries or a build of the package. It installs and starts them itself.
-test-full: test-ray .venv-full/.ready .tools/seaweedfs/.ready .tools/azurite/.ready .tools/gcs/.ready .tools/compose/.ready
+test-full: test-core test-ray .venv-full/.ready .tools/seaweedfs/.ready .tools/azurite/.ready .tools/gcs/.ready .tools/compose/.ready
 	.venv-full/bin/pytest $(PYTEST_FLAGS) tests/full
+
+test-core: $(CORE_TARGETS)
+
+# uv compiles no bytecode, so Python has to keep its own. Otherwise each process of a test would compile NumPy anew.
+$(CORE_TARGETS): test-core-%: .venv-core/%/.ready
+	PYTHONDONTWRITEBYTECODE= .venv-core/$*/bin/pytest $(PYTEST_FLAGS) $(CORE_TESTS)
+
+# The service under a booted systemd. It needs root, debootstrap and systemd-container, and is no part of CI.
+test-boot: .venv/.test
+	.venv/bin/pytest tests/boot
 
 # The crash and leak tests at full length. It prints what it has measured.
 soak: .venv/.test
@@ -45,7 +73,7 @@ format: .venv/.lint
 	.venv/bin/ruff format .
 
 clean:
-	rm -rf .venv .venv-full .venv-ray .venv-bench .tools dist
+	rm -rf .venv .venv-core .venv-full .venv-ray .venv-bench .tools dist
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -59,6 +87,25 @@ clean:
 .venv-full/.ready: pyproject.toml tests/full/requirements.txt
 	$(PYTHON) -m venv .venv-full
 	.venv-full/bin/python $(PIP) -e '.[test,s3,gcs,azure,minari]' -r tests/full/requirements.txt
+	touch $@
+
+# uv can resolve to the lower bounds in pyproject.toml, which pip cannot.
+.venv-core/uv/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) 'uv>=0.5'
+	touch $@
+
+$(CORE_PYTHONS:%=.venv-core/%/.ready): .venv-core/%/.ready: pyproject.toml .venv-core/uv/.ready
+	@command -v micromamba >/dev/null || { echo "make test-core needs micromamba on PATH, to install Python $*" >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --yes --quiet --no-pyc --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge python=$*
+	$(UV_INSTALL) --python $(@D)/bin/python
+	touch $@
+
+# The oldest dependencies have wheels only for the oldest Python, which is the one to give as PYTHON.
+.venv-core/lowest/.ready: pyproject.toml .venv-core/uv/.ready
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(UV_INSTALL) --python $(@D)/bin/python --resolution lowest-direct
 	touch $@
 
 .venv-ray/.ready: pyproject.toml tests/ray/requirements.txt
