@@ -45,12 +45,13 @@ groups:
           runbook: docs/runbook.md#rolloutdspoolfilling
 
       - alert: RolloutdDiskFilling
-        # Writers wait below 64 MiB, or below a quarter of a smaller disk. The size alone would warn too late of a
-        # fast fall, and the trend alone would miss a disk that stays nearly full.
+        # Writers wait once the spool has about 70% of the room that other files leave, and always below 64 MiB.
+        # The trend gives early warning when other files fill a large disk quickly.
         expr: |
           rolloutd_spool_disk_free_bytes < rolloutd_spool_disk_size_bytes / 2
           and (
             rolloutd_spool_disk_free_bytes < 2^30
+            or rolloutd_spool_disk_free_bytes < rolloutd_spool_bytes
             or predict_linear(rolloutd_spool_disk_free_bytes[30m], 2 * 3600) < 64 * 2^20
           )
         for: 5m

@@ -153,6 +153,25 @@ tests:
               runbook: docs/runbook.md#rolloutddiskfilling
       - {alertname: RolloutdDiskFilling, eval_time: 10m}
 
+  - name: a disk is filling if the spool holds more than is free
+    interval: 1m
+    input_series:
+      - series: rolloutd_spool_disk_free_bytes{instance="a"}
+        values: 3221225472x10
+      - series: rolloutd_spool_disk_size_bytes{instance="a"}
+        values: 107374182400x10
+      - series: rolloutd_spool_bytes{instance="a"}
+        values: 4294967296x9 2147483648
+    alert_rule_test:
+      - alertname: RolloutdDiskFilling
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: The spool's disk on a is filling, and has 3GiB free.
+              runbook: docs/runbook.md#rolloutddiskfilling
+      - {alertname: RolloutdDiskFilling, eval_time: 10m}
+
   - name: a disk is filling if it would run out within two hours
     interval: 1m
     input_series:
