@@ -91,6 +91,13 @@ def test_an_upload_to_gcs_asks_that_the_object_be_new(place, server, proxy, url,
     assert "ifGenerationMatch=0" in next(head for head in proxy.requests if head.startswith("POST"))
 
 
+@pytest.mark.parametrize("kind", ["gcs"])
+@pytest.mark.parametrize(("pays", "project"), [(True, "tester"), ("other", "other")])
+def test_gcs_is_told_who_pays(place, proxy, root, pays, project):
+    place._replace(options=place.options | {"requester_pays": pays}).store().list(root)
+    assert f"userProject={project}" in proxy.requests[0]
+
+
 @pytest.mark.parametrize("kind", ["s3"])
 def test_a_server_with_no_conditional_writes_is_used_with_a_warning(place, proxy, url, tmp_path, caplog):
     body = b"<Error><Code>NotImplemented</Code><Message>No such header here</Message></Error>"

@@ -5,6 +5,7 @@ import http.client
 import re
 import select
 import socket
+import ssl
 import struct
 import threading
 
@@ -17,12 +18,15 @@ class Proxy:
 
     None passes it. "outage" resets its connection, "hang" never answers, and "refusal" answers 403.
     "lost answer" passes it, and resets the connection in place of the answer. Bytes are sent as the answer.
+    A function is given the request's head, and returns one of these. With `tls`, a server's context, it speaks HTTPS.
     """
 
-    def __init__(self, upstream_port):
+    def __init__(self, upstream_port, tls=None):
         self.fault = None
-        # The head of each request.
+        self._tls = tls
+        # The head of each request, and the body of the latest POST.
         self.requests = []
+        self.last_post = None
         # Connections whose clients still wait for an answer that will not come.
         self.hung = set()
         self._rules = []
@@ -53,9 +57,11 @@ class Proxy:
     def _serve(self, client):
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # Clients here are killed and cancelled at any moment.
-        with contextlib.suppress(ConnectionError), client, client.makefile("rb") as source:
-            if head := _read_head(source):
-                self._handle(client, source, head)
+        with contextlib.suppress(ConnectionError, ssl.SSLError):
+            client = self._tls.wrap_socket(client, server_side=True) if self._tls else client
+            with client, client.makefile("rb") as source:
+                if head := _read_head(source):
+                    self._handle(client, source, head)
 
     def _handle(self, client, source, head):
         if re.search(r"(?im)^expect:", head):
@@ -65,6 +71,8 @@ class Proxy:
         body = bytearray(source.read(size))
         if len(body) < size:
             return
+        if head.startswith("POST"):
+            self.last_post = bytes(body)
         fault = self._fault_for(head)
         if fault == "hang":
             self.hung.add(client)
@@ -80,18 +88,18 @@ class Proxy:
         else:
             if fault == "flipped bit":
                 body[len(body) // 2] ^= 1
-            answer = self._forward(head, body)
+            reply = self._forward(head, body)
             if fault == "lost answer":
                 _reset(client)
             else:
-                client.sendall(answer)
+                client.sendall(reply)
 
     def _fault_for(self, head):
         with self._lock:
             self.requests.append(head)
             rule = next((rule for rule in self._rules if rule[0].search(head)), None)
             if rule is None:
-                return self.fault
+                return self.fault(head) if callable(self.fault) else self.fault
             self._rules.remove(rule)
             fault = rule[1](head)
             rule[2].set()
@@ -102,18 +110,23 @@ class Proxy:
         method = head.split()[0]
         with socket.create_connection(self._upstream) as server:
             server.sendall(re.sub(r"(?im)^expect:.*\n", "", head).encode() + b"\r\n" + body)
-            with http.client.HTTPResponse(server, method=method) as answer:
-                answer.begin()
-                content = answer.read()
-        fields = {name.lower(): value for name, value in answer.getheaders()} | {"connection": "close"}
+            with http.client.HTTPResponse(server, method=method) as reply:
+                reply.begin()
+                content = reply.read()
+        fields = {name.lower(): value for name, value in reply.getheaders()} | {"connection": "close"}
         if method != "HEAD":
             fields.pop("transfer-encoding", None)
             fields["content-length"] = len(content)
         if "location" in fields:
             # The GCS emulator names its own port in the address of an upload.
             fields["location"] = fields["location"].replace(f":{self._upstream[1]}/", f":{self.port}/")
-        lines = [f"HTTP/1.1 {answer.status} {answer.reason}", *(f"{name}: {value}" for name, value in fields.items())]
+        lines = [f"HTTP/1.1 {reply.status} {reply.reason}", *(f"{name}: {value}" for name, value in fields.items())]
         return "\r\n".join([*lines, "", ""]).encode() + content
+
+
+def answer(status, body=""):
+    """An answer to give in the server's place."""
+    return f"HTTP/1.1 {status} Answer\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
 
 
 def _read_head(source):

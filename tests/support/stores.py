@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import subprocess
+import threading
 from pathlib import Path
 
 import fsspec
@@ -20,6 +21,7 @@ WRONG_SECRET = base64.b64encode(b"not the secret of any account!").decode()
 # Whatever options a driver is given, it sends no telemetry and asks no metadata address.
 ENVIRONMENT = {
     "AWS_EC2_METADATA_DISABLED": "true",
+    # Without this, gcsfs asks the metadata address what kind of machine it is on, even when it has credentials.
     "DO_NOT_TRACK": "1",
     "NO_GCE_CHECK": "true",
     # With this on, gcsfs asks over gRPC what kind a bucket is, and the emulator speaks only HTTP.
@@ -32,6 +34,10 @@ ENVIRONMENT = {
 def free_ports(count):
     with contextlib.ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def store_threads():
+    return {thread for thread in threading.enumerate() if thread.name == "rolloutd-store"}
 
 
 def _tool(path):

@@ -1,11 +1,13 @@
 """The store for an output path, and what can be said of that path at the start."""
 
 import concurrent.futures
+import gc
 import os
 import threading
 from functools import partial
 from logging import getLogger
 from typing import Any
+from weakref import WeakValueDictionary
 
 from rolloutd.config import Output
 from rolloutd.disk import Disk
@@ -20,7 +22,8 @@ logger = getLogger(__name__)
 _LOOK_SECONDS = 3.0
 
 # A driver takes tens of megabytes and has its own connections, so streams with equal settings share one.
-_remote: dict[str, Store] = {}
+# A store that no stream holds any more, as after a reload, drops out and closes.
+_remote: WeakValueDictionary[str, Store] = WeakValueDictionary()
 _opening = threading.Lock()
 
 
@@ -31,9 +34,12 @@ def open_store(root: str, storage_options: dict[str, Any], timeout: float, owner
 
     key = repr((root, storage_options, timeout, owner))
     with _opening:
-        if key not in _remote:
-            _remote[key] = RemoteStore(root, storage_options, timeout, owner)
-        return _remote[key]
+        if (store := _remote.get(key)) is None:
+            if _remote:
+                # The tracebacks of a replaced store's failures hold it in cycles, and a daemon seldom collects those.
+                gc.collect()
+            store = _remote[key] = RemoteStore(root, storage_options, timeout, owner)
+        return store
 
 
 def options_for(root: str, output: Output) -> dict[str, Any]:

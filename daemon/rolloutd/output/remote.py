@@ -6,6 +6,7 @@ import errno
 import io
 import os
 import threading
+import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -14,12 +15,11 @@ from typing import Any, TypeVar
 
 from rolloutd.config import redact_url
 from rolloutd.errors import StoreError
-from rolloutd.output import drivers
 from rolloutd.output.causes import Causes
+from rolloutd.output.driver_thread import DriverThread
 from rolloutd.output.drivers.base import Driver, Settings, Taken
 from rolloutd.output.drivers.upload import Upload
 from rolloutd.output.store import Listing, StagedFileError
-from rolloutd.output.threads import DetachedExecutor
 
 _T = TypeVar("_T")
 
@@ -38,17 +38,13 @@ class _Pulse:
 
 
 class RemoteStore:
-    """Reaches nothing until it is used. Any thread may use it."""
+    """Reaches nothing until it is used. Any thread may use it. It closes when the last reference to it goes."""
 
     def __init__(self, root: str, storage_options: dict[str, Any], timeout: float, owner: str) -> None:
         self._settings = Settings(root, storage_options, timeout, owner)
         self._causes = Causes(root, storage_options)
-        self._driver: Driver | None = None
-        self._connecting = asyncio.Lock()
-        # Not fsspec's common loop: a driver that blocks this one holds up no other store.
-        self._loop = asyncio.new_event_loop()
-        self._loop.set_default_executor(DetachedExecutor())
-        threading.Thread(target=self._loop.run_forever, name="rolloutd-store", daemon=True).start()
+        self._thread = DriverThread(self._settings)
+        weakref.finalize(self, self._thread.close).atexit = False
 
     def list(self, folder: str) -> Listing:
         pulse = _Pulse()
@@ -115,7 +111,7 @@ class RemoteStore:
         """The clock is kept in the caller's thread, where it runs even if the driver blocks its loop."""
         pulse, timeout = pulse or _Pulse(), self._settings.timeout
         pulse.beat()
-        call = asyncio.run_coroutine_threadsafe(self._call(work, pulse), self._loop)
+        call = self._thread.submit(work, pulse.beat)
         while not call.done():
             left = pulse.at + timeout - monotonic()
             if left <= 0 and call.cancel():
@@ -128,13 +124,6 @@ class RemoteStore:
         except Exception as error:  # noqa: BLE001 (each driver has its own family of errors)
             # Never an `OSError`, which has a meaning to callers, and with no chain, which could show a secret.
             raise StoreError(f"{doing} {redact_url(url)} failed: {self._causes.of(error)}") from None
-
-    async def _call(self, work: Callable[[Driver], Awaitable[_T]], pulse: _Pulse) -> _T:
-        async with self._connecting:
-            if self._driver is None:
-                self._driver = await drivers.connect(self._settings)
-                pulse.beat()
-        return await work(self._driver)
 
 
 class _Object(io.RawIOBase):

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import weakref
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -10,7 +11,17 @@ from rolloutd.output.drivers.upload import Part, Upload
 
 
 async def connect(settings: Settings) -> Driver:
-    return Azure(await asyncio.to_thread(settings.filesystem, loop=asyncio.get_running_loop()), settings.timeout)
+    return Azure(await asyncio.to_thread(_filesystem, settings, asyncio.get_running_loop()), settings.timeout)
+
+
+def _filesystem(settings: Settings, loop: asyncio.AbstractEventLoop) -> Any:
+    # Nobody can write anonymously, yet adlfs before 2026.4 prefers that to the machine's identity.
+    fs = settings.filesystem(loop=loop, anon=settings.options.get("anon") or False)
+    # adlfs's finalizers hold the filesystem until the process ends, and then fail on our closed loop.
+    for reference in weakref.getweakrefs(fs):
+        if isinstance(reference.__callback__, weakref.finalize):
+            reference.__callback__.detach()
+    return fs
 
 
 class Azure:
@@ -66,3 +77,10 @@ class Azure:
             if getattr(error, "error_code", None) in ("BlobAlreadyExists", "ConditionNotMet"):
                 raise Taken from error
             raise
+
+    async def close(self) -> None:
+        await self._fs.service_client.close()
+        # adlfs has this pair only where it made the credentials itself. Those of a caller stay open.
+        if self._fs.sync_credential is not None:
+            self._fs.sync_credential.close()
+            await self._fs.credential.close()

@@ -26,10 +26,13 @@ class Settings:
     timeout: float
     owner: str
 
+    def arguments(self, **overrides: Any) -> dict[str, Any]:
+        """For a new fsspec filesystem that caches nothing."""
+        return {**self.options, **overrides, "use_listings_cache": False, "skip_instance_cache": True}
+
     def filesystem(self, **overrides: Any) -> Any:
-        """A new fsspec filesystem that caches nothing. Blocks, since some look for credentials at once."""
-        options = {**self.options, **overrides, "use_listings_cache": False, "skip_instance_cache": True}
-        return fsspec.url_to_fs(self.root, **options)[0]
+        """It blocks, since some filesystems look for credentials at once."""
+        return fsspec.url_to_fs(self.root, **self.arguments(**overrides))[0]
 
 
 class Driver(Protocol):
@@ -46,3 +49,6 @@ class Driver(Protocol):
 
     async def create(self, url: str, upload: Upload) -> None:
         """Make the whole object visible, or nothing. Raises `Taken` rather than replace one."""
+
+    async def close(self) -> None:
+        """Close its connections. No call is running, and none follows."""

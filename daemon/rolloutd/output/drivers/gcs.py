@@ -1,6 +1,7 @@
 """Google Cloud Storage's JSON API, through gcsfs's session and credentials."""
 
 import asyncio
+import importlib
 import json
 from collections.abc import AsyncIterator, Mapping
 from logging import getLogger
@@ -19,7 +20,10 @@ _PRECONDITION_FAILED = 412
 
 
 async def connect(settings: Settings) -> Driver:
-    fs = await asyncio.to_thread(settings.filesystem, loop=asyncio.get_running_loop())
+    # gcsfs's default class adds pools for gRPC, which we never use and could not close.
+    http_only = importlib.import_module("gcsfs.core").GCSFileSystem
+    fs = await asyncio.to_thread(http_only, **settings.arguments(loop=asyncio.get_running_loop()))
+    # No public method makes the session, which has the client's certificate. The `gcs` extra bounds the version.
     return Gcs(fs, await fs._set_session(), settings.timeout)
 
 
@@ -46,6 +50,8 @@ class Gcs:
         self._session = session
         self._timeout = timeout
         self._endpoint = fs.base.removesuffix(_API)
+        payer = fs.project if fs.requester_pays is True else fs.requester_pays
+        self._billing = {"userProject": payer} if payer else {}
 
     async def _request(
         self, method: str, address: str, query: dict[str, str], headers: dict[str, str] | None = None, **body: Any
@@ -54,7 +60,7 @@ class Gcs:
         # Now and then this fetches a new token, and blocks.
         await asyncio.to_thread(self._fs.credentials.apply, headers)
         # With no limit of aiohttp's, which would be on the whole request and not on a lack of progress.
-        options = {"params": self._fs._get_params(query), "allow_redirects": False, "timeout": None}
+        options = {"params": query | self._billing, "allow_redirects": False, "timeout": None}
         async with self._session.request(method, address, headers=headers, **options, **body) as response:
             return _Reply(response.status, response.headers, await response.read())
 
@@ -96,6 +102,9 @@ class Gcs:
         except BaseException:
             await self._abort(session)
             raise
+
+    async def close(self) -> None:
+        await self._session.close()
 
     async def _send(self, session: str, upload: Upload) -> None:
         start = 0

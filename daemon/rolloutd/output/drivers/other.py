@@ -2,21 +2,28 @@
 
 import asyncio
 import contextlib
+import inspect
 import posixpath
 import secrets
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from logging import getLogger
 from typing import Any, TypeVar
 
+from fsspec import FSMap
 from fsspec.callbacks import Callback
 
 from rolloutd.output.drivers.base import Driver, Settings, Taken
 from rolloutd.output.drivers.upload import Upload
 from rolloutd.output.local import INCOMING
+from rolloutd.output.threads import detach
 
 logger = getLogger(__name__)
 
 _T = TypeVar("_T")
+
+# This process's drivers share the mark, so that a new one does not sweep away what the one before it is uploading.
+_PROCESS_MARK = secrets.token_hex(4)
 
 
 async def connect(settings: Settings) -> Driver:
@@ -29,15 +36,23 @@ class Other:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._idle: list[Any] = []
-        self._mark = f"{settings.owner}-{secrets.token_hex(4)}-"
+        self._mark = f"{settings.owner}-{_PROCESS_MARK}-"
         self._is_swept = False
 
     async def _step(self, work: Callable[[Any], _T]) -> _T:
         """Many filesystems are one connection, which cannot be shared, and is of no use after a failure."""
         fs = self._idle.pop() if self._idle else await asyncio.to_thread(self._settings.filesystem)
-        result = await asyncio.to_thread(work, fs)
+        try:
+            result = await asyncio.to_thread(work, fs)
+        except BaseException:
+            detach(partial(_disconnect, fs))
+            raise
         self._idle.append(fs)
         return result
+
+    async def close(self) -> None:
+        while self._idle:
+            await asyncio.to_thread(_disconnect, self._idle.pop())
 
     async def names(self, folder: str) -> AsyncIterator[str]:
         for name in await self._step(lambda fs: self._names(fs, _path(fs, folder))):
@@ -104,8 +119,18 @@ class Other:
             logger.warning("an unfinished copy stays in %s until the next start (%s)", INCOMING, type(error).__name__)
 
 
+def _disconnect(fs: Any) -> None:
+    """fsspec has no common way to close. Most filesystems close when they are freed, but SFTP's client does not."""
+    close = getattr(getattr(fs, "client", None), "close", None)
+    try:
+        if close is not None and not inspect.iscoroutinefunction(close):
+            close()
+    except Exception as error:  # noqa: BLE001 (each driver has its own family of errors)
+        logger.warning("a store's connection could not be closed (%s)", type(error).__name__)
+
+
 def _path(fs: Any, url: str) -> str:
-    return str(fs._strip_protocol(url.rpartition("::")[2]))
+    return str(FSMap(url.rpartition("::")[2], fs).root)
 
 
 def _size(fs: Any, path: str) -> int | None:

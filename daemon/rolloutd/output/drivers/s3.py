@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
 from functools import partial
 from logging import getLogger
 from typing import Any
@@ -11,20 +12,28 @@ from rolloutd.output.drivers.upload import Part, Upload
 
 logger = getLogger(__name__)
 
+# AWS reserves these endings for the names of directory buckets and of their access points.
+_DIRECTORY_SUFFIXES = ("--x-s3", "--xa-s3")
+
 
 async def connect(settings: Settings) -> Driver:
     config = {
         # The daemon tries again by itself, and says why meanwhile.
         "retries": {"mode": "standard", "total_max_attempts": 2},
         "read_timeout": 2 * settings.timeout,
-        # We send Content-MD5, which all servers know. Many reject the checksums that botocore would add.
+        # We send a checksum of our own. Many servers reject those that botocore would add.
         "request_checksum_calculation": "when_required",
         "response_checksum_validation": "when_required",
     } | (settings.options.get("config_kwargs") or {})
-    fs = await asyncio.to_thread(settings.filesystem, loop=asyncio.get_running_loop(), config_kwargs=config)
-    fs.retries = 1
-    await fs.set_session()
-    return S3(fs, settings.timeout)
+    # An asynchronous filesystem leaves the closing of its clients to us.
+    fs = await asyncio.to_thread(settings.filesystem, asynchronous=True, config_kwargs=config)
+    bucket = fs.split_path(settings.root)[0]
+    async with AsyncExitStack() as clients:
+        clients.push_async_callback((general := await fs.set_session()).close)
+        # With `cache_regions`, the bucket's region has a client of its own.
+        if (client := await fs.get_s3(bucket)) is not general:
+            clients.push_async_callback(client.close)
+        return S3(fs, client, clients.pop_all(), bucket.endswith(_DIRECTORY_SUFFIXES), settings.timeout)
 
 
 class _Answer(Exception):
@@ -36,20 +45,33 @@ class _Answer(Exception):
 
 
 class S3:
-    def __init__(self, fs: Any, timeout: float) -> None:
+    def __init__(self, fs: Any, client: Any, clients: AsyncExitStack, is_directory: bool, timeout: float) -> None:
         self._fs = fs
+        self._client = client
+        self._clients = clients
+        self._is_directory = is_directory
         self._timeout = timeout
         self._is_conditional = True
         self._has_warned = False
 
+    async def close(self) -> None:
+        await self._clients.aclose()
+
     async def _call(self, method: str, **parameters: Any) -> Any:
+        """Each request gets those of the user's parameters, such as a KMS key, that its operation takes."""
+        meta = self._client.meta
+        known = meta.service_model.operation_model(meta.method_to_api_mapping[method]).input_shape.members
+        given = self._fs.s3_additional_kwargs | self._fs.req_kw
+        extra = {name: value for name, value in given.items() if name in known and value is not None}
         try:
-            return await self._fs._call_s3(method, **parameters)
-        except OSError as error:
-            # s3fs folds many codes into one errno, and keeps the answer in the cause.
-            if answer := (getattr(error.__cause__, "response", None) or {}).get("Error"):
-                raise _Answer(str(answer.get("Code")), answer.get("Message") or "refused") from error
-            raise
+            return await getattr(self._client, method)(**extra | parameters)
+        except self._client.exceptions.ClientError as error:
+            answer = error.response.get("Error", {})
+            raise _Answer(str(answer.get("Code")), answer.get("Message") or "refused") from error
+
+    async def _checksum(self, part: Part) -> dict[str, str]:
+        """Directory buckets refuse Content-MD5, which is the one checksum that all other servers know."""
+        return {"ChecksumCRC32": await part.crc32()} if self._is_directory else {"ContentMD5": await part.md5()}
 
     def _object(self, url: str) -> dict[str, str]:
         bucket, key, _ = self._fs.split_path(url)
@@ -86,9 +108,10 @@ class S3:
         target, kind = self._object(url), content_type(url)
         if upload.size <= upload.part_size:
             body = upload.whole()
-            await self._commit("put_object", **target, Body=body, ContentMD5=await body.md5(), ContentType=kind)
+            await self._commit("put_object", **target, Body=body, ContentType=kind, **await self._checksum(body))
             return
-        upload_id = (await self._call("create_multipart_upload", **target, ContentType=kind))["UploadId"]
+        algorithm = {"ChecksumAlgorithm": "CRC32"} if self._is_directory else {}
+        upload_id = (await self._call("create_multipart_upload", **target, ContentType=kind, **algorithm))["UploadId"]
         try:
             parts = await upload.send_parts(partial(self._send_part, target, upload_id))
             await self._commit(
@@ -103,10 +126,10 @@ class S3:
         await self._abort(target, None, self._timeout / 2)
 
     async def _send_part(self, target: dict[str, str], upload_id: str, number: int, part: Part) -> dict[str, Any]:
-        answer = await self._call(
-            "upload_part", **target, UploadId=upload_id, PartNumber=number, Body=part, ContentMD5=await part.md5()
-        )
-        return {"PartNumber": number, "ETag": answer["ETag"]}
+        checksum = await self._checksum(part)
+        answer = await self._call("upload_part", **target, UploadId=upload_id, PartNumber=number, Body=part, **checksum)
+        # The request that completes an upload must repeat each part's CRC, and has no field for an MD5.
+        return {"PartNumber": number, "ETag": answer["ETag"]} | (checksum if self._is_directory else {})
 
     async def _commit(self, method: str, **parameters: Any) -> None:
         """The request that makes an object visible."""
@@ -141,5 +164,14 @@ class S3:
                 )
 
     async def _unfinished(self, target: dict[str, str]) -> list[str]:
-        answer = await self._call("list_multipart_uploads", Bucket=target["Bucket"], Prefix=target["Key"])
-        return [entry["UploadId"] for entry in answer.get("Uploads", ()) if entry["Key"] == target["Key"]]
+        key = target["Key"]
+        # A directory bucket takes only prefixes that end in a slash, so the folder's other uploads are listed too.
+        query = {"Bucket": target["Bucket"], "Prefix": key[: key.rfind("/") + 1] if self._is_directory else key}
+        found: list[str] = []
+        while True:
+            page = await self._call("list_multipart_uploads", **query)
+            found += [entry["UploadId"] for entry in page.get("Uploads", ()) if entry["Key"] == key]
+            if not page.get("IsTruncated"):
+                return found
+            # A directory bucket gives no marker for the upload's id.
+            query |= {name: page[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker") if page.get(f"Next{name}")}

@@ -5,7 +5,8 @@ import base64
 import hashlib
 import io
 import os
-from collections.abc import Awaitable, Callable
+import zlib
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, BinaryIO, TypeVar
 
 _T = TypeVar("_T")
@@ -54,12 +55,26 @@ class Part(io.RawIOBase):
         """In base64, as every store wants it."""
         return await asyncio.to_thread(self._md5)
 
+    async def crc32(self) -> str:
+        """In base64, as S3 wants it."""
+        return await asyncio.to_thread(self._crc32)
+
     def _md5(self) -> str:
         digest = hashlib.md5(usedforsecurity=False)
-        while chunk := self.read(_HASH_STEP):
+        for chunk in self._chunks():
             digest.update(chunk)
-        self.seek(0)
         return base64.b64encode(digest.digest()).decode()
+
+    def _crc32(self) -> str:
+        crc = 0
+        for chunk in self._chunks():
+            crc = zlib.crc32(chunk, crc)
+        return base64.b64encode(crc.to_bytes(4, "big")).decode()
+
+    def _chunks(self) -> Iterator[bytes]:
+        while chunk := self.read(_HASH_STEP):
+            yield chunk
+        self.seek(0)
 
 
 class Upload:
