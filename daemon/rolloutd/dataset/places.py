@@ -1,8 +1,10 @@
 """From the paths that a caller gives to the data files that they stand for."""
 
 import glob
+import importlib
 import os
 import posixpath
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,6 +29,8 @@ Paths: TypeAlias = PathLike | Sequence[PathLike]
 # RLlib's names for filesystems, where fsspec has others.
 _PROTOCOLS = {"abs": "az"}
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+_GCS = ("gs", "gcs")
+_GCS_GENERATION = re.compile(r"(#|[?&]generation=)\d+$")
 
 
 class Filesystem:
@@ -176,9 +180,9 @@ def resolve(paths: Paths, storage_options: Mapping[str, Any] | None = None, file
             continue
         if given is None and protocol not in by_protocol:
             with _driver(protocol):
-                by_protocol[protocol] = Filesystem(fsspec.url_to_fs(path, **options)[0])
+                by_protocol[protocol] = Filesystem(_for_url(path, options))
         chosen = given or by_protocol[protocol]
-        places.append(Place(chosen, chosen.get()._strip_protocol(path).rstrip("/")))
+        places.append(Place(chosen, fsspec.FSMap(path, chosen.get()).root.rstrip("/")))
     return places
 
 
@@ -186,7 +190,7 @@ def _wrap(filesystem: Any, options: dict[str, Any]) -> Filesystem:
     if isinstance(filesystem, str):
         protocol = _PROTOCOLS.get(filesystem, filesystem)
         with _driver(protocol):
-            return Filesystem(fsspec.filesystem(protocol, **options))
+            return Filesystem(_gcs(options) if protocol in _GCS else fsspec.filesystem(protocol, **options))
     if options:
         raise UsageError("storage_options is for making a filesystem; leave it out where you give one")
     if isinstance(filesystem, pyarrow.fs.FileSystem):
@@ -196,6 +200,17 @@ def _wrap(filesystem: Any, options: dict[str, Any]) -> Filesystem:
     raise UsageError(
         f'filesystem is one of fsspec or pyarrow, or "s3", "gcs" or "abs"; got {names.shorten(filesystem)}'
     )
+
+
+def _for_url(url: str, options: dict[str, Any]) -> Any:
+    if url.partition("://")[0] not in _GCS:
+        return fsspec.url_to_fs(url, **options)[0]
+    return _gcs({"version_aware": bool(_GCS_GENERATION.search(url))} | options)
+
+
+def _gcs(options: dict[str, Any]) -> Any:
+    """The class that speaks only HTTP. gcsfs's default one starts gRPC, after which forked processes crash."""
+    return importlib.import_module("gcsfs.core").GCSFileSystem(**options)
 
 
 @contextmanager
