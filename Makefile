@@ -19,6 +19,8 @@ CORE_TESTS := \
 	tests/released \
 	tests/rllib/test_packed_values.py \
 	tests/test_readme.py
+# The tests that flip every bit of a file would take a quarter of each run.
+CORE_FILTER := -k 'not test_no_flipped_bit'
 UV_INSTALL := .venv-core/uv/bin/uv pip install --quiet --only-binary :all: -e '.[test-core]'
 
 .PHONY: demo test test-full test-core $(CORE_TARGETS) test-ray test-boot soak fuzz bench lint format clean
@@ -37,7 +39,7 @@ test-core: $(CORE_TARGETS)
 
 # uv compiles no bytecode, so Python has to keep its own. Otherwise each process of a test would compile NumPy anew.
 $(CORE_TARGETS): test-core-%: .venv-core/%/.ready
-	PYTHONDONTWRITEBYTECODE= .venv-core/$*/bin/pytest $(PYTEST_FLAGS) $(CORE_TESTS)
+	PYTHONDONTWRITEBYTECODE= .venv-core/$*/bin/pytest $(PYTEST_FLAGS) $(CORE_FILTER) $(CORE_TESTS)
 
 # The service under a booted systemd. It needs root, debootstrap and systemd-container, and is no part of CI.
 test-boot: .venv/.test
