@@ -5,11 +5,24 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import psutil
 import pytest
 
-from tests.support.daemons import Daemon, wait_for
-from tests.support.raw_client import BYTES, RawClient, array, batch, cells, frame, optional, record
+from tests.support.daemons import Daemon, patched, wait_for
+from tests.support.raw_client import (
+    BYTES,
+    JSON,
+    RawClient,
+    array,
+    batch,
+    cells,
+    frame,
+    lengths,
+    optional,
+    ragged,
+    record,
+)
 from tests.support.samples import assert_numbered, numbered
 
 MIB = 1 << 20
@@ -138,3 +151,31 @@ def test_absent_values_are_encoded_a_little_at_a_time(small, stream):
         assert client.receive() == {"type": "ack", "sequence": 1}
     assert len(small.dataset(stream)["wide"]) == 50_000
     assert resident(small) - before < 96 * MIB
+
+
+_SLOW_JSON = """
+    import pathlib, time
+    from rolloutd.columns import batch
+    validate, gate = batch._validate_json, pathlib.Path({gate!r})
+    def slow(*arguments):
+        gate.with_name("checking").touch()
+        while not gate.exists():
+            time.sleep(0.01)
+        batch._validate_json = validate
+        validate(*arguments)
+    batch._validate_json = slow
+"""
+
+
+def test_a_huge_frame_that_is_slow_to_check_holds_up_no_other_stream(make_daemon, tmp_path):
+    daemon = make_daemon(max_memory="16MiB", workers=2)
+    daemon.start(command=patched(_SLOW_JSON.format(gate=str(tmp_path / "gate"))))
+    values = [b'"%s"' % (b"x" * 1000)] * 10_000
+    with RawClient(daemon.address) as client:
+        client.join("huge", {"x": ragged(JSON)}).send(batch([lengths(len(values)), *cells(*values)]))
+        wait_for((tmp_path / "checking").exists, "the check to begin")
+        assert_a_writer_gets_through(daemon, "small-frames")
+        with daemon.writer("large-frames") as writer:
+            writer.write({"obs": np.random.default_rng(0).random((60, 1000))})
+        (tmp_path / "gate").touch()
+        assert client.receive() == {"type": "ack", "sequence": 1}

@@ -12,6 +12,7 @@ Nothing holds an offset, so joining batches is joining each buffer.
 """
 
 import re
+import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,11 @@ _MAX_EMPTY_ITEMS = 1 << 20
 _MAX_EMPTY_ITEMS_A_LIST = 1 << 12
 # Each part of a JSON value becomes an object, of up to a hundred times the size of its text.
 MAX_JSON_PARTS = 1 << 21
+# Text and JSON are checked this many values at a time, which bounds the memory for their offsets.
+_TEXTS_AT_ONCE = 1 << 16
+_JSON_AT_ONCE = 1 << 9
+# Python takes the GIL from a busy thread only after 5 ms, and an acknowledgement needs it dozens of times.
+_YIELD_SECONDS = 0.001
 
 # What may be a tag that readers refuse. The NumPy scalars that fill the infos of simulators are sound at a glance.
 _DOUBTFUL_TAGS = (
@@ -178,7 +184,7 @@ def _validate(node: Node, buffers: Iterator[Flat], count: int) -> None:
         else:
             data = _sized(next(buffers), total)
             if total and not isinstance(node, Bytes):
-                _validate_text(data, offsets(lengths), is_json=isinstance(node, Json))
+                _validate_text(data, lengths, is_json=isinstance(node, Json))
 
 
 def max_empty_items(lists: int) -> int:
@@ -202,13 +208,19 @@ def _sized(buffer: Flat, expected: int) -> Flat:
 _parse_json = msgspec.json.Decoder().decode
 
 
-def _validate_text(data: Flat, bounds: NDArray[np.int64], is_json: bool) -> None:
-    str(data.data, "utf-8")
-    starts = bounds[bounds < len(data)]
-    if ((data[starts] & 0xC0) == 0x80).any():
-        raise ValueError("a value starts in the middle of a UTF-8 character")
-    if is_json:
-        _validate_json(data, bounds)
+def _validate_text(data: Flat, lengths: NDArray[Any], is_json: bool) -> None:
+    step, yielded_at = _JSON_AT_ONCE if is_json else _TEXTS_AT_ONCE, time.monotonic()
+    for first in range(0, len(lengths), step):
+        bounds = offsets(lengths[first : first + step])
+        part, data = data[: bounds[-1]], data[bounds[-1] :]
+        str(part.data, "utf-8")
+        if ((part[bounds[bounds < len(part)]] & 0xC0) == 0x80).any():
+            raise ValueError("a value starts in the middle of a UTF-8 character")
+        if is_json and len(part):
+            _validate_json(part, bounds)
+        if len(data) and time.monotonic() - yielded_at > _YIELD_SECONDS:
+            time.sleep(0)
+            yielded_at = time.monotonic()
 
 
 def _validate_json(data: Flat, bounds: NDArray[np.int64]) -> None:

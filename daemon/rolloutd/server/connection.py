@@ -38,6 +38,8 @@ _BATCH_BYTES = 4 << 20
 # From this size a batch is worth a thread of its own. Smaller ones are compressed with their group's sync.
 # One that comes compressed has less left to do, and goes with its group unless it is oversized.
 _PARALLEL_BYTES = 256 << 10
+# A batch of this size may take seconds to check, so it does not wait in line with ordinary ones.
+_OVERSIZE_BYTES = 2 * _BATCH_BYTES
 # How long an ending connection waits to send its last acknowledgement or its refusal.
 _FAREWELL_SECONDS = 2.0
 # How long a client over TCP has to show its token.
@@ -204,13 +206,15 @@ class Connection:
             await stream.committer.changed.wait()
         plain = 0 if message.codec == "none" else frames.plain_size(message, self._shared.config.limits.max_frame_size)
         # Until its sync, a body may be held both plain and compressed.
-        claim = Claim(size + (plain or size) + BATCH_OVERHEAD, stream.intake, self._shared.intake)
+        memory, shared = size + (plain or size) + BATCH_OVERHEAD, self._shared
+        claim = Claim(memory, stream.intake, shared.intake if memory <= stream.intake.limit else shared.oversize_intake)
         try:
             body = await self._wire.read_claimed(size, claim)
             arrival = Arrival(self._producer, self._run, message, layout, body)
-            is_large = plain > _BATCH_BYTES if plain else size >= _PARALLEL_BYTES
-            if is_large:
-                await self._shared.compressors.run(arrival.prepare)
+            if max(plain, size) > _OVERSIZE_BYTES:
+                await shared.oversize_compressors.run(arrival.prepare)
+            elif plain > _BATCH_BYTES if plain else size >= _PARALLEL_BYTES:
+                await shared.compressors.run(arrival.prepare)
             if self.reading.cancel_called:
                 raise Disconnected  # this batch must not overtake one that was turned back
         except BaseException:

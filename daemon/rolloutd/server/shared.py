@@ -80,11 +80,14 @@ class Shared:
         # `max_memory` is split between frames on their way to the spool, frames whose senders have
         # stalled, bodies that wait for an encoder, and the excerpts from which episodes are counted.
         self.intake = Budget(config.max_memory * 3 // 8)
+        # Frames that are larger than a stream's share pass one at a time, beside the budget and not through it.
+        self.oversize_intake = Budget(1)
         self.stalled = Budget(config.max_memory // 8)
         self.cache = BodyCache(config.max_memory * 3 // 8)
         # Each kind of work has its own threads, or a hung store would hold up acknowledgements.
         self.syncs = anyio.CapacityLimiter(_SYNC_THREADS)
         self.compressors = Pool("compress", max(1, config.workers // 2), self.metrics)
+        self.oversize_compressors = Pool("oversize", max(1, config.workers // 2), self.metrics)
         self.encoders = Pool("encode", config.workers, self.metrics)
         self.lookups = anyio.CapacityLimiter(_LOOKUP_THREADS)
         # And each `Destination.place`, or it would hold up the streams that publish elsewhere.
