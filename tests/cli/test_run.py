@@ -203,7 +203,7 @@ def test_drain_clears_spools_that_were_half_made_or_half_deleted():
 def test_a_spool_that_was_removed_gets_its_owner_and_its_output_back():
     config = Config(spool=SpoolSettings(path=str(Path(".rolloutd").absolute())), output=Output(path="/meant"))
     with private.new_spool(config) as own:
-        with closing(Spool(own.spool.path, 1 << 20, Disk())) as spool:
+        with closing(Spool(own.spool.path, Disk())) as spool:
             before = Path(spool.path, "output.json").read_bytes()
             shutil.rmtree(".rolloutd")
             assert spool.restore()

@@ -25,7 +25,7 @@ class FillingDisk(Disk):
 
 
 def opened(path, disk=None):
-    return closing(Spool(str(path), 1 << 20, disk or Disk()))
+    return closing(Spool(str(path), disk or Disk()))
 
 
 def remove(path):

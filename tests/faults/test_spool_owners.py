@@ -68,7 +68,7 @@ def fail_flock(monkeypatch, number=errno.ENOLCK):
 
 
 def opened(path):
-    return closing(Spool(str(path), 1 << 20, Disk()))
+    return closing(Spool(str(path), Disk()))
 
 
 @pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS])

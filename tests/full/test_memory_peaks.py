@@ -102,8 +102,8 @@ def send_to_streams(daemon, count, node, frames):
     ids=["by the threads for large bodies", "by max_memory"],
 )
 def test_small_frames_that_decode_to_much_are_held_to_one_at_a_time(start, noted, size, settings):
-    # The frame claims no rows, so it is decoded and refused, and no encoder decodes it again.
-    frame = batch(cells(bytes(size)), rows=0, codec="lz4")
+    # The value's length is wrong, so the frame is decoded and refused, and no encoder decodes it again.
+    frame = batch([bytes(4), bytes(size)], codec="lz4")
     assert len(frame) < size // 100
     assert send_to_streams(start(**settings), 8, BYTES, [frame]) == {"refused"}
     assert size <= max(noted("decoded")) < 2 * size

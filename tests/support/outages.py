@@ -120,7 +120,7 @@ class Life:
 
     async def _serve(self, script):
         config = self.config
-        with contextlib.closing(Spool(config.spool.path, config.spool.max_size, self.disk)) as spool:
+        with contextlib.closing(Spool(config.spool.path, self.disk)) as spool:
             async with (
                 open_streams(Shared(config, spool, self.disk)) as self.streams,
                 anyio.create_task_group() as tasks,

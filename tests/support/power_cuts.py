@@ -110,7 +110,7 @@ def live(root, world, batches=0, **faults):
 
 
 async def _serve(root, config, disk, world, totals):
-    with contextlib.closing(Spool(config.spool.path, config.spool.max_size, disk)) as spool:
+    with contextlib.closing(Spool(config.spool.path, disk)) as spool:
         async with open_streams(Shared(config, spool, disk)) as streams:
             stream = await streams.open(STREAM)
             for producer, sequence in world.acknowledged.items():

@@ -13,6 +13,7 @@ from rolloutd.disk import Disk
 from rolloutd.errors import InUseError, RefusedError
 from rolloutd.protocol.messages import Done, Forget
 from rolloutd.spool.folder import Spool, is_spool
+from rolloutd.spool.lock import OwnerInDoubtError
 
 _TIMEOUT = 60.0
 _SPOOL_FLAGS = ("config", "spool", "output")
@@ -52,6 +53,8 @@ def command(config: Config, stream: str, address: str | None) -> None:
 def _in_spool(config: Config, stream: str) -> None:
     try:
         was_known = anyio.run(_forget_stopped, config, stream)
+    except OwnerInDoubtError:
+        raise
     except InUseError as error:
         raise InUseError(
             f"a daemon is using the spool {config.spool.path}; ask it with `rolloutd forget {stream} --address SOCKET`"
@@ -80,7 +83,7 @@ async def _forget_stopped(config: Config, stream: str) -> bool:
     if not is_spool(config.spool.path):
         return False
     disk = Disk()
-    with closing(_NarrowSpool(config.spool.path, config.spool.max_size, disk)) as spool:
+    with closing(_NarrowSpool(config.spool.path, disk)) as spool:
         spool.only = stream
         if not spool.streams():
             return False

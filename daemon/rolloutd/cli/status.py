@@ -57,11 +57,13 @@ def _json(report: "Report") -> str:
 
 
 def _text(report: "Report") -> str:
+    disk = f"{format_size(report.disk_free)} free of {format_size(report.disk_size)}"
     lines = [
         f"rolloutd {report.version}, process {report.pid}, up {_age(report.uptime)}",
         f"socket   {report.socket}",
         *([f"tcp      {report.tcp}"] if report.tcp else []),
         f"spool    {report.spool} ({format_size(report.spool_bytes)} of {format_size(report.spool_max_size)})",
+        *([f"disk     {disk}"] if report.disk_size else []),
         f"metrics  {report.metrics or 'off'}",
         "",
         *(_table(report.streams) if report.streams else ["No streams yet."]),

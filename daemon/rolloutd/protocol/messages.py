@@ -136,6 +136,9 @@ class Report(_Message):
     spool_max_size: int
     streams: list[StreamReport]
     tcp: str | None = None
+    # Of the spool's filesystem, when it was last measured. The size is 0 where it is not known.
+    disk_free: int = 0
+    disk_size: int = 0
 
 
 _ERRORS: dict[str, type[errors.Error]] = {

@@ -42,6 +42,7 @@ _PARALLEL_BYTES = 256 << 10
 _OVERSIZE_BYTES = 2 * _BATCH_BYTES
 # How long an ending connection waits to send its last acknowledgement or its refusal.
 _FAREWELL_SECONDS = 2.0
+_MEASURE_SECONDS = 0.1
 # How long a client over TCP has to show its token.
 _STRANGER_SECONDS = 10.0
 
@@ -253,6 +254,9 @@ class Connection:
             case messages.Declare():
                 return await self._declare(request)
             case messages.Status():
+                # `status` must answer also when the spool's disk hangs, and then has the last figures.
+                with anyio.move_on_after(_MEASURE_SECONDS):
+                    await in_thread(self._shared.measuring, self._shared.quota.measure, abandon=True)
                 return self._report()
             case messages.Dropped(samples):
                 screening.check_numbers(samples)

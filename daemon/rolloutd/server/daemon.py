@@ -72,7 +72,9 @@ class Daemon:
             spool=shared.spool.path,
             spool_bytes=shared.quota.used,
             spool_max_size=shared.config.spool.max_size,
-            streams=[stream.report() for _, stream in sorted(self._streams.by_name.items())],
+            streams=self._streams.reports(),
+            disk_free=max(shared.quota.disk_free, 0),
+            disk_size=shared.quota.disk_size,
         )
 
     async def reload(self, load: Callable[[], Config], on_change: Callable[[], None]) -> str | None:
@@ -129,7 +131,7 @@ async def serve(
     with contextlib.ExitStack() as stack:
         # Listening before recovery lets writers wait in the backlog, however long that takes.
         sockets = [stack.enter_context(inherited or bind(listen.socket, listen.socket_mode))]
-        spool = stack.enter_context(contextlib.closing(Spool(config.spool.path, config.spool.max_size, disk)))
+        spool = stack.enter_context(contextlib.closing(Spool(config.spool.path, disk)))
         tcp = None
         if listen.tcp:
             sockets.append(stack.enter_context(bind_tcp(listen.tcp)))

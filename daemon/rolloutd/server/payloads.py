@@ -83,6 +83,8 @@ class Arrival:
             if self.message.table == names.LABELS:
                 screening.check_labels(batch)
         except Error as error:
+            # The cause's traceback would keep the decoded body until the next collection of cycles.
+            error.__cause__ = error.__context__ = None
             self.refusal = error.with_traceback(None)
             return
         except Exception as error:

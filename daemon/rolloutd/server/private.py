@@ -68,7 +68,7 @@ def delete_spool(config: Config) -> None:
     """Delete a private spool that the caller has reserved and that has nothing left to publish."""
     path = config.spool.path
     try:
-        with contextlib.closing(Spool(path, config.spool.max_size, Disk())) as spool:
+        with contextlib.closing(Spool(path, Disk())) as spool:
             spool.destroy()
     except (OSError, SpoolError, InUseError) as error:
         logger.warning("cannot delete the finished spool %s: %s", path, error)

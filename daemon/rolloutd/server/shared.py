@@ -90,6 +90,7 @@ class Shared:
         self.oversize_compressors = Pool("oversize", max(1, config.workers // 2), self.metrics)
         self.encoders = Pool("encode", config.workers, self.metrics)
         self.lookups = anyio.CapacityLimiter(_LOOKUP_THREADS)
+        self.measuring = anyio.CapacityLimiter(1)
         # And each `Destination.place`, or it would hold up the streams that publish elsewhere.
         self.uploads = _by_place(_UPLOAD_THREADS)
         self.surveys = _by_place(_LOOKUP_THREADS)

@@ -41,7 +41,10 @@ class Stream:
     def __init__(self, name: str, shared: Shared) -> None:
         self.name = name
         self.metrics = StreamMetrics(shared.metrics, name)
-        self.journal = Journal(shared.spool.log(name, self._damaged))
+        self._shared = shared
+        self.journal = self._new_journal()
+        # Why the stream's log cannot be recovered, while it cannot. Its tasks have not started then.
+        self._recovery_trouble: str | None = None
         self.tables: dict[str, Table] = {}
         # For each connected producer, what ends its connection.
         self.producers: dict[int, anyio.CancelScope] = {}
@@ -50,7 +53,6 @@ class Stream:
         # Set before the first table is in the log, from when the stream's folder counts as taken.
         self.has_folder = False
         self.quota = StreamQuota(shared.quota, name, self._cut_early, lambda: bool(self._publishing_troubles()))
-        self._shared = shared
         self._looks = anyio.CapacityLimiter(1)
         self._declaring = anyio.Lock()
         self._recording: anyio.Event | None = None
@@ -61,6 +63,27 @@ class Stream:
         self.metrics.unpublished_samples.set_function(lambda: self.unpublished(labels=False))
         self.metrics.unpublished_age.set_function(self._unpublished_age)
         self.metrics.max_file_age.set_function(lambda: self._output.max_file_age)
+
+    def _new_journal(self) -> Journal:
+        return Journal(self._shared.spool.log(self.name, self._shared.quota.segment_size, self._damaged))
+
+    async def recover(self) -> bool:
+        """Read the log that an earlier daemon has left. If that fails, it can be tried again."""
+        journal, is_first = self._new_journal(), self._recovery_trouble is None
+        # Going over the same records again is no progress, or a shutdown would wait on the retries for ever.
+        progress = self._shared.progress if is_first else lambda: None
+        try:
+            await in_thread(self._shared.syncs, partial(journal.recover, progress))
+        except OSError as error:
+            self._recovery_trouble = f"its log cannot be recovered ({error})"
+            self.metrics.spool_errors.add()
+            self.metrics.note_error(self._recovery_trouble)
+            if is_first:
+                logger.error("stream %r: %s; its writers wait while we try again", self.name, self._recovery_trouble)
+        else:
+            self.journal, self._recovery_trouble = journal, None
+        self.metrics.backpressure.set(self._recovery_trouble is not None)
+        return self._recovery_trouble is None
 
     def _settings(self) -> Output:
         output = self._shared.config.output_for(self.name)
@@ -280,6 +303,8 @@ class Stream:
 
     @property
     def trouble(self) -> str | None:
+        if self._recovery_trouble:
+            return self._recovery_trouble
         return "; ".join(filter(None, [*self._publishing_troubles()[:1], self.committer.trouble])) or None
 
     def report(self) -> StreamReport:

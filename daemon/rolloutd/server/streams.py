@@ -14,8 +14,11 @@ from rolloutd.config import Config, redact_url
 from rolloutd.disk import Disk
 from rolloutd.errors import AccessError, Error, LimitError, RefusedError, SpoolError, StoreError, UsageError
 from rolloutd.output.destination import nesting_message
+from rolloutd.protocol.messages import StreamReport
+from rolloutd.server.route import LONGEST_PAUSE
 from rolloutd.server.shared import Shared, in_thread
 from rolloutd.server.stream import Stream
+from rolloutd.server.waiting import backoff
 from rolloutd.spool.folder import Spool, is_spool
 
 logger = getLogger(__name__)
@@ -26,22 +29,38 @@ class Streams:
         self.shared = shared
         self.by_name: dict[str, Stream] = {}
         self._tasks = tasks
-        # Streams whose logs are being deleted.
-        self._leaving: dict[str, anyio.Event] = {}
+        # Streams whose logs cannot be recovered yet.
+        self.unrecovered: dict[str, Stream] = {}
+        # What a writer waits for while a stream is one of those, or while its log is being deleted.
+        self._closed: dict[str, anyio.Event] = {}
 
     async def recover(self) -> None:
         for name in self.shared.spool.streams():
             try:
                 stream = Stream(names.check_stream(name), self.shared)
-                await in_thread(self.shared.syncs, partial(stream.journal.recover, self.shared.progress))
             except UsageError:
                 logger.warning("the spool has a folder %r that is no stream's; it is left alone", name)
                 continue
-            except OSError as error:
-                raise SpoolError(f"cannot recover stream {name!r} from the spool: {error}") from error
-            self._start(stream)
-            if rows := stream.unpublished():
-                logger.info("stream %r: recovered %d rows, which are published now", name, rows)
+            if await stream.recover():
+                self._start_recovered(stream)
+            else:
+                self.unrecovered[name], self._closed[name] = stream, anyio.Event()
+                self._tasks.start_soon(self._recover_later, stream)
+
+    async def _recover_later(self, stream: Stream) -> None:
+        for pause in backoff(LONGEST_PAUSE):
+            await anyio.sleep(pause)
+            if await stream.recover():
+                break
+        del self.unrecovered[stream.name]
+        self._start_recovered(stream)
+        stream.reconfigure()
+        self._closed.pop(stream.name).set()
+
+    def _start_recovered(self, stream: Stream) -> None:
+        self._start(stream)
+        if rows := stream.unpublished():
+            logger.info("stream %r: recovered %d rows, which are published now", stream.name, rows)
 
     def _start(self, stream: Stream) -> Stream:
         self.by_name[stream.name] = stream
@@ -62,8 +81,8 @@ class Streams:
         return personal if asked not in self.by_name and personal in self.by_name else asked
 
     async def open(self, name: str) -> Stream:
-        while name in self._leaving:
-            await self._leaving[name].wait()
+        while name in self._closed:
+            await self._closed[name].wait()
         if name in self.by_name:
             return self.by_name[name]
         if len(self.by_name) >= (limit := self.shared.config.limits.max_streams):
@@ -82,12 +101,17 @@ class Streams:
 
     async def publish(self, name: str | None) -> None:
         """Return once all that one stream, or every stream, has acknowledged by now is visible."""
-        streams = self.by_name.values() if name is None else [self._known(name)]
+        late = [other for other in self.unrecovered if name in (None, other)]
+        streams = self.by_name.values() if name is None else [] if late else [self._known(name)]
         for is_done in [stream.request_cut() for stream in streams]:
             while not is_done():
                 await self.shared.published.wait()
+        for other in late:
+            await self.publish((await self.open(other)).name)
 
     def _known(self, name: str) -> Stream:
+        if name in self.unrecovered:
+            raise RefusedError(f"stream {name!r}: {self.unrecovered[name].trouble}; mend that first")
         if name not in self.by_name:
             known = names.shorten(sorted(self.by_name), 300)
             raise RefusedError(f"the daemon has no stream {names.shorten(name)}; its streams are {known}")
@@ -140,14 +164,14 @@ class Streams:
         self.shared.metrics.remove(stream.name)
         self.shared.health.failures.pop(stream.name, None)
         stream.quota.update(0, 0, 0)
-        self._leaving[stream.name] = anyio.Event()
+        self._closed[stream.name] = anyio.Event()
         try:
             with anyio.CancelScope(shield=True):
                 await in_thread(self.shared.syncs, stream.journal.log.remove)
         except OSError as error:
             raise SpoolError(f"cannot delete {stream.journal.log.folder}: {error}") from error
         finally:
-            self._leaving.pop(stream.name).set()
+            self._closed.pop(stream.name).set()
 
     async def drain(self) -> None:
         """Publish everything, or stop once nothing has moved for `shutdown_timeout`. Intake has ended."""
@@ -156,7 +180,7 @@ class Streams:
         with anyio.CancelScope() as scope:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._cancel_when_stuck, scope)
-                while not all(stream.committer.is_idle and not stream.unpublished() for stream in self._all()):
+                while self.unpublished() or not all(stream.committer.is_idle for stream in self._all()):
                     await self.publish(None)
                     for stream in self._all():
                         if not stream.committer.is_idle:
@@ -174,7 +198,11 @@ class Streams:
         return list(self.by_name.values())
 
     def unpublished(self) -> int:
-        return sum(stream.unpublished() for stream in self._all())
+        """A log that cannot be recovered counts as one row, since it may hold any number."""
+        return sum(stream.unpublished() for stream in self._all()) + len(self.unrecovered)
+
+    def reports(self) -> list[StreamReport]:
+        return [stream.report() for _, stream in sorted((self.by_name | self.unrecovered).items())]
 
 
 @asynccontextmanager
@@ -196,6 +224,8 @@ async def open_streams(shared: Shared) -> AsyncIterator[Streams]:
                 "stream %r: %d rows stay in the spool %s (%s); the next start, or `rolloutd drain`, publishes them",
                 *(stream.name, rows, shared.spool.path, stream.trouble or "stopped before they were published"),
             )
+    for stream in streams.unrecovered.values():
+        logger.warning("stream %r stays in the spool %s, since %s", stream.name, shared.spool.path, stream.trouble)
     if failure:
         raise failure
 
@@ -205,7 +235,7 @@ async def drain_spool(config: Config, disk: Disk | None = None) -> tuple[int, in
     if not is_spool(config.spool.path):
         return 0, 0
     disk = disk or Disk()
-    with closing(Spool(config.spool.path, config.spool.max_size, disk)) as spool:
+    with closing(Spool(config.spool.path, disk)) as spool:
         async with open_streams(Shared(config, spool, disk)) as streams:
             await streams.drain()
     return sum(stream.metrics.published_samples.value for stream in streams.by_name.values()), streams.unpublished()

@@ -27,7 +27,6 @@ FORMAT_VERSION = 1
 OUTPUT_SETTINGS = "output.json"
 
 _IDENTITY = "spool.json"
-_MAX_SEGMENT_SIZE = 64 << 20
 _OTHERS = 0o077
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -78,14 +77,12 @@ def remove_remains(path: str) -> None:
 class Spool:
     """Holds the folder's lock from its creation to `close`."""
 
-    def __init__(self, path: str, max_size: int, disk: Disk) -> None:
+    def __init__(self, path: str, disk: Disk) -> None:
         self.path = path
         self.staging = os.path.join(path, "staging")
         self.damaged = os.path.join(path, "damaged")
         self._streams = os.path.join(path, "streams")
         self._disk = disk
-        # Space comes back a segment at a time, so a small spool needs small ones.
-        self._segment_size = min(_MAX_SEGMENT_SIZE, max_size // 16)
         self._identity_path = os.path.join(path, _IDENTITY)
         self._output_path = os.path.join(path, OUTPUT_SETTINGS)
         self._lock = _reserved.get(path) or SpoolLock(path)
@@ -203,7 +200,7 @@ class Spool:
         """Logs that are opened from now on get an id of their own."""
         self._newest_log_id = next_log_id(self._newest_log_id)
 
-    def log(self, stream: str, on_damage: Callable[[], None]) -> Log:
+    def log(self, stream: str, segment_size: int, on_damage: Callable[[], None]) -> Log:
         folder = self._folder(stream)
 
         def report(damage: Damage, data: bytes) -> None:
@@ -216,7 +213,7 @@ class Spool:
             )
             on_damage()
 
-        return Log(self._disk, folder, self._newest_log_id, self._segment_size, report)
+        return Log(self._disk, folder, self._newest_log_id, segment_size, report)
 
     def _keep_aside(self, name: str, data: bytes) -> str:
         path = os.path.join(self.damaged, name)
