@@ -1,12 +1,13 @@
 """From what single calls have queued to batches that are worth a frame each."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rolloutd import names
 from rolloutd.client.compressing import Compressed, Compressor
 from rolloutd.columns import sparse
 from rolloutd.columns.batch import MAX_ROWS, Batch, flat, split
@@ -43,6 +44,8 @@ class Parcel:
     body: Batch | Compressed
     written_at: int
     size: int
+    # Each row's time after `written_at`, where that matters.
+    delays: list[int] = field(default_factory=list)
     sequence: int = 0
     # Which of the outbox's takes it came from.
     take: int = 0
@@ -98,10 +101,14 @@ class Packer:
                 if has_lanes:
                     lanes = np.concatenate([np.ravel(piece.lanes) for piece in bundle])
                     batch = batch.select(np.argsort(lanes, kind="stable"))
+                # Labels are ordered by their times, so each keeps its own. Joined pieces are too small to be split.
+                has_delays = table == names.LABELS and len(bundle) > 1
+                written_at = min(piece.written_at for piece in bundle) if has_delays else bundle[0].written_at
+                delays = [p.written_at - written_at for p in bundle for _ in range(p.rows)] if has_delays else []
                 for part in [batch] if form is not layout else map(_elided, split(batch, batch_size)):
                     body = self._compressed(table, part)
                     size = len(body.data) if body else part.nbytes
-                    yield Parcel(table, layout, part.layout, part.rows, body or part, bundle[0].written_at, size)
+                    yield Parcel(table, layout, part.layout, part.rows, body or part, written_at, size, delays)
 
 
 def _kind(piece: Piece) -> tuple[Layout, Layout, bool, bool]:

@@ -185,6 +185,7 @@ class Sender:
             self._give_up(parcel.sequence, refusal)
         body, is_sparse = parcel.body, parcel.form != parcel.layout
         message = messages.Data(parcel.table, parcel.sequence, parcel.rows, parcel.written_at, parcel.sizes, is_sparse)
+        message.delays = parcel.delays
         if isinstance(body, Compressed):
             message.codec = "lz4"
         self._sent = max(self._sent, parcel.sequence)

@@ -5,10 +5,12 @@ import hashlib
 import os
 import time
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from rolloutd import names
 from rolloutd.columns import sparse
@@ -45,7 +47,8 @@ class Piece:
     first_row: int
     run_id: int
     run: bytes
-    written_at: int
+    # One time for all its rows, or one for each.
+    written_at: int | NDArray[np.int64]
     record: bytes
 
 
@@ -167,7 +170,9 @@ class OpenFile:
         joined = self._convert(batches[0] if len(batches) == 1 else concat(batches, allocate))
         counts = [piece.batch.rows for piece in pieces]
         run_ids = np.repeat(np.array([piece.run_id for piece in pieces], np.int64), counts)
-        times = np.repeat(np.array([piece.written_at for piece in pieces], np.int64), counts)
+        times = np.empty(joined.rows, np.int64)
+        for piece, stop in zip(pieces, accumulate(counts), strict=True):
+            times[stop - piece.batch.rows : stop] = piece.written_at
         return Batch(self._stored, joined.rows, [*joined.buffers, flat(run_ids), flat(times)])
 
     def _convert(self, batch: Batch) -> Batch:

@@ -43,7 +43,10 @@ class Declare(_Message):
 
 
 class Data(_Message):
-    """A batch. The frame's body has its buffers, whose sizes are `buffers`; or an LZ4 frame of that."""
+    """A batch. The frame's body has its buffers, whose sizes are `buffers`; or an LZ4 frame of that.
+
+    `delays` has, for each row, the nanoseconds by which it was written after `written_at`. Only labels need them.
+    """
 
     table: str
     sequence: int
@@ -52,6 +55,7 @@ class Data(_Message):
     buffers: list[int]
     sparse: bool = False
     codec: Literal["none", "lz4"] = "none"
+    delays: list[int] = []
 
 
 class Dropped(_Message):

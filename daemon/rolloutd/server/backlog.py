@@ -3,6 +3,8 @@
 import struct
 from dataclasses import dataclass
 
+import numpy as np
+
 from rolloutd.columns import sparse
 from rolloutd.columns.batch import Batch, Flat
 from rolloutd.columns.layout import Layout
@@ -99,4 +101,5 @@ class Backlog:
             entry.first_row, entry.rows, entry.producer, entry.sequence, record.payload_checksum
         )
         log = log_id_of(record.position.segment)
-        return Piece(batch, log, entry.first_row + start, entry.producer, entry.run, entry.written_at, identity)
+        times = entry.written_at + np.array(entry.delays[start : start + count]) if entry.delays else entry.written_at
+        return Piece(batch, log, entry.first_row + start, entry.producer, entry.run, times, identity)

@@ -40,6 +40,8 @@ _BATCH_BYTES = 4 << 20
 _PARALLEL_BYTES = 256 << 10
 # A batch of this size may take seconds to check, so it does not wait in line with ordinary ones.
 _OVERSIZE_BYTES = 2 * _BATCH_BYTES
+# What a number takes in a list.
+_INT_BYTES = 40
 # How long an ending connection waits to send its last acknowledgement or its refusal.
 _FAREWELL_SECONDS = 2.0
 _MEASURE_SECONDS = 0.1
@@ -200,6 +202,7 @@ class Connection:
         if message.table not in self._layouts:
             raise ProtocolError(f"the client sent a batch for {names.shorten(message.table)} and did not declare it")
         screening.check_numbers(message.sequence, message.written_at, least=1)
+        screening.check_delays(message)
         layout = self._layouts[message.table]
         if len(message.buffers) != buffer_count(layout) + message.sparse:
             raise ProtocolError(f"the client sent {len(message.buffers)} buffers, which its layout does not have")
@@ -207,7 +210,7 @@ class Connection:
             await stream.committer.changed.wait()
         plain = 0 if message.codec == "none" else frames.plain_size(message, self._shared.config.limits.max_frame_size)
         # Until its sync, a body may be held both plain and compressed.
-        memory, shared = size + (plain or size) + BATCH_OVERHEAD, self._shared
+        memory, shared = size + (plain or size) + BATCH_OVERHEAD + _INT_BYTES * len(message.delays), self._shared
         claim = Claim(memory, stream.intake, shared.intake if memory <= stream.intake.limit else shared.oversize_intake)
         try:
             body = await self._wire.read_claimed(size, claim)

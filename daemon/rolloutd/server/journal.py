@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
-from time import monotonic
+from time import monotonic, time_ns
 
 import msgspec
 
+from rolloutd import names
 from rolloutd.errors import ProtocolError
 from rolloutd.server import ledger as entries
 from rolloutd.server.ledger import Change, Checkpoint, Cut, Ledger, Published, Stored
@@ -70,6 +71,7 @@ class Journal:
         """Store all of it under one sync, and give each arrival its outcome. If it raises, nothing is stored."""
         self._tick()
         accepted = self._number(arrivals)
+        self._order_labels([entry for _, entry in accepted if entry.table == names.LABELS])
         records: list[tuple[Change, Payload]] = [(entry, arrival.payload or NO_PAYLOAD) for arrival, entry in accepted]
         records += [(change, NO_PAYLOAD) for change in changes]
         if not records:
@@ -108,6 +110,17 @@ class Journal:
                 accepted.append((arrival, arrival.entry(first_row)))
                 sequences[producer], rows[table] = sequence, first_row + arrival.message.rows
         return accepted
+
+    def _order_labels(self, labels: Sequence[Stored]) -> None:
+        """The label with the latest time holds. After the clock has stepped back, times go on from where it was."""
+        now = time_ns()
+        for entry in labels:
+            if now > self.ledger.labelled_at:
+                entry.labelled_at = now
+            else:
+                # Labels of equal times hold in the order of their rows.
+                entry.labelled_at = entry.written_at = self.ledger.labelled_at + 1
+                entry.delays = []
 
     def _tick(self) -> None:
         now = monotonic()

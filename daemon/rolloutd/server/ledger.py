@@ -36,7 +36,7 @@ class Left(_Entry):
     producer: int
 
 
-class Stored(_Entry):
+class Stored(_Entry, omit_defaults=True):
     """A batch, whose buffers are the record's payload. It has its run's entry, so that it stands alone."""
 
     table: str
@@ -49,6 +49,9 @@ class Stored(_Entry):
     sparse: bool
     buffers: list[int]
     codec: str
+    delays: list[int] = []
+    # For labels, the ledger's `labelled_at` as of this batch.
+    labelled_at: int = 0
 
 
 class Cut(_Entry):
@@ -96,17 +99,22 @@ class ProducerState(msgspec.Struct, array_like=True):
 
 
 class Ledger(_Entry):
-    """All that is known of a stream. `clock` counts the seconds that daemons have run on it."""
+    """All that is known of a stream. `clock` counts the seconds that daemons have run on it.
+
+    `labelled_at` is the latest time that the daemon's wall clock has shown when it stored a label.
+    """
 
     tables: dict[str, TableState] = {}
     producers: dict[int, ProducerState] = {}
     clock: float = 0.0
     owner: str = ""
+    labelled_at: int = 0
 
     def apply(self, entry: "Change") -> None:
         match entry:
             case Stored():
                 self.tables[entry.table].next_row = entry.first_row + entry.rows
+                self.labelled_at = max(self.labelled_at, entry.labelled_at)
                 self._advance(entry.producer, entry.sequence)
             case Joined():
                 self._advance(entry.producer, entry.sequence).identity = entry.identity

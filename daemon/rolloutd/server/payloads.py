@@ -115,7 +115,7 @@ class Arrival:
     def record_size(self) -> int:
         """About the most that it takes in the log."""
         payload = self.payload.data if self.payload else self.body
-        return len(payload) + len(self.run) + _RECORD_OVERHEAD + 4 * len(self.message.buffers)
+        return len(payload) + len(self.run) + _RECORD_OVERHEAD + 5 * len(self.message.buffers + self.message.delays)
 
     @property
     def is_worth_keeping(self) -> bool:
@@ -136,4 +136,5 @@ class Arrival:
             sparse=message.sparse,
             buffers=message.buffers,
             codec=self.codec,
+            delays=message.delays,
         )

@@ -11,7 +11,7 @@ from rolloutd.columns.decode import decode
 from rolloutd.columns.labels import DISCARD
 from rolloutd.errors import ColumnError, DatasetError, LimitError, ProtocolError, UsageError
 from rolloutd.names import shorten
-from rolloutd.protocol.messages import MAX_METADATA_BYTES
+from rolloutd.protocol.messages import MAX_METADATA_BYTES, Data
 
 _MAX_JSON_DEPTH = 100
 
@@ -19,6 +19,13 @@ _MAX_JSON_DEPTH = 100
 def check_numbers(*numbers: int, least: int = 0) -> None:
     if not all(least <= number < 1 << 63 for number in numbers):
         raise ProtocolError(f"the client sent a number that is not from {least} to 2^63 - 1")
+
+
+def check_delays(message: Data) -> None:
+    if message.delays:
+        if len(message.delays) != message.rows:
+            raise ProtocolError(f"the client sent {len(message.delays)} delays for a batch of {message.rows} rows")
+        check_numbers(min(message.delays), message.written_at + max(message.delays))
 
 
 def check_metadata(metadata: dict[str, Any]) -> None:
