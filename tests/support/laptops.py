@@ -25,7 +25,9 @@ MISSING = {"macos": _MACOS.split(), "windows": (_MACOS + _WINDOWS).split()}
 _REMOVE = """
 # These choose their calls by the system's name, which stays Linux.
 import asyncio, concurrent.futures.thread, multiprocessing, random, shutil, subprocess, tempfile, uuid
-import importlib, os, sys
+import functools, importlib, os, socket, sys
+# Windows makes a pair of sockets without AF_UNIX, and Linux cannot.
+socket.socketpair = functools.partial(socket.socketpair, socket.AF_UNIX)
 for name in {missing!r}:
     module, _, attribute = name.partition(".")
     if attribute:
