@@ -1,22 +1,47 @@
 """A real filesystem that fills up. The daemon has it in a mount namespace of its own."""
 
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.faults.test_draining import IMPATIENT, leave_a_cut, rows_in_files, wait_until_published
 from tests.faults.test_no_room import NOISE, assert_recovers, write_in_background
-from tests.support.daemons import ROLLOUTD, wait_for
+from tests.support.daemons import patched, wait_for
+from tests.support.raw_client import BYTES, RawClient, batch, cells
 from tests.support.samples import assert_same
 
 
 @pytest.fixture
-def cramped(make_daemon):
-    """A daemon whose spool is on a 4 MiB disk, and that disk's path as we see it."""
+def cramp(make_daemon):
+    """Starts a daemon with its spool on a 4 MiB disk, which outlives it. Returns that disk's path as we see it."""
+    holders = {}
+
+    def start(daemon, contents=None):
+        if daemon not in holders:
+            daemon.spool.mkdir(exist_ok=True)
+            mount = 'mount -t tmpfs -o size=4m tmpfs "$0" && echo && exec cat'
+            command = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, daemon.spool]
+            holders[daemon] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            assert holders[daemon].stdout.readline()
+        pid = holders[daemon].pid
+        disk = Path(f"/proc/{pid}/root{daemon.spool}")
+        if contents:
+            shutil.copytree(contents, disk, dirs_exist_ok=True)
+        enter = ["nsenter", f"--target={pid}", "--user", "--mount", "--preserve-credentials"]
+        daemon.start(command=[*enter, *patched(IMPATIENT)])
+        return disk
+
+    yield start
+    for holder in holders.values():
+        holder.communicate()
+
+
+@pytest.fixture
+def cramped(make_daemon, cramp):
     daemon = make_daemon()
-    daemon.spool.mkdir()
-    mount = 'mount -t tmpfs -o size=4m tmpfs "$0" && exec "$@"'
-    daemon.start(command=["unshare", "--map-root-user", "--mount", "sh", "-c", mount, daemon.spool, *ROLLOUTD])
-    return daemon, Path(f"/proc/{daemon.process.pid}/root{daemon.spool}")
+    return daemon, cramp(daemon)
 
 
 def test_more_data_than_the_disk_holds_passes_through_it(cramped):
@@ -39,3 +64,45 @@ def test_a_disk_that_something_else_fills_pauses_intake_until_there_is_room(cram
     (disk / "ballast").unlink()
     assert_recovers(daemon, thread)
     assert_same(daemon.dataset("quiet").read()["obs"], NOISE[:10])
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_an_outage_that_fills_the_disk_spares_other_streams_and_drains(make_daemon, cramp, restarts):
+    daemon = make_daemon()
+    disk = cramp(daemon)
+    daemon.output.mkdir()
+    (daemon.output / "s").touch()  # no folder can be made here
+    thread = write_in_background(daemon, "s")
+    error = wait_for(lambda: "full" in (error := daemon.stream("s").get("error") or "") and error)
+    assert "stream 's' holds " in error
+    assert f"the spool's disk is full ({daemon.spool} has " in error
+    write_in_background(daemon, "healthy").join()
+    assert_same(daemon.dataset("healthy").read()["obs"], NOISE)
+    assert shutil.disk_usage(disk).free > 0
+    if restarts:
+        daemon.kill()
+    (daemon.output / "s").unlink()
+    if restarts:
+        cramp(daemon)
+    thread.join()
+    assert_same(daemon.dataset("s").read()["obs"], NOISE)
+    assert sum(rows_in_files(daemon, "s")) == len(NOISE)
+
+
+def test_a_cut_that_is_larger_than_the_free_space_drains(make_daemon, cramp, tmp_path):
+    """Version 1 left spools like this, and could never drain them."""
+    daemon = make_daemon(output={"max_num_samples_per_file": 900})
+    leave_a_cut(daemon, tmp_path / "gate", NOISE[:900])
+    shutil.rmtree(daemon.spool / "staging")
+    cramp(daemon, contents=daemon.spool)
+    wait_until_published(daemon, "s")
+    assert_same(daemon.dataset("s").read()["obs"], NOISE[:900])
+    assert sum(rows_in_files(daemon, "s")) == 900
+
+
+def test_a_row_that_could_never_become_a_file_is_not_acknowledged(cramped):
+    daemon, _ = cramped
+    with RawClient(daemon.address) as client:
+        client.join("s", {"x": BYTES}).send(batch(cells(NOISE[:600].tobytes())))
+        wait_for(lambda: "the spool's disk is full" in (daemon.stream("s")["error"] or ""))
+    assert daemon.stream("s")["samples"] == 0

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import rolloutd
-from tests.support import power_cuts
+from tests.support import outages, power_cuts
 from tests.support.power_cuts import World
 from tests.support.simulated_disk import Platter
 
@@ -48,6 +48,11 @@ def test_nothing_is_lost_or_doubled(tmp_path, story):
     checked = STORIES[story](tmp_path / "disk", World(Platter()))
     print(f"{story}: {checked} crashes checked")
     assert checked > 50
+
+
+@pytest.mark.parametrize("seed", range(150 if THOROUGH else 9))
+def test_once_the_faults_stop_everything_is_published_within_a_bounded_number_of_steps(tmp_path, seed):
+    outages.tell(tmp_path / "disk", seed)
 
 
 def sync_sites():

@@ -175,7 +175,6 @@ async def _heal(life):
 
 
 def tell(root, seed):
-    """Run one story. Returns how many writes found no room, and the most that the spool held over its limit."""
     rng, world = random.Random(seed), World(Platter())
     sizes, lives = SIZES[seed % len(SIZES)], []
     for _ in range(rng.randrange(3)):
@@ -200,5 +199,5 @@ def tell(root, seed):
             sequences = [sequence for sequence in range(1, BATCHES + 1) if sequence % len(TABLES) == number]
             found = [x for _, values in output[table] for x in values]
             assert found == [x for sequence in sequences for x in rows_of(producer, sequence)], f"{name}, {table}"
-    no_room = sum(event == ("no room",) for life in lives for event in life.disk.events)
-    return no_room, max(life.disk.most_used for life in lives) / sizes[1]
+    # A file whose cut is in the log may pass the limit by an eighth of it. Footers are large at this scale.
+    assert max(life.disk.most_used for life in lives) < 1.25 * sizes[1]
