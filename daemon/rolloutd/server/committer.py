@@ -115,10 +115,12 @@ class Committer:
             if self._changes and (trouble or not self._batches):
                 failure = await self._commit([])
                 trouble, is_writable = failure or trouble, failure is None
+            size = self._journal.log.size
             if self._checkpoint_due:
                 await self._checkpoint()
             self._set_trouble(trouble)
-            if not (trouble or self._checkpoint_due):
+            has_freed_room = self._journal.log.size < size
+            if has_freed_room or not (trouble or self._checkpoint_due):
                 pauses = backoff(1.0)
             elif not (self._changes and is_writable):
                 self._quota.cut_early()
