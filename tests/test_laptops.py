@@ -83,7 +83,7 @@ def test_export_writes_what_it_writes_on_linux(system, kind, folder, tmp_path):
 
 def test_export_reaches_a_url(folder):
     code = "import fsspec, rolloutd.cli; fsspec.filesystem('memory').mkdir('out'); rolloutd.cli.main()"
-    done = laptops.python("macos", code, "export", folder, "--format", "json", "--output", "memory://out")
+    done = laptops.python("windows", code, "export", folder, "--format", "json", "--output", "memory://out")
     assert "Exported 23 samples to memory://out" in printed(done)
 
 

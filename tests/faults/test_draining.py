@@ -202,3 +202,19 @@ def test_checkpoints_and_damaged_bytes_count_as_the_spools(make_daemon):
     wait_for(lambda: daemon.status().spool_bytes == 5000 + checkpoint.stat().st_size)
     free, size = (daemon.metric(f"rolloutd_spool_disk_{name}_bytes") for name in ("free", "size"))
     assert 0 < free < size == shutil.disk_usage(daemon.spool).total == daemon.status().disk_size
+
+
+def test_a_writer_that_gives_up_names_the_limit_and_the_stream_that_holds_it(make_daemon):
+    daemon = make_daemon(spool={"max_size": "1MiB"}).start()
+    daemon.output.mkdir()
+    (daemon.output / "s").touch()  # no folder can be made here
+    with daemon.writer("s") as writer:
+        writer.write({"obs": NOISE[:1]})
+        with pytest.raises(rolloutd.UnavailableError, match=r"says of stream 's': cannot publish a file: .*directory"):
+            writer.publish(timeout=1)
+        writer.write({"obs": NOISE[1:300]})
+        wait_for(lambda: "full" in daemon.stream("s")["error"])
+        with pytest.raises(rolloutd.UnavailableError, match=r"'s' holds .* cannot publish, .*spool.max_size is 1 MiB"):
+            writer.flush(timeout=0.5)
+        (daemon.output / "s").unlink()
+    assert_same(daemon.dataset("s").read()["obs"], NOISE[:300])

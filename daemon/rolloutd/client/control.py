@@ -6,10 +6,13 @@ from typing import TypeVar
 from rolloutd import addresses
 from rolloutd.client.clock import Deadline
 from rolloutd.client.connecting import connect
-from rolloutd.errors import ProtocolError, UnavailableError
-from rolloutd.protocol.messages import Refused, Reply, Request
+from rolloutd.errors import Error, ProtocolError, UnavailableError
+from rolloutd.protocol.messages import Publish, Refused, Reply, Report, Request, Status
 
 _R = TypeVar("_R", bound=Reply)
+
+# A call that has timed out takes at most this much longer, to learn why.
+_CAUSE_SECONDS = 0.5
 
 
 class NoDaemonError(UnavailableError):
@@ -29,12 +32,25 @@ def ask(candidates: list[str], request: Request, expected: type[_R], timeout: fl
         except OSError as error:
             raise NoDaemonError(f"the daemon at {address} went away: {error}. {addresses.HOW_TO_START}") from None
     if reply is None:
+        cause = why_held_up(address, request.stream, timeout) if isinstance(request, Publish) else None
         raise UnavailableError(
-            f"the daemon at {address} did not finish within {timeout:.3g} s. What it has acknowledged "
-            "is safe in its spool, and `rolloutd status` says what holds it up"
+            f"the daemon at {address} did not finish within {timeout:.3g} s. What it has acknowledged is safe in its "
+            f"spool. {cause or '`rolloutd status` says what holds it up'}"
         )
     if isinstance(reply, Refused):
         raise reply.error()
     if not isinstance(reply, expected):
         raise ProtocolError(f"the daemon at {address} answered with {type(reply).__name__}")
     return reply
+
+
+def why_held_up(address: str, stream: str | None, waited: float) -> str | None:
+    """The daemon's own words on a stream's trouble, or on any stream's. None if it has none or does not answer."""
+    try:
+        report = ask([address], Status(), Report, min(waited, _CAUSE_SECONDS))
+    except Error:
+        return None  # the caller has a timeout to report, with or without this
+    # Under `output.per_user`, a stream's full name starts with the user's.
+    named = [entry for entry in report.streams if stream in (None, entry.name)]
+    entries = named or [entry for entry in report.streams if entry.name.partition("/")[2] == stream]
+    return next((f"The daemon says of stream {entry.name!r}: {entry.error}" for entry in entries if entry.error), None)

@@ -81,6 +81,8 @@ class Outbox:
         self.batch_size = 4 << 20
         self.max_frame_size = 128 << 20
         self.address: str | None = None
+        # Where a daemon last took a connection, though it may not have answered yet.
+        self.reached: str | None = None
         # The stream's full name at the daemon.
         self.stream = ""
         # Since when by `clock`, and why, there is no connection. A `refusal` is a daemon's own no.

@@ -243,17 +243,24 @@ class Producer:
     def _wait(self, is_done: Callable[[], bool], timeout: float, reported: float | None = None) -> None:
         outbox = self.outbox
         if not outbox.changed.wait_for(lambda: is_done() or outbox.refusal is not None, timeout) or outbox.refusal:
+            cause = None if outbox.refusal else self._ask_why(reported or timeout)
             with outbox.lock:
                 if not is_done():
-                    raise self._giving_up(reported or timeout)
+                    raise self._giving_up(reported or timeout, cause)
 
-    def _giving_up(self, waited: float) -> Error:
+    def _ask_why(self, waited: float) -> str | None:
+        outbox = self.outbox
+        if not (waited and outbox.reached):
+            return None
+        return control.why_held_up(outbox.reached, outbox.stream or self.terms.stream, waited)
+
+    def _giving_up(self, waited: float, cause: str | None) -> Error:
         outbox = self.outbox
         count = outbox.unacknowledged()
         held = f"{count} samples of stream {self.terms.stream!r} are unacknowledged"
         if outbox.refusal is not None:
             return type(outbox.refusal)(f"{outbox.refusal}" + (f"; {held}" if count else ""))
-        advice = "`rolloutd status` says why" if outbox.offline_since is None else addresses.HOW_TO_START
+        advice = cause or ("`rolloutd status` says why" if outbox.offline_since is None else addresses.HOW_TO_START)
         return UnavailableError(f"gave up after {waited:g} s: {self._problem()}; {held}. {advice}", count)
 
     def _problem(self) -> str:

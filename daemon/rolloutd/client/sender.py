@@ -119,7 +119,7 @@ class Sender:
         self._agreed.clear()
         self._replies.clear()
         with contextlib.closing(channel) as self.channel:
-            outbox.problem = f"the daemon at {address} does not answer"
+            outbox.reached, outbox.problem = address, f"the daemon at {address} does not answer"
             self._greet(address)
             while True:
                 self._tend()

@@ -124,7 +124,7 @@ class Place:
 
     def target(self) -> "Place":
         """Where this really is, if it or a folder above it is a symbolic link."""
-        return self.at(os.path.realpath(self.path)) if self.filesystem.is_local else self
+        return self.at(_slashed(os.path.realpath(self.path))) if self.filesystem.is_local else self
 
     def labels_folder(self) -> "Place":
         """Where the labels of this file's stream are: beside its folder, whatever that is called by now."""
@@ -160,6 +160,11 @@ class Place:
         )
 
 
+def _slashed(path: str) -> str:
+    """fsspec lists paths with forward slashes, also on Windows."""
+    return path.replace(os.sep, "/")
+
+
 def resolve(paths: Paths, storage_options: Mapping[str, Any] | None = None, filesystem: Any = None) -> list[Place]:
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
     if (
@@ -176,7 +181,7 @@ def resolve(paths: Paths, storage_options: Mapping[str, Any] | None = None, file
         protocol, is_url, _ = path.partition("://")
         if given is None and (not is_url or protocol == "file"):
             # Not through fsspec's URL parser, to which "::" in a folder's name means something.
-            places.append(Place(_LOCAL, os.path.abspath(os.path.expanduser(path.removeprefix("file://")))))
+            places.append(Place(_LOCAL, _slashed(os.path.abspath(os.path.expanduser(path.removeprefix("file://"))))))
             continue
         if given is None and protocol not in by_protocol:
             with _driver(protocol):

@@ -98,7 +98,7 @@ def _object_store(output: Output) -> Store:
 
 
 def _lies_in(output: Place, source: Place) -> bool:
-    if type(output.filesystem.get()) is not type(source.filesystem.get()):
+    if output.filesystem.get().protocol != source.filesystem.get().protocol:
         return False
     path, pattern = PurePosixPath(output.target().path), stream_folder(source.target()).path
     return any(str(folder) == pattern or fnmatchcase(str(folder), pattern) for folder in (path, *path.parents))

@@ -1,7 +1,6 @@
 """Publishing to a folder, on the spool's filesystem or another: sync, link, sync."""
 
 import errno
-import fcntl
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -111,6 +110,9 @@ class LocalStore:
 
     @contextmanager
     def guard(self, folder: str) -> Iterator[None]:
+        # Windows lacks this module, and an export to a URL imports this file.
+        import fcntl
+
         self._disk.make_folder(folder)
         fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:

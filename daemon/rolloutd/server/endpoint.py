@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
+from logging import getLogger
 from time import monotonic
 
 from anyio.from_thread import start_blocking_portal
@@ -20,6 +21,8 @@ from rolloutd.output.threads import detach
 from rolloutd.server.health import Health
 from rolloutd.server.http_server import HttpRequest, HttpResponse, HttpServer
 from rolloutd.server.sockets import bind_tcp
+
+logger = getLogger(__name__)
 
 _LOOP_SECONDS = 3.0
 _WRITE_SECONDS = 30.0
@@ -129,8 +132,13 @@ def serve_http(listen: str | None, registry: CollectorRegistry, health: Health) 
     server = HttpServer(partial(_route, _Scrapes(registry), _Probes(health, asyncio.get_running_loop())))
     with sock, start_blocking_portal() as portal:
         serving = portal.start_task_soon(server.serve, sock)
+        serving.add_done_callback(_report_failure)
         try:
             yield f"http://{listen.rpartition(':')[0]}:{sock.getsockname()[1]}/metrics"
         finally:
-            if not serving.cancel():
-                serving.result()
+            serving.cancel()
+
+
+def _report_failure(serving: Future[None]) -> None:
+    if not serving.cancelled():
+        logger.error("metrics and health checks are no longer served", exc_info=serving.exception())

@@ -33,6 +33,8 @@ _MAX_REQUEST_BYTES = 64 << 10
 # The time that a client has for its whole request, and for taking each part of the response.
 _CLIENT_SECONDS = 5
 _ACCEPT_PAUSE = 0.1
+# Pythons that were built on old headers, such as conda's, lack the name of this Linux option.
+_TCP_NOTSENT_LOWAT = 25
 
 _END_OF_HEADERS = re.compile(rb"\n\r?\n")
 _REQUEST_LINE = re.compile(rb"(\S+) (\S+) HTTP/1\.\d\r?\n")
@@ -105,7 +107,7 @@ class HttpServer:
         # The kernel holds a connection back until it has data, so a prompt request is there when it is accepted.
         listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _CLIENT_SECONDS)
         # Without this, megabytes are copied into the kernel for each client that will never read them.
-        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
+        listening.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
         async with anyio.create_task_group() as connections:
             while True:
                 await anyio.wait_readable(listening)

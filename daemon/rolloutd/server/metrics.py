@@ -91,7 +91,7 @@ class Metrics:
             buckets=_LATENCIES,
             registry=registry,
         )
-        self.spool_bytes = Gauge("rolloutd_spool_bytes", "Bytes of logs and staged files.", registry=registry)
+        self.spool_bytes = Gauge("rolloutd_spool_bytes", "Bytes that the daemon keeps in the spool.", registry=registry)
         self.spool_max_bytes = Gauge("rolloutd_spool_max_bytes", "spool.max_size.", registry=registry)
         self.disk_free_bytes = Gauge(
             "rolloutd_spool_disk_free_bytes", "Free bytes on the spool's filesystem.", registry=registry

@@ -9,30 +9,23 @@ import contextlib
 import json
 import os
 import socket
-import struct
 from collections.abc import Awaitable, Callable
 from logging import getLogger
 
 import anyio
 
 from rolloutd.errors import ConfigError, UnavailableError
+from rolloutd.server.sockets import peer_of
 
 logger = getLogger(__name__)
 
 _ACCEPT_PAUSE = 0.1
 _MAX_CAUSE_LENGTH = 4000
-_CREDENTIALS = struct.Struct("iII")
 
 
 def _address(pid: int) -> str:
     # Containers that share a network can have equal process ids.
     return f"\0rolloutd/reload/{os.stat('/proc/self/ns/pid').st_ino}/{pid}"
-
-
-def _peer(sock: socket.socket) -> tuple[int, int]:
-    """The process id and the user id of the other side."""
-    pid, uid, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    return pid, uid
 
 
 class ReloadSocket:
@@ -62,7 +55,7 @@ class ReloadSocket:
                 await anyio.sleep(_ACCEPT_PAUSE)
                 continue
             with sock:
-                is_allowed = _peer(sock)[1] in (0, os.geteuid())
+                is_allowed = peer_of(sock)[1] in (0, os.geteuid())
                 cause = await reload() if is_allowed else "only root and the daemon's own user may ask for that"
                 with contextlib.suppress(OSError):  # a client that has gone needs no answer
                     sock.send(json.dumps(cause and cause[:_MAX_CAUSE_LENGTH]).encode(), socket.MSG_DONTWAIT)
@@ -75,7 +68,7 @@ def request_reload(pid: int) -> bool:
             sock.connect(_address(pid))
         except (ConnectionRefusedError, FileNotFoundError):
             return False
-        if _peer(sock)[0] != pid:
+        if peer_of(sock)[0] != pid:
             return False
         try:
             with sock.makefile("rb") as answer:

@@ -6,11 +6,20 @@ import fcntl
 import os
 import socket
 import stat
+import struct
 from collections.abc import Iterator
 
 from rolloutd import addresses
 from rolloutd.config import split_host_port
 from rolloutd.errors import ConfigError, InUseError
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+def peer_of(sock: socket.socket) -> tuple[int, int]:
+    """The process id and the user id at the other end of a Unix socket, as the kernel tells them."""
+    pid, uid, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return pid, uid
 
 
 @contextlib.contextmanager

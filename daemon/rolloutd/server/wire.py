@@ -4,7 +4,6 @@ import contextlib
 import select
 import socket
 import ssl
-import struct
 from collections.abc import Awaitable, Callable, Iterator
 from time import monotonic
 from typing import Any
@@ -17,6 +16,7 @@ from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Flat, flat
 from rolloutd.errors import AccessError, ProtocolError
 from rolloutd.server.budget import Budget, Claim
+from rolloutd.server.sockets import peer_of
 
 # Up to this size a read needs no claim, so requests pass when memory is short, and a stall costs nothing.
 SMALL = 64 << 10
@@ -28,7 +28,6 @@ _GRACE_SECONDS = 0.05
 # How long it may leave a large reply unread before that counts as stalled memory.
 _REPLY_GRACE_SECONDS = 1.0
 
-_CREDENTIALS = struct.Struct("iII")
 _TLS_HANDSHAKE = b"\x16"
 _NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
@@ -46,8 +45,7 @@ class Wire:
         # The client's user as the kernel tells it, which over TCP it cannot; and what the log calls the client.
         self.uid: int | None = None
         if sock.family == socket.AF_UNIX:
-            credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            pid, self.uid, _ = _CREDENTIALS.unpack(credentials)
+            pid, self.uid = peer_of(sock)
             self.client = f"process {pid}"
         else:
             addresses.tune_tcp(sock)
