@@ -2,6 +2,8 @@
 PYTHON ?= python3
 PIP := -m pip install --quiet --disable-pip-version-check
 PYTEST_FLAGS ?= -n 2
+# The tests start hundreds of processes, and without its bytecode each would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The core of the tests also runs in these environments: on newer Pythons, and on the oldest dependencies that we allow.
 CORE_PYTHONS := 3.12 3.13 3.14
@@ -37,9 +39,8 @@ test-full: test-core test-ray .venv-full/.ready .tools/seaweedfs/.ready .tools/a
 
 test-core: $(CORE_TARGETS)
 
-# uv compiles no bytecode, so Python has to keep its own. Otherwise each process of a test would compile NumPy anew.
 $(CORE_TARGETS): test-core-%: .venv-core/%/.ready
-	PYTHONDONTWRITEBYTECODE= .venv-core/$*/bin/pytest $(PYTEST_FLAGS) $(CORE_FILTER) $(CORE_TESTS)
+	.venv-core/$*/bin/pytest $(PYTEST_FLAGS) $(CORE_FILTER) $(CORE_TESTS)
 
 # The service under a booted systemd. It needs root, debootstrap and systemd-container, and is no part of CI.
 test-boot: .venv/.test

@@ -45,7 +45,7 @@ output:
   compress_columns: null
   # full or sparse. sparse stores null where new_obs is the next row's obs, and Dataset fills it in.
   new_obs: full
-  # How long an object store may make no progress before the attempt is given up and retried.
+  # How long an object store or an output folder may make no progress before the attempt is given up and retried.
   timeout: 60s
   # Record a user's `cartpole` as <user>/cartpole.
   per_user: false

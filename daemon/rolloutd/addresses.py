@@ -1,5 +1,6 @@
 """Where daemons listen, and where writers look for them."""
 
+import contextlib
 import os
 import shlex
 import socket
@@ -9,6 +10,11 @@ from pathlib import PurePath
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from rolloutd.errors import AccessError, UsageError
+
+# Windows has neither module, and its readers import this one.
+with contextlib.suppress(ImportError):
+    import grp
+    import pwd
 
 ENVIRONMENT_VARIABLE = "ROLLOUTD_ADDRESS"
 TOKEN_VARIABLE = "ROLLOUTD_TOKEN_FILE"
@@ -122,10 +128,6 @@ def connect(addresses: list[str], timeout: float) -> tuple[socket.socket, str]:
 
 
 def _how_to_get_in(path: str) -> str:
-    # Windows has neither module, and its readers import this one.
-    import grp
-    import pwd
-
     folders = [str(folder) for folder in reversed(PurePath(path).parents)]
     closed = next((folder for folder in folders if not os.access(folder, os.X_OK, effective_ids=True)), path)
     try:

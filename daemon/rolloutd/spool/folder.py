@@ -91,6 +91,8 @@ class Spool:
         try:
             self._make_folder(private=not os.path.isdir(path))
             self._is_private = not os.stat(path).st_mode & _OTHERS
+            # Before the lock, since taking it clears the records of owners that a later release may write otherwise.
+            self._check_version()
             self._lock.acquire()
             self._begin()
             self._output = Path(self._output_path).read_bytes() if os.access(self._output_path, os.R_OK) else None
@@ -110,7 +112,6 @@ class Spool:
             os.chmod(self.path, mode & ~_OTHERS)
 
     def _begin(self) -> None:
-        self._check_version()
         # A staged file is only ever trusted by the process that wrote it. On a full disk, this makes room for the rest.
         self._disk.make_folder(self.staging)
         for name in os.listdir(self.staging):
