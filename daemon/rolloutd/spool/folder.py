@@ -46,10 +46,24 @@ def is_spool(path: str) -> bool:
     return os.path.exists(os.path.join(path, _IDENTITY)) or os.path.isdir(os.path.join(path, "streams"))
 
 
+def _check_version(path: str) -> None:
+    """This comes before the lock, because taking that changes the folder."""
+    try:
+        version = msgspec.json.decode(Path(path, _IDENTITY).read_bytes(), type=_Version).version
+    except (FileNotFoundError, *_UNREADABLE):
+        return  # `Spool._read_identity` deals with both
+    if version > FORMAT_VERSION:
+        raise VersionError(
+            f"the spool {path} has format version {version}, and this rolloutd knows up to "
+            f"{FORMAT_VERSION}; upgrade rolloutd, or drain the spool with the release that wrote it"
+        )
+
+
 @contextlib.contextmanager
 def reserve(path: str, gone_hosts: Collection[str] = ()) -> Iterator[None]:
     """Own an existing folder for longer than one `Spool` lives. Each `Spool` that we open there shares this lock."""
     with contextlib.ExitStack() as stack:
+        _check_version(path)
         lock = SpoolLock(path, gone_hosts)
         lock.acquire()
         stack.callback(lock.release)
@@ -91,8 +105,7 @@ class Spool:
         try:
             self._make_folder(private=not os.path.isdir(path))
             self._is_private = not os.stat(path).st_mode & _OTHERS
-            # Before the lock, since taking it clears the records of owners that a later release may write otherwise.
-            self._check_version()
+            _check_version(path)
             self._lock.acquire()
             self._begin()
             self._output = Path(self._output_path).read_bytes() if os.access(self._output_path, os.R_OK) else None
@@ -165,17 +178,6 @@ class Spool:
     def _is_whole(self) -> bool:
         parts = [self.staging, self._identity_path] + [self._output_path] * (self._output is not None)
         return self._lock.is_held() and all(map(os.path.exists, parts))
-
-    def _check_version(self) -> None:
-        try:
-            version = msgspec.json.decode(Path(self._identity_path).read_bytes(), type=_Version).version
-        except (FileNotFoundError, *_UNREADABLE):
-            return  # `_read_identity` deals with both
-        if version > FORMAT_VERSION:
-            raise VersionError(
-                f"the spool {self.path} has format version {version}, and this rolloutd knows up to "
-                f"{FORMAT_VERSION}; upgrade rolloutd, or drain the spool with the release that wrote it"
-            )
 
     def _read_identity(self) -> _Identity | None:
         path = self._identity_path
