@@ -6,7 +6,7 @@ import pytest
 
 from rolloutd import addresses
 from rolloutd.errors import ConfigError, UsageError
-from rolloutd.server.sockets import bind
+from rolloutd.server.intake.sockets import bind
 
 
 @pytest.fixture(autouse=True)

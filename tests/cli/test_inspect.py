@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import rolloutd
 from rolloutd.cli import cli, plot
-from rolloutd.dataset import images
+from rolloutd.dataset.inspect import images
 from rolloutd.formats.parquet import ParquetReader
 from tests.cli.conftest import Terminal
 

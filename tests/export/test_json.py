@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rolloutd.export import windows
-from rolloutd.formats.rllib.packed import unpack
+from rolloutd.rllib.formats.packed import unpack
 from tests.support.exports import episode, export, publish, records, refusal
 from tests.support.samples import assert_numbered, assert_same, numbered
 

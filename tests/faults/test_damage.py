@@ -10,7 +10,7 @@ import pytest
 
 import rolloutd
 from rolloutd.config import Config, Output, SpoolSettings
-from rolloutd.server.ledger import Stored, decode_entry
+from rolloutd.server.commit.entries import Stored, decode_entry
 from rolloutd.server.streams import drain_spool
 from rolloutd.spool.records import HEADER_SIZE, SegmentReader
 from tests.support.daemons import Daemon, cli

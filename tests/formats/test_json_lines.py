@@ -7,7 +7,7 @@ import pytest
 
 import rolloutd
 from rolloutd.columns import trees
-from rolloutd.formats.rllib.packed import unpack
+from rolloutd.rllib.formats.packed import unpack
 from tests.support.daemons import cli, patched, wait_for
 from tests.support.samples import assert_numbered, assert_same, numbered
 
@@ -161,7 +161,7 @@ def test_a_cut_keeps_its_format_when_the_setting_changes(make_daemon):
 
 
 def test_a_value_too_large_to_pack_is_published_as_parquet(make_daemon):
-    small_limit = patched("from rolloutd.formats.rllib import packed; packed.MAX_SIZE = 5000")
+    small_limit = patched("from rolloutd.rllib.formats import packed; packed.MAX_SIZE = 5000")
     daemon = make_daemon(output={"format": "json"}).start(command=small_limit)
     blobs = [b"small", bytes(10_000), b"small"]
     for blob in blobs:

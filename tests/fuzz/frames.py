@@ -14,14 +14,15 @@ from rolloutd.columns import layout as layouts
 from rolloutd.columns import sparse, tagged
 from rolloutd.columns.batch import flat
 from rolloutd.columns.decode import decode
-from rolloutd.columns.spaces import rebuild
+from rolloutd.columns.spaces.standard import rebuild
 from rolloutd.config import Output
 from rolloutd.errors import Error
 from rolloutd.formats.metadata import Run
 from rolloutd.formats.parquet import ParquetReader, check_round_trip
-from rolloutd.output.staging import OpenFile, Piece
+from rolloutd.output.file import OpenFile, Piece
 from rolloutd.protocol import frames, messages
-from rolloutd.server import payloads, screening
+from rolloutd.server.commit import payloads
+from rolloutd.server.intake import validate as screening
 from tests.fuzz.choices import Choices, fuzz
 from tests.support import raw_client as raw
 

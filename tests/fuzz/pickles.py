@@ -12,8 +12,8 @@ import lz4.frame
 import numpy as np
 
 from rolloutd.errors import UsageError
-from rolloutd.formats.rllib.packed import is_packed, pack, unpack
-from rolloutd.formats.rllib.unpickle import PickleError, loads
+from rolloutd.rllib.formats.packed import is_packed, pack, unpack
+from rolloutd.rllib.formats.unpickle import PickleError, loads
 from tests.fuzz.choices import Choices, fuzz
 
 _ATOMS = [None, True, 0, 1, 3, -1, 300, 1 << 31, -(1 << 70), 1.5, float("nan"), 2j, "", "é", "K", b"", b"\xff" * 8]

@@ -14,12 +14,12 @@ import numpy as np
 from rolloutd.columns.batch import flat
 from rolloutd.columns.layout import Array, Field, Struct
 from rolloutd.protocol.messages import Data
-from rolloutd.server import ledger
-from rolloutd.server.backlog import Backlog, Bounds
-from rolloutd.server.cache import BodyCache
-from rolloutd.server.journal import Journal
-from rolloutd.server.payloads import Arrival
-from rolloutd.server.tail import Cursor, LogTail
+from rolloutd.server.commit import entries as ledger
+from rolloutd.server.commit.cache import BodyCache
+from rolloutd.server.commit.payloads import Arrival
+from rolloutd.server.commit.stream_log import Journal
+from rolloutd.server.commit.tail import Cursor, LogTail
+from rolloutd.server.publish.row_groups import Backlog, Bounds
 from rolloutd.spool.log import START, Log
 from rolloutd.spool.records import NO_PAYLOAD, Position, Record, SegmentReader, header
 from tests.fuzz.choices import Choices, fuzz

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rolloutd import Column
-from rolloutd.columns.extra_spaces import FlexDict, Repeated, Simplex
+from rolloutd.columns.spaces.extra import FlexDict, Repeated, Simplex
 
 PARTS = [range(6), range(6, 12), range(12, 18)]
 METADATA = {"seed": 7, "betas": (0.9, float("inf"))}

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from rolloutd.formats.rllib.packed import pack
+from rolloutd.rllib.formats.packed import pack
 
 
 def batch(start, stop, **changes):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import rolloutd
-from rolloutd.formats.rllib.unpickle import loads
+from rolloutd.rllib.formats.unpickle import loads
 
 RECONSTRUCT, BLANK, _ = np.zeros(1).__reduce__()
 FROM_BUFFER = np.zeros(1).__reduce_ex__(5)[0]

@@ -19,8 +19,8 @@ import pytest
 
 import rolloutd
 from rolloutd import Dataset, DatasetError, DatasetWarning
-from rolloutd.formats.rllib import lines, survey, values
-from rolloutd.formats.rllib.packed import pack
+from rolloutd.rllib.formats import lines, survey, values
+from rolloutd.rllib.formats.packed import pack
 from tests.rllib import truth
 from tests.rllib.sources import batch, by_policy, steps, text, write
 from tests.support.daemons import cli

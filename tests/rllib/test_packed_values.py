@@ -10,8 +10,8 @@ import pytest
 
 import rolloutd
 from rolloutd import rllib
-from rolloutd.formats.rllib import packed, pickling
-from rolloutd.formats.rllib.unpickle import MAX_DEPTH, PickleError, loads
+from rolloutd.rllib.formats import packed, pickling
+from rolloutd.rllib.formats.unpickle import MAX_DEPTH, PickleError, loads
 from tests.support.samples import assert_same
 
 VARIANTS = {
@@ -127,7 +127,7 @@ def test_size_is_bounded_both_ways(monkeypatch):
 
 
 def test_a_value_of_too_many_parts_is_refused_both_ways(monkeypatch):
-    monkeypatch.setattr("rolloutd.formats.rllib.unpickle.MAX_STEPS", 1000)
+    monkeypatch.setattr("rolloutd.rllib.formats.unpickle.MAX_STEPS", 1000)
     monkeypatch.setattr(pickling, "_SURELY_READABLE", 60)
     with pytest.raises(rolloutd.UsageError, match="too many values"):
         rllib.pack([None] * 1000)

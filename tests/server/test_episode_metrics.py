@@ -66,7 +66,7 @@ def test_what_cannot_be_measured_ends_and_spoils_no_sum(daemon, stream):
 
 
 def test_unfinished_episodes_are_forgotten_past_a_bound_and_never_mismeasured(make_daemon):
-    daemon = make_daemon().start(command=patched("from rolloutd.server import episodes; episodes.MAX_OPEN = 3"))
+    daemon = make_daemon().start(command=patched("from rolloutd.server.observe import episodes; episodes.MAX_OPEN = 3"))
     first, second = zip(*(episode(number, [1, 10]) for number in range(5)), strict=True)
     send(daemon, "s", first)
     assert counts(daemon, "s") == [0] * 5
@@ -86,7 +86,8 @@ def test_raw_bytes_are_the_same_sparse_or_full_and_workers_are_counted(daemon, s
 
 _GATED = """
     import os, time
-    from rolloutd.server import episodes, shared
+    from rolloutd.server.observe import episodes
+    from rolloutd.server import shared
     shared._LEAST_FOR_EPISODES, count = 0, episodes.EpisodeCounter._count
     def gated(*arguments):
         while not os.path.exists({gate!r}):

@@ -17,7 +17,9 @@ CROWD = 400
 PATIENT = patched("""
     import os, time
     from prometheus_client import Gauge
-    from rolloutd.server import endpoint, http_server, metrics
+    from rolloutd.server.observe import endpoint
+    from rolloutd.server.observe import http_server
+    from rolloutd.server.observe import metrics
 
     def init(self, *arguments, original=metrics.Metrics.__init__, **options):
         original(self, *arguments, **options)
@@ -119,7 +121,7 @@ def test_slow_clients_give_way_when_descriptors_run_out(patient, connect):
 
 
 def test_a_client_that_takes_too_long_is_dropped(make_daemon, connect):
-    hasty = patched("from rolloutd.server import http_server; http_server._CLIENT_SECONDS = 1")
+    hasty = patched("from rolloutd.server.observe import http_server; http_server._CLIENT_SECONDS = 1")
     sock = connect(address_of(make_daemon().start(command=hasty)), b"GET /me")
     with pytest.raises(ConnectionResetError):
         sock.recv(1)

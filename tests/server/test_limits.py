@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from rolloutd.errors import LimitError
-from rolloutd.server.refusals import LOG_BURST
+from rolloutd.server.intake.refusals import LOG_BURST
 from tests.support.daemons import Daemon, wait_for
 from tests.support.raw_client import JSON, RawClient, array, batch, cells, frame, lengths, optional, ragged, record
 from tests.support.samples import assert_numbered, numbered

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from rolloutd.server.turn import Turn
+from rolloutd.server.publish.parallel import Turn
 from tests.support.daemons import patched
 from tests.support.samples import assert_same
 
@@ -17,9 +17,9 @@ ROWS = 700
 # Encoding starts when all rows are in, and the first group is held until a later one is done.
 _OVERTAKEN = """
     import sys, threading
-    from rolloutd.output.staging import OpenFile
-    from rolloutd.server import turn
-    from rolloutd.server.encoder import Encoder
+    from rolloutd.output.file import OpenFile
+    from rolloutd.server.publish import parallel as turn
+    from rolloutd.server.publish.encoder import Encoder
     turn._SECONDS = 60
     encode, until_work = OpenFile.encode, Encoder._until_work
     overtaken, failures = threading.Event(), [OSError("made-up failure")] * {failures}

@@ -1,6 +1,6 @@
 import pytest
 
-from rolloutd.server import recent
+from rolloutd.server.observe import recent
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 import rolloutd
-from rolloutd.server import reload_socket
+from rolloutd.server.service import reload_socket
 from tests.support.daemons import cli, patched, wait_for
 from tests.support.machines import as_user, needs_root
 from tests.support.samples import assert_numbered, numbered
@@ -156,7 +156,9 @@ def test_a_daemon_that_dies_in_a_reload_fails_the_command(make_daemon):
 
 
 def test_a_daemon_that_takes_no_requests_gets_the_signal(make_daemon):
-    deaf = patched("from rolloutd.server import reload_socket; reload_socket._address = lambda pid: '/dev/null/x'")
+    deaf = patched(
+        "from rolloutd.server.service import reload_socket; reload_socket._address = lambda pid: '/dev/null/x'"
+    )
     daemon = make_daemon().start(command=deaf)
     assert "cannot listen for reloads" in daemon.log
     daemon.config.write_text("limits: [")

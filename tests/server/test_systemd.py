@@ -16,7 +16,8 @@ from tests.support.samples import assert_numbered, numbered
 FAULTS = patched("""
     import errno, os, time
     from rolloutd import disk
-    from rolloutd.server import daemon, endpoint
+    from rolloutd.server.observe import endpoint
+    from rolloutd.server import daemon
     from rolloutd.spool import records
 
     def hanging(call, name):

@@ -8,12 +8,13 @@ import pytest
 from rolloutd.columns.batch import flat
 from rolloutd.columns.layout import Array, Field, Struct
 from rolloutd.protocol.messages import Data
-from rolloutd.server import ledger, tail
-from rolloutd.server.backlog import Backlog, Bounds
-from rolloutd.server.cache import BodyCache
-from rolloutd.server.journal import Journal
-from rolloutd.server.payloads import Arrival
-from rolloutd.server.tail import Cursor, LogTail
+from rolloutd.server.commit import entries as ledger
+from rolloutd.server.commit import tail
+from rolloutd.server.commit.cache import BodyCache
+from rolloutd.server.commit.payloads import Arrival
+from rolloutd.server.commit.stream_log import Journal
+from rolloutd.server.commit.tail import Cursor, LogTail
+from rolloutd.server.publish.row_groups import Backlog, Bounds
 from rolloutd.spool.log import START, Log
 from tests.support.daemons import patched
 from tests.support.simulated_disk import UnsyncedDisk
@@ -102,7 +103,7 @@ def test_each_record_is_decoded_a_few_times_at_most(tmp_path, monkeypatch, situa
 
 def test_a_daemon_with_short_queues_publishes_every_module_whole(make_daemon):
     daemon = make_daemon(output={"max_num_samples_per_file": 25})
-    daemon.start(command=patched("from rolloutd.server import tail; tail.SCAN_BATCHES = 2"))
+    daemon.start(command=patched("from rolloutd.server.commit import tail; tail.SCAN_BATCHES = 2"))
     with daemon.writer("s") as writer:
         for step in range(60):
             for module in "abcde":

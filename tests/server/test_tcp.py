@@ -142,7 +142,7 @@ def test_silent_strangers_do_not_keep_writers_out(start, tls):
 
 
 def test_a_client_that_resets_before_its_handshake_leaves_the_daemon_running(start):
-    always_sweeping = patched("from rolloutd.server import listener; listener._SWEEP_SECONDS = 0")
+    always_sweeping = patched("from rolloutd.server.intake import listener; listener._SWEEP_SECONDS = 0")
     daemon = start(tls=True, command=always_sweeping)
     clients = [dial(daemon) for _ in range(10)]
     wait_for(lambda: daemon.metric("rolloutd_connections") >= 10, "the clients to be accepted")

@@ -95,10 +95,10 @@ def _around(disk):
         return lambda store, path: disk.fail_if_down(path, "nothing") or read(store, path)
 
     with (
-        mock.patch("rolloutd.output.staging.open", lambda path, *_: Staged(path, "wb"), create=True),
+        mock.patch("rolloutd.output.file.open", lambda path, *_: Staged(path, "wb"), create=True),
         mock.patch.multiple(LocalStore, open=failing(LocalStore.open), list=failing(LocalStore.list)),
         mock.patch("rolloutd.server.waiting.random", uniform=lambda *bounds: random.uniform(*bounds) / 100),
-        mock.patch("rolloutd.server.encoder._ROOM_SECONDS", 0.01),
+        mock.patch("rolloutd.server.publish.encoder._ROOM_SECONDS", 0.01),
     ):
         yield
 

@@ -18,9 +18,9 @@ from rolloutd.columns.layout import Array, Field, Struct
 from rolloutd.config import Config, Output, SpoolSettings
 from rolloutd.formats.parquet import ParquetReader
 from rolloutd.protocol.messages import Data
-from rolloutd.server.budget import Claim
-from rolloutd.server.committer import Submission
-from rolloutd.server.payloads import Arrival
+from rolloutd.server.commit.committer import Submission
+from rolloutd.server.commit.payloads import Arrival
+from rolloutd.server.intake.budget import Claim
 from rolloutd.server.shared import Shared
 from rolloutd.server.streams import open_streams
 from rolloutd.spool.folder import Spool

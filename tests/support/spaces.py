@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces as gym
 from hypothesis import strategies as st
 
-from rolloutd.columns.extra_spaces import Described, FlexDict, Repeated, Simplex
+from rolloutd.columns.spaces.extra import Described, FlexDict, Repeated, Simplex
 
 INTEGER_DTYPES = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 FLOAT_DTYPES = ["float16", "float32", "float64"]

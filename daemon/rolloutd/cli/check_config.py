@@ -8,8 +8,8 @@ import click
 from rolloutd.cli.logs import printable
 from rolloutd.config import describe, load
 from rolloutd.errors import ConfigError, UnavailableError
-from rolloutd.server.private_tmp import refuse_private_tmp
-from rolloutd.server.reload_socket import request_reload
+from rolloutd.server.service.private_tmp import refuse_private_tmp
+from rolloutd.server.service.reload_socket import request_reload
 
 
 @click.command("check-config")

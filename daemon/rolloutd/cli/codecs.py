@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from rolloutd.cli.workloads import Workload
 from rolloutd.errors import Error
-from rolloutd.formats.rllib.packed import pack, unpack
+from rolloutd.rllib.formats.packed import pack, unpack
 
 # The size of a Parquet page, which is what a codec gets at a time.
 _PIECE_SIZE = 1 << 20

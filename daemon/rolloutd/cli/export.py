@@ -119,8 +119,8 @@ def _target(paths: Sequence[str], output: Output, options: dict[str, Any]) -> "T
     """The options are the output's too, unless they are for a source in another kind of store."""
     from msgspec.structs import replace
 
-    from rolloutd.dataset.places import resolve
     from rolloutd.export.target import Target
+    from rolloutd.table.location import resolve
 
     if "://" in output.path:
         from rolloutd.output.drivers import kind

@@ -17,7 +17,7 @@ from rolloutd.cli.words import counted
 from rolloutd.config import Config, redact_url
 
 if TYPE_CHECKING:
-    from rolloutd.importing.importer import Outcome
+    from rolloutd.rllib.importing.importer import Outcome
 
 
 @click.command("import")
@@ -42,9 +42,9 @@ def command(
     SOURCE is a folder, a file, a glob or a URL. Run it again after an interruption, or with more sources: it adds
     only what the stream lacks.
     """
-    from rolloutd.dataset.places import resolve
-    from rolloutd.importing.importer import Importer
-    from rolloutd.importing.target import Target
+    from rolloutd.rllib.importing.importer import Importer
+    from rolloutd.rllib.importing.target import Target
+    from rolloutd.table.location import resolve
 
     output, given = config.output_for(names.check_stream(stream)), dict(map(parse_option, storage_option))
     output = msgspec.structs.replace(output, format="parquet", storage_options=output.storage_options | given)

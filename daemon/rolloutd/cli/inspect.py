@@ -12,8 +12,8 @@ from rolloutd.cli.reading import paths_and_credentials, print_json, print_lines
 from rolloutd.errors import DatasetError, VersionError
 
 if TYPE_CHECKING:
-    from rolloutd.dataset.places import Place
-    from rolloutd.dataset.statistics import Stages
+    from rolloutd.dataset.inspect.statistics import Stages
+    from rolloutd.table.location import Place
 
 
 @click.command("inspect")
@@ -27,8 +27,8 @@ def command(paths: Sequence[str], storage_options: dict[str, Any], as_json: bool
     """
     from rolloutd.cli import summary
     from rolloutd.dataset.catalog import Catalog
-    from rolloutd.dataset.places import resolve
-    from rolloutd.dataset.statistics import survey
+    from rolloutd.dataset.inspect.statistics import survey
+    from rolloutd.table.location import resolve
 
     if plot is not None:
         _check_plot(plot)
@@ -68,9 +68,9 @@ def _check_plot(path: str) -> None:
 
 def _list(roots: Sequence["Place"], stages: "Stages") -> list[dict[str, Any]]:
     """The streams under output paths, from their footers alone."""
-    from rolloutd.dataset import sizes
     from rolloutd.dataset.catalog import Catalog
-    from rolloutd.dataset.streams import is_labels, streams_below
+    from rolloutd.dataset.inspect import sizes
+    from rolloutd.table.listing import is_labels, streams_below
 
     def entry(name: str, folder: "Place", error: Exception | None = None) -> dict[str, Any]:
         figures = dict.fromkeys(("files", "samples", "stored_bytes", "modules"))

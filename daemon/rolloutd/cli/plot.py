@@ -17,10 +17,10 @@ from rolloutd.cli.logs import printable
 from rolloutd.cli.summary import clipped, number
 from rolloutd.cli.words import counted
 from rolloutd.config import format_size
-from rolloutd.dataset import excerpts
-from rolloutd.dataset.excerpts import Strip
-from rolloutd.dataset.outcomes import Outcomes, has_rewards
-from rolloutd.dataset.statistics import Survey, moment
+from rolloutd.dataset.inspect import excerpts
+from rolloutd.dataset.inspect.excerpts import Strip
+from rolloutd.dataset.inspect.outcomes import Outcomes, has_rewards
+from rolloutd.dataset.inspect.statistics import Survey, moment
 
 # Beyond these a picture gets slower and harder to read, and says no more.
 _FRAMES = 8

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rolloutd.dataset.statistics import Stages
+    from rolloutd.dataset.inspect.statistics import Stages
 
 
 @contextmanager

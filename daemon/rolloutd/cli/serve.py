@@ -14,8 +14,8 @@ import click
 from rolloutd.cli import logs, options
 from rolloutd.config import Config, redact_url, secrets_in
 from rolloutd.errors import ConfigError, Error
-from rolloutd.server.private_tmp import refuse_private_tmp
-from rolloutd.server.reload_socket import ReloadSocket
+from rolloutd.server.service.private_tmp import refuse_private_tmp
+from rolloutd.server.service.reload_socket import ReloadSocket
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +61,8 @@ def _set_up_log(config: Config) -> str:
 async def _serve(config: Config, load: Callable[[], Config]) -> None:
     # From here on, so that a signal during the imports or the recovery is not lost.
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-        from rolloutd.server import systemd
         from rolloutd.server.daemon import Daemon, serve, take_over_process
+        from rolloutd.server.service import systemd
 
         def follow(daemon: Daemon) -> None:
             logs.hide(daemon.shared.guard.secrets)

@@ -7,7 +7,7 @@ from typing import Any
 from rolloutd.cli.reading import aligned
 from rolloutd.cli.words import counted
 from rolloutd.config import format_size
-from rolloutd.dataset.statistics import Spread, Statistics, TableStatistics
+from rolloutd.dataset.inspect.statistics import Spread, Statistics, TableStatistics
 
 # `--json` has all that these cut off.
 _MAX_RUNS = 5

@@ -12,7 +12,7 @@ from rolloutd.cli.reading import aligned, paths_and_credentials, print_json, pri
 from rolloutd.cli.words import counted
 
 if TYPE_CHECKING:
-    from rolloutd.dataset.verification import Folder
+    from rolloutd.dataset.inspect.verification import Folder
 
 
 @click.command("verify")
@@ -23,9 +23,9 @@ def command(paths: Sequence[str], storage_options: dict[str, Any], as_json: bool
 
     PATH is a stream's folder, a file, a glob, a URL, or an output path with streams in it. Exits 1 on a finding.
     """
-    from rolloutd.dataset.coverage import cover
-    from rolloutd.dataset.places import resolve
-    from rolloutd.dataset.verification import verify
+    from rolloutd.dataset.inspect.coverage import cover
+    from rolloutd.dataset.inspect.verification import verify
+    from rolloutd.table.location import resolve
 
     with progress() as stages:
         coverage = cover(resolve(paths, storage_options))

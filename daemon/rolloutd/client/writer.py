@@ -154,7 +154,7 @@ class Writer:
         spaces = {role: space for role, space in given.items() if space is not None}
         descriptions = {}
         if spaces:
-            from rolloutd.columns.spaces import describe
+            from rolloutd.columns.spaces.standard import describe
 
             descriptions = {role: describe(space) for role, space in spaces.items()}
         if (size := len(msgspec.json.encode(descriptions))) > _MAX_SPACES_BYTES:

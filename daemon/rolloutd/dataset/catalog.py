@@ -11,9 +11,9 @@ from rolloutd.columns.labels import LABELS_LAYOUT
 from rolloutd.columns.layout import WRITTEN_AT
 from rolloutd.dataset import finding, foreign
 from rolloutd.dataset.files import DataFile, Seen, load
-from rolloutd.dataset.places import Place
 from rolloutd.dataset.table import EPISODE, Table, check_agreement
 from rolloutd.errors import DatasetError
+from rolloutd.table.location import Place
 
 Labels: TypeAlias = dict[int, dict[str, Any]]
 

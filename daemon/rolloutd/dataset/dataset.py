@@ -16,10 +16,10 @@ from rolloutd.dataset.catalog import Catalog, Labels
 from rolloutd.dataset.episodes import Episodes, RecordedEpisode, Summary, summarize
 from rolloutd.dataset.following import Follower
 from rolloutd.dataset.modules import ModuleBatch
-from rolloutd.dataset.places import Paths, Place, resolve
 from rolloutd.dataset.table import Names, Table
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.metadata import Run
+from rolloutd.table.location import Paths, Place, resolve
 
 # How many of `sample`'s ways to go through the data are remembered, each with its place and its memory.
 _MAX_SAMPLERS = 8

@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.dataset.places import Place
 from rolloutd.errors import DatasetError
 from rolloutd.formats.metadata import FileMetadata, ForeignFileError, RowRange
 from rolloutd.formats.readers import Reader, open_reader
-from rolloutd.formats.rllib.reading import Share, ShareReader
+from rolloutd.rllib.formats.reading import Share, ShareReader
+from rolloutd.table.location import Place
 
 Mask: TypeAlias = NDArray[np.bool_]
 

@@ -7,11 +7,12 @@ import glob
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rolloutd.dataset import files, streams
+from rolloutd.dataset import files
 from rolloutd.dataset.files import DataFile
-from rolloutd.dataset.places import Place
 from rolloutd.dataset.searching import search
 from rolloutd.formats.metadata import ForeignFileError
+from rolloutd.table import listing as streams
+from rolloutd.table.location import Place
 
 
 @dataclass

@@ -7,13 +7,13 @@ from typing import Any
 
 from rolloutd.columns.layout import Layout, fingerprint
 from rolloutd.dataset.files import DataFile
-from rolloutd.dataset.places import Place
 from rolloutd.errors import DatasetError, DatasetWarning
 from rolloutd.formats.metadata import FORMAT_VERSION, FileMetadata, RowRange, Run
-from rolloutd.formats.rllib.entries import Problem
-from rolloutd.formats.rllib.lines import Lines
-from rolloutd.formats.rllib.reading import Share
-from rolloutd.formats.rllib.survey import Index, Survey, open_source
+from rolloutd.rllib.formats.entries import Problem
+from rolloutd.rllib.formats.lines import Lines
+from rolloutd.rllib.formats.reading import Share
+from rolloutd.rllib.formats.survey import Index, Survey, open_source
+from rolloutd.table.location import Place
 
 # Not a name that a stream can have.
 _STREAM = "(RLlib's files)"

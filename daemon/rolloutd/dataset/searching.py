@@ -4,10 +4,10 @@ import glob
 import re
 from collections import deque
 
-from rolloutd.dataset import streams
-from rolloutd.dataset.places import Place
 from rolloutd.errors import DatasetError
-from rolloutd.formats.rllib.survey import SUFFIXES
+from rolloutd.rllib.formats.survey import SUFFIXES
+from rolloutd.table import listing as streams
+from rolloutd.table.location import Place
 
 _OWN_NAME = re.compile(r"[0-9a-f]{20}(?:\.[0-9a-f]+)*-[0-9]{12,20}\.(?:parquet|json)")
 

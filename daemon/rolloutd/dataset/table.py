@@ -52,7 +52,7 @@ class Table:
         return column in self.layout.nodes()
 
     def space(self, role: str) -> Any:
-        from rolloutd.columns.spaces import rebuild
+        from rolloutd.columns.spaces.standard import rebuild
 
         for file in self.files:
             if role in file.metadata.spaces:

@@ -12,9 +12,9 @@ from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.layout import Array, Field, Layout, Struct, describe
 from rolloutd.columns.sparse import NEW_OBS, OBS
 from rolloutd.dataset.dataset import Dataset
+from rolloutd.dataset.inspect.statistics import Stages
 from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.scanning import scan
-from rolloutd.dataset.statistics import Stages
 from rolloutd.dataset.table import Table
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.export import flattening

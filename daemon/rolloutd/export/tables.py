@@ -12,8 +12,8 @@ from rolloutd.export.job import Source
 from rolloutd.export.parts import write_parts
 from rolloutd.export.target import Target
 from rolloutd.formats.parquet import SUFFIX, ParquetWriter
-from rolloutd.formats.rllib.action_scales import are_normalized
-from rolloutd.formats.rllib.export_notes import ExportNote
+from rolloutd.rllib.formats.action_scales import are_normalized
+from rolloutd.rllib.formats.export_notes import ExportNote
 
 
 class _NotingWriter:

@@ -9,12 +9,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from rolloutd.config import Output, redact_url
-from rolloutd.dataset.places import Place
-from rolloutd.dataset.streams import stream_folder
 from rolloutd.errors import StoreError, UsageError
 from rolloutd.export.folder import LocalFolder
 from rolloutd.names import shorten
 from rolloutd.output.store import StagedFileError, Store
+from rolloutd.table.listing import stream_folder
+from rolloutd.table.location import Place
 
 _STAGING = ".rolloutd-export-"
 

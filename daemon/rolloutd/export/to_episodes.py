@@ -20,7 +20,7 @@ from rolloutd.export.spaces import PORTABLE, is_made_of, space_of
 from rolloutd.export.tables import write_tables
 from rolloutd.export.target import Target
 from rolloutd.export.trajectories import Trajectory
-from rolloutd.formats.rllib.spaces_to_dicts import gym_space_to_dict
+from rolloutd.rllib.formats.spaces_to_dicts import gym_space_to_dict
 
 _LAYOUT = Struct((Field("item", Bytes()),))
 _GROUP_BYTES = 4 << 20

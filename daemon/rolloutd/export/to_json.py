@@ -7,8 +7,8 @@ import numpy as np
 from rolloutd import names
 from rolloutd.columns.layout import Json
 from rolloutd.dataset.dataset import Dataset
+from rolloutd.dataset.inspect.outcomes import has_episodes
 from rolloutd.dataset.modules import ENV_STEP, ModuleBatch
-from rolloutd.dataset.outcomes import has_episodes
 from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.table import EPISODE
 from rolloutd.export import windows
@@ -17,7 +17,7 @@ from rolloutd.export.incomplete import drop_incomplete
 from rolloutd.export.job import Job, Source
 from rolloutd.export.parts import write_parts
 from rolloutd.export.target import Target
-from rolloutd.formats.rllib.writing import DEFAULT_PACKED, multi_agent_batch, sample_batch
+from rolloutd.rllib.formats.writing import DEFAULT_PACKED, multi_agent_batch, sample_batch
 
 # For rows that are cut into records by size. As text and as Python's lists they take many times as much.
 _RECORD_BYTES = 4 << 20

@@ -21,8 +21,8 @@ from rolloutd.columns.batch import Batch, split
 from rolloutd.columns.layout import Array, Struct
 from rolloutd.errors import DatasetError
 from rolloutd.formats.metadata import ForeignFileError, from_pairs, stored_layout
-from rolloutd.formats.rllib import cells
-from rolloutd.formats.rllib.writing import DEFAULT_PACKED, multi_agent_batch, sample_batch
+from rolloutd.rllib.formats import cells
+from rolloutd.rllib.formats.writing import DEFAULT_PACKED, multi_agent_batch, sample_batch
 
 SUFFIX = ".json"
 # Anyone may keep JSON beside the data, so ours goes by its name too.

@@ -7,11 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rolloutd.formats.rllib.packed import pack, unpack
-    from rolloutd.formats.rllib.primitives import convert_numpy_to_python_primitives
-    from rolloutd.formats.rllib.spaces_from_dicts import gym_space_from_dict, space_from_dict
-    from rolloutd.formats.rllib.spaces_to_dicts import gym_space_to_dict, space_to_dict
     from rolloutd.rllib.compression import compression_supported, is_compressed, pack_if_needed, unpack_if_needed
+    from rolloutd.rllib.formats.packed import pack, unpack
+    from rolloutd.rllib.formats.primitives import convert_numpy_to_python_primitives
+    from rolloutd.rllib.formats.spaces_from_dicts import gym_space_from_dict, space_from_dict
+    from rolloutd.rllib.formats.spaces_to_dicts import gym_space_to_dict, space_to_dict
     from rolloutd.rllib.hooks import RecordingCallback, output, record
     from rolloutd.rllib.records import from_json
     from rolloutd.rllib.serialization import check_if_args_kwargs_serializable, deserialize_type, serialize_type
@@ -21,21 +21,21 @@ _HOMES = {
     "RecordingCallback": "rllib.hooks",
     "check_if_args_kwargs_serializable": "rllib.serialization",
     "compression_supported": "rllib.compression",
-    "convert_numpy_to_python_primitives": "formats.rllib.primitives",
+    "convert_numpy_to_python_primitives": "rllib.formats.primitives",
     "deserialize_type": "rllib.serialization",
     "from_json": "rllib.records",
-    "gym_space_from_dict": "formats.rllib.spaces_from_dicts",
-    "gym_space_to_dict": "formats.rllib.spaces_to_dicts",
+    "gym_space_from_dict": "rllib.formats.spaces_from_dicts",
+    "gym_space_to_dict": "rllib.formats.spaces_to_dicts",
     "is_compressed": "rllib.compression",
     "output": "rllib.hooks",
-    "pack": "formats.rllib.packed",
+    "pack": "rllib.formats.packed",
     "pack_if_needed": "rllib.compression",
     "record": "rllib.hooks",
     "serialize_type": "rllib.serialization",
-    "space_from_dict": "formats.rllib.spaces_from_dicts",
-    "space_to_dict": "formats.rllib.spaces_to_dicts",
+    "space_from_dict": "rllib.formats.spaces_from_dicts",
+    "space_to_dict": "rllib.formats.spaces_to_dicts",
     "train_from": "rllib.training",
-    "unpack": "formats.rllib.packed",
+    "unpack": "rllib.formats.packed",
     "unpack_if_needed": "rllib.compression",
 }
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rolloutd.formats.rllib.packed import is_packed, pack, unpack
+from rolloutd.rllib.formats.packed import is_packed, pack, unpack
 
 
 def compression_supported() -> bool:

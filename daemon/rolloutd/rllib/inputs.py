@@ -12,15 +12,15 @@ import pyarrow as pa
 
 from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.files import DataFile
-from rolloutd.dataset.places import Paths, Place, resolve
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats import json_lines, parquet
 from rolloutd.formats.footers import open_parquet
 from rolloutd.formats.metadata import ForeignFileError
 from rolloutd.formats.readers import SUFFIXES
-from rolloutd.formats.rllib.action_scales import are_normalized
-from rolloutd.formats.rllib.export_notes import ExportNote, note_in
 from rolloutd.names import shorten
+from rolloutd.rllib.formats.action_scales import are_normalized
+from rolloutd.rllib.formats.export_notes import ExportNote, note_in
+from rolloutd.table.location import Paths, Place, resolve
 
 _EXPORTED = re.compile(r"part-\d+\.parquet")
 # RLlib's recorder writes two folders deep. A file's folder may be a home folder, which is not to be searched through.

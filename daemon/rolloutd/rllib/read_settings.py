@@ -12,7 +12,7 @@ from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Array, Node, walk
 from rolloutd.errors import DatasetError
 from rolloutd.formats import json_lines, parquet
 from rolloutd.formats.footers import open_parquet
-from rolloutd.formats.rllib.arrow_values import is_ray_column
+from rolloutd.rllib.formats.arrow_values import is_ray_column
 from rolloutd.rllib.hooks import is_new_stack
 from rolloutd.rllib.inputs import Input
 

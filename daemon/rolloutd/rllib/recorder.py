@@ -10,9 +10,9 @@ import numpy as np
 from rolloutd import addresses, names
 from rolloutd.client.sample_batches import DEFAULT_POLICY
 from rolloutd.client.writer import Writer
-from rolloutd.columns.spaces import kind_of
+from rolloutd.columns.spaces.standard import kind_of
 from rolloutd.errors import UnavailableError, UsageError
-from rolloutd.formats.rllib.action_scales import ACTIONS_NORMALIZED
+from rolloutd.rllib.formats.action_scales import ACTIONS_NORMALIZED
 
 # With on_full="drop", a runner waits this long for the daemon and, if that was in vain, not at all for a while.
 _BRIEF_WAIT_SECONDS = 0.5

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from rolloutd.columns.encode import length_of
 from rolloutd.columns.numbers import as_numbers, cast
 from rolloutd.errors import DatasetError, UsageError
-from rolloutd.formats.rllib import parsing, values
-from rolloutd.formats.rllib.entries import MALFORMED
-from rolloutd.formats.rllib.writing import DEFAULT_POLICY
 from rolloutd.names import shorten
+from rolloutd.rllib.formats import parsing, values
+from rolloutd.rllib.formats.entries import MALFORMED
+from rolloutd.rllib.formats.writing import DEFAULT_POLICY
 
 _Spaces = Space[Any] | Mapping[str, Space[Any]] | None
 

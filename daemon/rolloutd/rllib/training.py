@@ -7,12 +7,12 @@ from weakref import WeakKeyDictionary
 import gymnasium
 
 from rolloutd.dataset.dataset import Dataset
-from rolloutd.dataset.places import Paths
 from rolloutd.errors import UsageError
 from rolloutd.rllib import inputs
 from rolloutd.rllib.hooks import is_new_stack
 from rolloutd.rllib.inputs import Input
 from rolloutd.rllib.read_settings import for_new_stack, for_old_stack, format_for, has_own_preprocessing
+from rolloutd.table.location import Paths
 
 _Config = TypeVar("_Config")
 

@@ -19,14 +19,14 @@ from rolloutd.disk import Disk
 from rolloutd.errors import ConfigError, Error
 from rolloutd.output.opening import check_output
 from rolloutd.protocol.messages import Report
-from rolloutd.server.access import Guard
-from rolloutd.server.endpoint import serve_http
-from rolloutd.server.listener import Listener
-from rolloutd.server.private_tmp import find_private_tmp
+from rolloutd.server.intake.access import Guard
+from rolloutd.server.intake.listener import Listener
+from rolloutd.server.intake.sockets import bind, bind_tcp
+from rolloutd.server.observe.endpoint import serve_http
+from rolloutd.server.service.private_tmp import find_private_tmp
+from rolloutd.server.service.systemd import Notifier
 from rolloutd.server.shared import Shared, in_thread
-from rolloutd.server.sockets import bind, bind_tcp
 from rolloutd.server.streams import Streams, open_streams
-from rolloutd.server.systemd import Notifier
 from rolloutd.server.waiting import beside
 from rolloutd.spool.folder import Spool
 

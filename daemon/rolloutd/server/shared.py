@@ -15,13 +15,13 @@ import anyio.to_thread
 from rolloutd.config import Config
 from rolloutd.disk import Disk
 from rolloutd.output.threads import detach
-from rolloutd.server.access import Guard
-from rolloutd.server.budget import Budget
-from rolloutd.server.cache import BodyCache
-from rolloutd.server.episodes import EpisodeCounter
-from rolloutd.server.health import Health
-from rolloutd.server.metrics import Metrics
-from rolloutd.server.quota import SpoolQuota
+from rolloutd.server.commit.cache import BodyCache
+from rolloutd.server.commit.quota import SpoolQuota
+from rolloutd.server.intake.access import Guard
+from rolloutd.server.intake.budget import Budget
+from rolloutd.server.observe.episodes import EpisodeCounter
+from rolloutd.server.observe.health import Health
+from rolloutd.server.observe.metrics import Metrics
 from rolloutd.server.waiting import Signal
 from rolloutd.spool.folder import Spool
 

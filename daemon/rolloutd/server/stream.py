@@ -18,18 +18,18 @@ from rolloutd.formats.metadata import FileMetadata
 from rolloutd.formats.parquet import check_round_trip
 from rolloutd.output.destination import Destination, mixing_message
 from rolloutd.protocol.messages import StreamReport
-from rolloutd.server.budget import Budget
-from rolloutd.server.committer import Committer
-from rolloutd.server.journal import Journal
-from rolloutd.server.ledger import Declared, Joined, Spaces
-from rolloutd.server.metrics import StreamMetrics
-from rolloutd.server.payloads import Arrival
-from rolloutd.server.quota import StreamQuota
-from rolloutd.server.recent import Rate
-from rolloutd.server.route import Route
+from rolloutd.server.commit.committer import Committer
+from rolloutd.server.commit.entries import Declared, Joined, Spaces
+from rolloutd.server.commit.payloads import Arrival
+from rolloutd.server.commit.quota import StreamQuota
+from rolloutd.server.commit.stream_log import Journal
+from rolloutd.server.commit.tail import LogTail
+from rolloutd.server.intake.budget import Budget
+from rolloutd.server.observe.metrics import StreamMetrics
+from rolloutd.server.observe.recent import Rate
+from rolloutd.server.publish.context import Route
+from rolloutd.server.publish.pipeline import Table
 from rolloutd.server.shared import Shared, in_thread
-from rolloutd.server.table import Table
-from rolloutd.server.tail import LogTail
 
 logger = getLogger(__name__)
 

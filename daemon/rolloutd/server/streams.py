@@ -15,7 +15,7 @@ from rolloutd.disk import Disk
 from rolloutd.errors import AccessError, Error, LimitError, RefusedError, SpoolError, StoreError, UsageError
 from rolloutd.output.destination import nesting_message
 from rolloutd.protocol.messages import StreamReport
-from rolloutd.server.route import LONGEST_PAUSE
+from rolloutd.server.publish.context import LONGEST_PAUSE
 from rolloutd.server.shared import Shared, in_thread
 from rolloutd.server.stream import Stream
 from rolloutd.server.waiting import backoff

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rolloutd import names
 from rolloutd.client.writer import Writer
-from rolloutd.columns.spaces import describe
+from rolloutd.columns.spaces.standard import describe
 from rolloutd.errors import UsageError
 from rolloutd.names import shorten
 

@@ -1,0 +1,1 @@
+"""Gymnasium's spaces as JSON and as layouts, and back."""

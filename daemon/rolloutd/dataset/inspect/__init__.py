@@ -1,0 +1,1 @@
+"""What `rolloutd inspect` and `rolloutd verify` find out about a dataset."""

@@ -1,0 +1,95 @@
+"""The little of a table that a picture of it needs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutd.columns.decode import decode
+from rolloutd.columns.layout import WRITTEN_AT
+from rolloutd.dataset.files import Chunk
+from rolloutd.dataset.inspect import images
+from rolloutd.dataset.inspect.outcomes import Outcomes, is_id
+from rolloutd.dataset.modules import AGENT
+from rolloutd.dataset.scanning import scan
+from rolloutd.dataset.table import EPISODE, Table
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Frames of one column. `steps` count within `episode`, which has one value, or else within the table."""
+
+    name: str
+    pictures: NDArray[np.float64]
+    steps: list[int]
+    episode: Outcomes | None
+
+
+def strips(table: Table, episodes: Outcomes | None, frames: int, limit: int) -> list[Strip]:
+    """For up to `limit` images, frames from the start to the end of the best episode, or else of the table."""
+    paths = [path for path in images.image_paths(table.layout) if path[0] != "new_obs" or not table.has("obs")]
+    paths = sorted(paths, key=lambda path: path[0] != "obs")[:limit]
+    if not paths or not len(table if episodes is None else episodes):
+        return []
+    best = None if episodes is None else _best(episodes.comparable())
+    if best is None:
+        rows = steps = _spread(len(table), frames)
+    else:
+        rows = _rows_of(table, best)
+        steps = _spread(len(rows), frames)
+        rows = rows[steps]
+    chunks = [
+        chunk.narrowed(np.isin(np.arange(start, start + chunk.rows), rows))
+        for start, chunk in _numbered(table)
+        if ((rows >= start) & (rows < start + chunk.rows)).any()
+    ]
+    columns = table.only(chunks).read(list({str(path[0]) for path in paths}))
+    return [
+        Strip(".".join(map(str, path)), images.pictures(_at(columns, path)), steps.tolist(), best) for path in paths
+    ]
+
+
+def arrivals(table: Table, points: int) -> NDArray[np.int64]:
+    """The times at which about `points` evenly spaced samples were written, in order."""
+    stride, done, times = max(len(table) // points, 1), 0, [np.empty(0, np.int64)]
+    for columns in scan(table.chunks, [WRITTEN_AT], decode):
+        times.append(columns[WRITTEN_AT][-done % stride :: stride].copy())
+        done += len(columns[WRITTEN_AT])
+    return np.sort(np.concatenate(times))
+
+
+def _at(columns: Any, path: tuple[str | int, ...]) -> Any:
+    return reduce(getitem, path, columns)
+
+
+def _best(episodes: Outcomes) -> Outcomes:
+    returns = np.where(np.isnan(episodes.returns), -np.inf, episodes.returns)
+    return episodes.only(np.lexsort((episodes.lengths, returns))[-1:])
+
+
+def _spread(count: int, most: int) -> NDArray[np.int64]:
+    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
+
+
+def _numbered(table: Table) -> Iterator[tuple[int, Chunk]]:
+    start = 0
+    for chunk in table.chunks:
+        yield start, chunk
+        start += chunk.rows
+
+
+def _rows_of(table: Table, episode: Outcomes) -> NDArray[np.int64]:
+    """The row numbers of the episode's first agent."""
+    first, last = episode.first_row[0], episode.last_row[0]
+    near = {chunk: start for start, chunk in _numbered(table) if first - chunk.rows < start <= last}
+    keys = [name for name in (EPISODE, AGENT) if is_id(table.layout.nodes().get(name))]
+    wanted: dict[str, Any] = {}
+    rows = [np.array([first])]
+    for start, columns in zip(near.values(), scan(near, keys, decode), strict=True):
+        wanted = wanted or {name: columns[name][first - start] for name in keys}
+        rows.append(start + np.flatnonzero(np.all([columns[name] == wanted[name] for name in keys], axis=0)))
+    return np.unique(np.concatenate(rows))

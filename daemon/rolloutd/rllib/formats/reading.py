@@ -1,0 +1,84 @@
+"""Reading the groups of records that a survey has found."""
+
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rolloutd.columns.batch import Batch, concat, flat
+from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Layout, Struct
+from rolloutd.errors import DatasetError
+from rolloutd.formats.metadata import FileMetadata, stored_layout
+from rolloutd.rllib.formats import fitting
+from rolloutd.rllib.formats.entries import MALFORMED, Entry, Problem, Source
+from rolloutd.rllib.formats.survey import Group, open_source
+from rolloutd.rllib.formats.values import Budget
+
+# The only columns that are worth leaving packed, where another tells the number of rows.
+_LARGE = ("obs", "new_obs")
+
+
+def read_group(
+    source: Source, name: str, group: Group, layouts: Mapping[str, Layout], unwanted: Collection[str] = ()
+) -> dict[str, Batch]:
+    """The rows of the policies in `layouts`, which are without the `unwanted` columns."""
+    found: dict[str, list[Batch]] = {policy: [] for policy in layouts if group.rows[policy]}
+    entries = []
+    checksum = source.stamp
+    for entry in source.entries(group.start, group.stop):
+        if isinstance(entry, Problem):
+            raise DatasetError(str(entry))
+        checksum = zlib.crc32(entry.text, checksum)
+        entries.append(entry)
+    if checksum != group.checksum:
+        raise DatasetError(f"{name} has changed since it was first read; start again")
+    for entry in entries:
+        for policy, batch in _batches(entry, layouts, unwanted).items():
+            found[policy].append(batch)
+    return {policy: concat(batches) for policy, batches in found.items()}
+
+
+def _batches(entry: Entry, layouts: Mapping[str, Layout], unwanted: Collection[str]) -> dict[str, Batch]:
+    batches, budget = {}, Budget()
+    try:
+        for name, raw in entry.decode(unwanted).policies.items():
+            if (policy := fitting.module_id(name)) in layouts:
+                wanted = {column: values for column, values in raw.items() if column not in unwanted}
+                if columns := fitting.prepared(policy, wanted, layouts[policy], budget):
+                    batches[policy] = fitting.encode(layouts[policy], columns)
+    except MALFORMED as error:
+        raise DatasetError(f"{entry.where}: {error}") from error
+    return batches
+
+
+@dataclass(frozen=True)
+class Share:
+    """One policy's part of a file. `size` is its part of the file's bytes, and `raw` its own by column."""
+
+    policy: str
+    groups: Sequence[Group]
+    size: int
+    raw: Mapping[str, int]
+
+
+class ShareReader:
+    """Reads a share as a file of ours is read. `metadata` has one run, whose id and time all rows get."""
+
+    def __init__(self, file: Any, name: str, share: Share, metadata: FileMetadata) -> None:
+        self._source = open_source(file, name)
+        self._name = name
+        self._share = share
+        self.metadata = metadata
+        self.group_rows = [group.rows[share.policy] for group in share.groups]
+
+    def read(self, group: int, columns: Collection[str]) -> Batch:
+        policy, layout, (run,) = self._share.policy, self.metadata.layout, self.metadata.runs
+        unwanted = [name for name in _LARGE if name not in columns and "rewards" in layout.nodes()]
+        narrow = Struct(tuple(field for field in layout.fields if field.key not in unwanted))
+        batch = read_group(self._source, self._name, self._share.groups[group], {policy: narrow}, unwanted)[policy]
+        added = {RUN_ID: run.id, WRITTEN_AT: run.started_at}
+        buffers = batch.columns() | {name: [flat(np.full(batch.rows, n, np.int64))] for name, n in added.items()}
+        fields = tuple(field for field in stored_layout(layout, sparse=False).fields if field.key in columns)
+        return Batch(Struct(fields), batch.rows, [buffer for field in fields for buffer in buffers[field.key]])

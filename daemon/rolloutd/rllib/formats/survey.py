@@ -1,0 +1,189 @@
+"""One pass over RLlib's files, to learn what our own say in their footers: tables, layouts and row counts."""
+
+import hashlib
+import zlib
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rolloutd import names
+from rolloutd.columns.batch import Batch
+from rolloutd.columns.layout import Layout, difference
+from rolloutd.errors import UsageError
+from rolloutd.formats import parquet
+from rolloutd.formats.footers import MAGIC
+from rolloutd.rllib.formats import fitting, lines
+from rolloutd.rllib.formats.entries import MALFORMED, Entry, Position, Problem, Source
+from rolloutd.rllib.formats.tables import Tables
+from rolloutd.rllib.formats.values import Budget
+from rolloutd.rllib.formats.writing import DEFAULT_POLICY
+
+SUFFIXES = (parquet.SUFFIX, *lines.SUFFIXES)
+
+# As our own row groups are. Each record also costs time, however small it is.
+_GROUP_BYTES = 4 << 20
+_GROUP_ENTRIES = 1024
+
+
+def open_source(file: Any, name: str) -> Tables | lines.Lines:
+    file.seek(0)
+    is_parquet = name.endswith(parquet.SUFFIX) or file.read(len(MAGIC)) == MAGIC
+    return Tables(file, name) if is_parquet else lines.Lines(file, name)
+
+
+@dataclass(slots=True)
+class Group:
+    """Consecutive sound records, which are read together. `rows` are by policy."""
+
+    start: Position
+    stop: Position
+    checksum: int
+    rows: Counter[str] = field(default_factory=Counter)
+    size: int = 0
+    entries: int = 0
+
+
+@dataclass
+class Index:
+    """What a file holds, by policy.
+
+    Attributes:
+        fingerprint: Of its sound records, so the same for a copy that is compressed or has other line ends.
+        lines: How many of those are lines.
+        earlier: Those of the survey's `fingerprints` that it had when it was shorter.
+        raw: Bytes by column.
+    """
+
+    groups: list[Group] = field(default_factory=list)
+    fingerprint: str = ""
+    lines: int = 0
+    earlier: list[str] = field(default_factory=list)
+    raw: dict[str, Counter[str]] = field(default_factory=dict)
+    spaces: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
+
+    def rows(self, policy: str) -> int:
+        return sum(group.rows[policy] for group in self.groups)
+
+
+class Survey:
+    """Takes the files of one dataset, and widens each policy's layout to hold all of their records.
+
+    Args:
+        report: Told of each record that is left out. It may raise.
+        fixed: The layouts of tables that have files already, by table, which cannot change.
+        fingerprints: Of files that were seen before, and may have grown since.
+    """
+
+    def __init__(
+        self, report: Callable[[Problem], None], fixed: Mapping[str, Layout], fingerprints: Container[str] = ()
+    ) -> None:
+        self.report = report
+        self._fingerprints = fingerprints
+        self._fixed = dict(fixed)
+        self.layouts = {table or DEFAULT_POLICY: layout for table, layout in fixed.items()}
+        self._origins = dict.fromkeys(self.layouts, "the stream's files")
+
+    def table(self, policy: str) -> str:
+        """Known once all files are added: `default_policy` with no other is a single-agent stream."""
+        is_single = names.MAIN in self._fixed or (len(self.layouts) == 1 and not self._fixed)
+        return names.MAIN if policy == DEFAULT_POLICY and is_single else policy
+
+    def add(self, source: Source, reached: Callable[[float], None]) -> Index:
+        """`reached` is told now and then what fraction of the file is done."""
+        index, digest = Index(), hashlib.sha256(source.digest())
+        group = None
+        for entry, batches in self._sound(source.entries(Position()), index):
+            if entry is None:
+                group = None
+                continue
+            if (
+                group is None
+                or group.size >= _GROUP_BYTES
+                or group.entries >= _GROUP_ENTRIES
+                or entry.start.member != group.start.member
+            ):
+                index.groups.append(group := Group(entry.start, entry.stop, source.stamp))
+                reached(source.fraction(entry.start))
+            _count(index, group, entry, batches)
+            if entry.text:
+                digest.update(b"%d:%b" % (len(entry.text), entry.text))
+                if (so_far := digest.hexdigest()[:32]) in self._fingerprints:
+                    index.earlier.append(so_far)
+        index.fingerprint = digest.hexdigest()[:32]
+        return index
+
+    def _sound(
+        self, entries: Iterable[Entry | Problem], index: Index
+    ) -> Iterator[tuple[Entry | None, dict[str, Batch]]]:
+        """With None in the place of each that is not."""
+        for entry in entries:
+            found = entry if isinstance(entry, Problem) else self._take(entry, index)
+            if isinstance(entry, Entry) and not isinstance(found, Problem):
+                yield entry, found
+            elif isinstance(entry, Entry) and entry.parts:
+                yield from self._sound(entry.parts(), index)
+            elif isinstance(found, Problem):
+                self.report(found)
+                yield None, {}
+
+    def _take(self, entry: Entry, index: Index) -> dict[str, Batch] | Problem:
+        """A record counts whole or not at all."""
+        batches, layouts, budget = {}, {}, Budget()
+        try:
+            record = entry.decode(())
+            for name, raw in record.policies.items():
+                policy = fitting.module_id(name)
+                if not raw:
+                    raise ValueError("it has no columns")
+                if columns := fitting.prepared(policy, raw, self.layouts.get(policy), budget):
+                    layouts[policy] = self._widened(policy, fitting.layout_of(columns))
+                    batches[policy] = fitting.encode(layouts[policy], columns)
+            spaces = {policy: _described(record.spaces) for policy in batches if policy not in index.spaces}
+        except MALFORMED as error:
+            return Problem(entry.where, f"it lacks {error}" if isinstance(error, KeyError) else str(error))
+        self.layouts |= layouts
+        self._origins = dict.fromkeys(layouts, entry.where) | self._origins
+        index.spaces |= spaces
+        return batches
+
+    def _widened(self, policy: str, layout: Layout) -> Layout:
+        if policy != DEFAULT_POLICY and names.MAIN in self._fixed:
+            raise ValueError(f"it has the policy {policy!r}, and the stream's files hold single-agent data")
+        if (known := self.layouts.get(policy)) is None:
+            return layout
+        try:
+            wider = fitting.widened(known, layout)
+        except ValueError as error:
+            raise ValueError(f"{error} in {self._origins[policy]}; keep the two in streams of their own") from error
+        if self.table(policy) not in self._fixed:
+            return wider
+        # The encoder takes values of a wider type where they all fit.
+        if wider.nodes().keys() != known.nodes().keys():
+            raise ValueError(f"its columns are not those of the stream's files: {difference(wider, known)}")
+        return known
+
+
+def _described(spaces: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """RLlib's dicts, by role, as our files describe spaces."""
+    if not spaces:
+        return {}
+    # These load gymnasium, which files without spaces have no use for.
+    from rolloutd.columns.spaces.standard import describe
+    from rolloutd.rllib.formats.spaces_from_dicts import space_from_dict
+
+    try:
+        return {role: describe(space_from_dict({"space": space})) for role, space in spaces.items()}
+    except UsageError as error:
+        raise ValueError(str(error)) from error
+
+
+def _count(index: Index, group: Group, entry: Entry, batches: Mapping[str, Batch]) -> None:
+    group.stop, group.checksum = entry.stop, zlib.crc32(entry.text, group.checksum)
+    group.entries += 1
+    index.lines += bool(entry.text)
+    for policy, batch in batches.items():
+        group.rows[policy] += batch.rows
+        group.size += batch.nbytes
+        sizes = {str(name): sum(map(len, buffers)) for name, buffers in batch.columns().items()}
+        index.raw.setdefault(policy, Counter()).update(sizes)

@@ -1,0 +1,162 @@
+"""An import reads its sources twice: to check all of them and settle the columns' types, and then to write."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+
+import msgspec
+
+from rolloutd.config import redact_url
+from rolloutd.dataset.foreign import index_of, run_of
+from rolloutd.dataset.inspect.statistics import Stages
+from rolloutd.dataset.searching import search
+from rolloutd.errors import DatasetError, UsageError
+from rolloutd.formats.metadata import RowRange, Run
+from rolloutd.formats.parquet import check_round_trip
+from rolloutd.output.file import Piece
+from rolloutd.rllib.formats.entries import Problem
+from rolloutd.rllib.formats.reading import read_group
+from rolloutd.rllib.formats.survey import Group, Index, Survey, open_source
+from rolloutd.rllib.importing.history import History
+from rolloutd.rllib.importing.rotation import Rotation
+from rolloutd.rllib.importing.target import Target
+from rolloutd.table.location import Place
+
+
+@dataclass
+class Outcome:
+    """`samples` were added, in `files`. `present` samples were in the stream already, or in two of the sources."""
+
+    sources: int = 0
+    samples: int = 0
+    present: int = 0
+    files: int = 0
+    skipped: int = 0
+    torn: int = 0
+    modules: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """A source, and for each of its groups that has new rows, by policy: its first row's number, and those rows."""
+
+    place: Place
+    run: Run
+    groups: list[tuple[Group, dict[str, tuple[int, list[RowRange]]]]]
+
+
+class Importer:
+    """`tell` gets a line for each record or file that is left out."""
+
+    def __init__(self, target: Target, skip_bad: bool, tell: Callable[[str], None], stages: Stages) -> None:
+        self._target = target
+        self._skip_bad = skip_bad
+        self._tell = tell
+        self._stages = stages
+        self._outcome = Outcome()
+
+    def run(self, sources: Sequence[Place]) -> Outcome:
+        places = _files(sources)
+        with self._target.staging() as folder:
+            history = History(self._target.footers())
+            survey = Survey(self._report, history.layouts, history.versions)
+            indexes = self._survey(places, survey)
+            if not any(index.groups for index in indexes.values()):
+                raise DatasetError(f"there are no samples to import in {', '.join(map(str, sources[:3]))}")
+            jobs = [self._plan(place, index, survey, history) for place, index in indexes.items() if index.groups]
+            with ExitStack() as stack:
+                rotations = {}
+                for number, policy in enumerate(dict.fromkeys(p for index in indexes.values() for p in index.raw)):
+                    table, layout = survey.table(policy), survey.layouts[policy]
+                    self._target.check(table)
+                    check_round_trip(layout)
+                    spaces = next((i.spaces[policy] for i in indexes.values() if i.spaces.get(policy)), {})
+                    rotations[policy] = Rotation(self._target, table, layout, spaces, os.path.join(folder, str(number)))
+                    stack.callback(rotations[policy].discard)
+                self._write(jobs, survey, rotations)
+        self._outcome.modules = sorted(filter(None, map(survey.table, rotations)))
+        return self._outcome
+
+    def _survey(self, places: dict[Place, bool], survey: Survey) -> dict[Place, Index]:
+        advance = self._stages("Checking", len(places))
+        indexes, shown = {}, 0.0
+
+        def reach(files: int, fraction: float) -> None:
+            nonlocal shown
+            advance(files + fraction - shown)
+            shown = files + fraction
+
+        for done, (place, is_named) in enumerate(places.items()):
+            if (index := index_of(place, survey, is_named, self._tell, partial(reach, done))) is not None:
+                indexes[place] = index
+            reach(done, 1)
+        self._outcome.sources = len(indexes)
+        return indexes
+
+    def _report(self, problem: Problem) -> None:
+        if problem.is_torn:
+            self._outcome.torn += 1
+            self._tell(f"{problem}; all before it is kept")
+        elif self._skip_bad:
+            self._outcome.skipped += 1
+            self._tell(f"skipped {problem}")
+        else:
+            raise DatasetError(f"{problem}. Nothing was imported; --skip-bad leaves bad records out")
+
+    def _plan(self, place: Place, index: Index, survey: Survey, history: History) -> _Job:
+        version = history.admit(redact_url(str(place)).encode(errors="backslashreplace").decode(), index)
+        job = _Job(place, run_of(place, index, version.metadata()), [])
+        rows: Counter[str] = Counter()
+        for group in index.groups:
+            new = {}
+            for policy, count in group.rows.items():
+                span = RowRange(version.log, rows[policy], rows[policy] + count)
+                if missing := list(history.missing(survey.table(policy), span)):
+                    new[policy] = span.start, missing
+                added = sum(part.stop - part.start for part in missing)
+                self._outcome.samples += added
+                self._outcome.present += count - added
+            rows += group.rows
+            job.groups.extend([(group, new)] if new else [])
+        for policy, count in rows.items():
+            history.add(survey.table(policy), RowRange(version.log, 0, count))
+        return job
+
+    def _write(self, jobs: list[_Job], survey: Survey, rotations: dict[str, Rotation]) -> None:
+        advance = self._stages("Importing", self._outcome.samples)
+        for job in jobs:
+            for policy, piece in _pieces(job, survey) if job.groups else ():
+                rotations[policy].add(piece)
+                advance(piece.batch.rows)
+        for rotation in rotations.values():
+            rotation.finish()
+            self._outcome.files += rotation.files
+
+
+def _files(sources: Sequence[Place]) -> dict[Place, bool]:
+    """With whether the caller named each."""
+    places: dict[Place, bool] = {}
+    for source in sources:
+        found = search(source)
+        if found is None:
+            raise UsageError(f"{source} holds files of rolloutd's; give paths that hold only RLlib's")
+        if not found:
+            raise DatasetError(f"there is no JSON or Parquet file at {source}")
+        places |= {place: place == source or places.get(place, False) for place in found}
+    return places
+
+
+def _pieces(job: _Job, survey: Survey) -> Iterator[tuple[str, Piece]]:
+    run, name = job.run, str(job.place)
+    entry = msgspec.json.encode(run)
+    with job.place.open() as file, job.place.reaching():
+        source = open_source(file, name)
+        for group, new in job.groups:
+            batches = read_group(source, name, group, {policy: survey.layouts[policy] for policy in new})
+            for policy, (first, spans) in new.items():
+                for span in spans:
+                    batch = batches[policy].select(slice(span.start - first, span.stop - first))
+                    yield policy, Piece(batch, span.log, span.start, run.id, entry, run.started_at, b"%d" % run.id)

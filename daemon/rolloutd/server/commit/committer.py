@@ -1,0 +1,259 @@
+"""Group commit: one task a stream takes whatever waits, has it synced in a thread, and reports back."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
+from logging import getLogger
+from time import monotonic
+
+import anyio
+
+from rolloutd.errors import InUseError
+from rolloutd.server.commit.entries import Change, Declared, Left, Published
+from rolloutd.server.commit.payloads import Arrival
+from rolloutd.server.commit.quota import NO_ROOM, StreamQuota
+from rolloutd.server.commit.stream_log import Journal
+from rolloutd.server.intake.budget import Claim
+from rolloutd.server.observe.metrics import StreamMetrics
+from rolloutd.server.shared import Shared, in_thread
+from rolloutd.server.waiting import Signal, backoff
+
+logger = getLogger(__name__)
+
+# Batches wait this long for room. Then their writers get them back, so that other streams get their memory.
+_HOLD_SECONDS = 1.0
+# Writers stay paused this long for a batch of the size that was refused. Its own writer may be gone by then.
+_PAUSE_SECONDS = 5.0
+# A spool that hovers at its limit says so this often.
+_REPEAT_SECONDS = 30.0
+
+
+@dataclass(slots=True)
+class _Waiting:
+    change: Change
+    done: anyio.Event = field(default_factory=anyio.Event)
+
+
+@dataclass(slots=True)
+class Submission:
+    """One of the two is called, on the loop: `answer` once the arrival has its outcome, or else `turn_back`."""
+
+    arrival: Arrival
+    claim: Claim
+    answer: Callable[[Arrival], None]
+    turn_back: Callable[[], None]
+
+
+class Committer:
+    """Owns the journal. Changes are written even when the spool is full, because `Published` is what frees segments.
+
+    `can_pass_through` tells whether the stream has no rows waiting and an output that answers.
+    """
+
+    def __init__(
+        self,
+        stream: str,
+        journal: Journal,
+        shared: Shared,
+        metrics: StreamMetrics,
+        connected: Callable[[], Collection[int]],
+        on_stored: Callable[[Arrival], None],
+        quota: StreamQuota,
+        can_pass_through: Callable[[], Awaitable[bool]],
+    ) -> None:
+        self._stream = stream
+        self._journal = journal
+        self._shared = shared
+        self._metrics = metrics
+        self._connected = connected
+        self._on_stored = on_stored
+        self._quota = quota
+        self._can_pass_through = can_pass_through
+        # The size of the last group that found no room, and of its largest row, and when that was.
+        self._refused = 0, 0, -_PAUSE_SECONDS
+        self._changes: list[_Waiting] = []
+        self._batches: deque[Submission] = deque()
+        self._checkpoint_due = bool(journal.needless_segments())
+        self._wake = Signal()
+        self._warned_at = -_REPEAT_SECONDS
+        self._is_announced = False
+        self._has_failed = False
+        # Why batches are not being stored, while they are not.
+        self.trouble: str | None = None
+        self.is_idle = False
+        # Notified when `trouble` ends and when the committer falls idle.
+        self.changed = Signal()
+        self._note_size()
+
+    def submit(self, submission: Submission) -> None:
+        self._batches.append(submission)
+        self._poke()
+
+    async def record(self, change: Change) -> None:
+        """Returns once the change is on disk and in the ledger."""
+        waiting = _Waiting(change)
+        self._changes.append(waiting)
+        self._poke()
+        await waiting.done.wait()
+
+    def _poke(self) -> None:
+        self.is_idle = False
+        self._wake.notify()
+
+    async def run(self) -> None:
+        pauses = backoff(1.0)
+        while True:
+            if not (self._changes or self._batches or self._checkpoint_due):
+                self.is_idle = True
+                self.changed.notify()
+                if not self.trouble:
+                    await self._wake.wait()
+                    continue
+            trouble = await self._try_batches() if self._batches or self.trouble else None
+            is_writable = True
+            if self._changes and (trouble or not self._batches):
+                failure = await self._commit([])
+                trouble, is_writable = failure or trouble, failure is None
+            size = self._journal.log.size
+            if self._checkpoint_due:
+                await self._checkpoint()
+            self._set_trouble(trouble)
+            has_freed_room = self._journal.log.size < size
+            if has_freed_room or not (trouble or self._checkpoint_due):
+                pauses = backoff(1.0)
+            elif not (self._changes and is_writable):
+                self._quota.cut_early()
+                self._quota.total.cut_larger()
+                await self._wake.wait(next(pauses), also=self._shared.published)
+
+    async def _try_batches(self) -> str | None:
+        """Store the next group or, with none, find out whether one could be stored."""
+        quota, total = self._quota, self._quota.total
+        if total.is_stale or self.trouble:
+            await self._shared.measure_disk()
+        group = self._next_group()
+        size, row_size, refused_at = self._refused
+        if group:
+            size = sum(item.arrival.record_size for item in group)
+            row_size = max(item.arrival.size // max(item.arrival.message.rows, 1) for item in group)
+            refused_at = monotonic()
+        elif monotonic() - refused_at > _PAUSE_SECONDS:
+            size = row_size = 0
+        fits = total.fits_on_disk(size, row_size)
+        if not (fits and (quota.may_store(size) or await self._can_pass_through())):
+            self._refused = size, row_size, refused_at
+            if not fits:
+                self._metrics.spool_errors.add()
+            return total.why_full(is_disk=not fits)
+        quota.reserve(size if group else 0)
+        return await self._commit(group, is_probe=not group)
+
+    def _next_group(self) -> list[Submission]:
+        group: list[Submission] = []
+        room = self._quota.total.group_bytes
+        for submission in self._batches:
+            room -= max(submission.arrival.size, submission.arrival.record_size)
+            if group and room < 0:
+                break
+            group.append(submission)
+        return group
+
+    async def _commit(self, group: list[Submission], is_probe: bool = False) -> str | None:
+        """Returns why it failed, if it did. What was not stored still waits then."""
+        changes = list(self._changes)
+        work = partial(self._write, [waiting.change for waiting in changes], [item.arrival for item in group], is_probe)
+        try:
+            await self._on_disk(work)
+        except (OSError, InUseError) as error:
+            self._metrics.spool_errors.add()
+            if isinstance(error, OSError) and error.errno in NO_ROOM:
+                self._shared.health.failures.pop(self._stream, None)
+                self._quota.total.found_no_room()
+                return self._quota.total.why_full(is_disk=True, error=error)
+            self._shared.health.failures[self._stream] = trouble = f"the spool cannot be written ({error})"
+            return trouble
+        finally:
+            self._note_size()
+        self._shared.health.failures.pop(self._stream, None)
+        for _ in group:
+            self._finish(self._batches.popleft())
+        del self._changes[: len(changes)]
+        for waiting in changes:
+            waiting.done.set()
+            # A checkpoint is a layout's second copy, and what lets segments go.
+            self._checkpoint_due |= isinstance(waiting.change, Declared) or (
+                isinstance(waiting.change, Published | Left) and bool(self._journal.needless_segments())
+            )
+        return None
+
+    async def _on_disk(self, work: Callable[[], None]) -> None:
+        def change_log() -> None:
+            self._shared.spool.restore()
+            try:
+                work()
+            finally:
+                self._quota.total.measure()
+
+        await in_thread(self._shared.syncs, partial(self._shared.health.watched, change_log))
+
+    def _write(self, changes: list[Change], arrivals: list[Arrival], is_probe: bool) -> None:
+        if is_probe and self._has_failed:
+            self._journal.probe()
+        self._has_failed = True
+        self._journal.commit(changes, arrivals)
+        self._has_failed = False
+
+    def _finish(self, submission: Submission) -> None:
+        arrival = submission.arrival
+        if arrival.position is not None:
+            self._shared.metrics.ack_seconds.observe(monotonic() - arrival.received_at)
+            if arrival.is_worth_keeping:
+                self._shared.cache.put(self._journal.log.folder, arrival.position, arrival.body)
+            self._on_stored(arrival)
+        elif arrival.refusal is None:
+            self._metrics.resent_batches.add()
+        submission.claim.release()
+        submission.answer(arrival)
+
+    async def _checkpoint(self) -> None:
+        try:
+            await self._on_disk(partial(self._journal.checkpoint, set(self._connected())))
+        except (OSError, InUseError) as error:
+            self._metrics.spool_errors.add()
+            self._warn("stream %r: cannot write its checkpoint (%s); trying again", self._stream, error)
+        else:
+            self._checkpoint_due = False
+        self._note_size()
+        self._shared.published.notify()
+
+    def _note_size(self) -> None:
+        log = self._journal.log
+        self._quota.update(log.size, log.checkpoint_size, self._journal.largest_row)
+        log.segment_size = self._quota.total.segment_size
+
+    def _set_trouble(self, trouble: str | None) -> None:
+        if trouble:
+            self._metrics.note_error(trouble)
+            text = "stream %r: %s; its writers wait, and go on by themselves once there is room"
+            self._is_announced |= self._warn(text, self._stream, trouble)
+            if self._batches and monotonic() - self._batches[0].arrival.received_at > _HOLD_SECONDS:
+                while self._batches:
+                    submission = self._batches.popleft()
+                    submission.claim.release()
+                    submission.turn_back()
+        elif self.trouble:
+            self.changed.notify()
+            if self._is_announced:
+                logger.info("stream %r: the spool takes batches again", self._stream)
+                self._is_announced = False
+        if trouble != self.trouble:
+            self.trouble = trouble
+            self._metrics.backpressure.set(trouble is not None)
+
+    def _warn(self, text: str, *arguments: object) -> bool:
+        is_due = monotonic() - self._warned_at >= _REPEAT_SECONDS
+        if is_due:
+            self._warned_at = monotonic()
+            logger.warning(text, *arguments)
+        return is_due

@@ -1,0 +1,142 @@
+"""A batch's body: checked and compressed for the spool, and brought back from it."""
+
+from dataclasses import dataclass, field
+from logging import getLogger
+from time import monotonic
+from typing import Any
+
+import pyarrow as pa
+
+from rolloutd import names
+from rolloutd.columns import sparse
+from rolloutd.columns.batch import Batch, Flat, flat, validate
+from rolloutd.columns.layout import Layout
+from rolloutd.errors import Error, ProtocolError
+from rolloutd.formats import parquet
+from rolloutd.protocol.frames import body_size, check_lz4_size, split_body
+from rolloutd.protocol.messages import Data
+from rolloutd.server.commit.entries import Stored
+from rolloutd.server.intake import padding
+from rolloutd.server.intake import validate as screening
+from rolloutd.server.observe import episodes
+from rolloutd.spool.records import Payload, Position
+
+logger = getLogger(__name__)
+
+_LZ4 = pa.Codec("lz4_frame")
+
+# A payload that shrinks less than this is kept as it is, which spares the reader its decoding.
+_WORTHWHILE = 0.9
+# One that shrinks this far is read back faster than its body could be kept.
+_NOT_WORTH_KEEPING = 0.25
+# A record's header, and its entry but for the run and the buffers' sizes.
+_RECORD_OVERHEAD = 256
+
+
+def unpack(body: Flat, entry: Data | Stored, layout: Layout) -> Batch:
+    return Batch(_form(entry, layout), entry.rows, split_body(body, entry.buffers))
+
+
+def _form(entry: Data | Stored, layout: Layout) -> Layout:
+    return sparse.sparse_form(layout) if entry.sparse else layout
+
+
+def body_of(entry: Stored, payload: Any) -> Flat:
+    if entry.codec == "none":
+        return flat(payload)
+    return flat(_LZ4.decompress(payload, body_size(entry.buffers)))
+
+
+def weight(entry: Data | Stored, layout: Layout, stays_sparse: bool = False) -> int:
+    """About the bytes that a batch takes as Arrow, with padding for what is absent."""
+    elided = sparse.observation_bytes(layout) if entry.sparse and not stays_sparse else 0
+    absent = padding.most(_form(entry, layout), entry.buffers)
+    return sum(entry.buffers) + absent + entry.rows * (elided + 16 + 2 * len(entry.buffers))
+
+
+@dataclass(slots=True)
+class Arrival:
+    """A batch on its way to the log. After its commit it has a `refusal`, a `position`, or neither if resent."""
+
+    producer: int
+    run: bytes
+    message: Data
+    layout: Layout
+    body: Flat
+    received_at: float = field(default_factory=monotonic)
+    codec: str = "none"
+    # The columns from which episodes are counted, after the acknowledgement.
+    excerpt: Batch | None = None
+    payload: Payload | None = None
+    refusal: Error | None = None
+    position: Position | None = None
+
+    def prepare(self) -> None:
+        """Validate and compress, unless that is done. It blocks, and mostly without the GIL."""
+        if self.payload or self.refusal:
+            return
+        try:
+            batch = unpack(self._plain_body(), self.message, self.layout)
+            validate(batch)
+            padding.check(batch)
+            parquet.check_size(batch)
+            if self.message.sparse:
+                sparse.check_end(batch)
+            if self.message.table == names.LABELS:
+                screening.check_labels(batch)
+        except Error as error:
+            # The cause's traceback would keep the decoded body until the next collection of cycles.
+            error.__cause__ = error.__context__ = None
+            self.refusal = error.with_traceback(None)
+            return
+        except Exception as error:
+            # This runs among other producers' batches, which must not share the fate of one.
+            logger.exception("a batch could not be checked")
+            self.refusal = ProtocolError(f"the daemon could not check the batch: {error!r}")
+            return
+        self.codec, data = self.message.codec, self.body
+        if self.codec == "none" and len(compressed := _LZ4.compress(data)) < _WORTHWHILE * len(data):
+            self.codec, data = "lz4", flat(compressed)
+        self.excerpt, self.payload = episodes.excerpt(batch), Payload.of(data)
+
+    def _plain_body(self) -> Flat:
+        if self.message.codec == "none":
+            return self.body
+        check_lz4_size(self.body, self.size)
+        try:
+            return flat(_LZ4.decompress(self.body, self.size))
+        except (OSError, pa.ArrowInvalid) as error:
+            raise ProtocolError(f"the client sent an LZ4 frame that cannot be decoded: {error}") from None
+
+    @property
+    def size(self) -> int:
+        """Of its body with no codec."""
+        return body_size(self.message.buffers)
+
+    @property
+    def record_size(self) -> int:
+        """About the most that it takes in the log."""
+        payload = self.payload.data if self.payload else self.body
+        return len(payload) + len(self.run) + _RECORD_OVERHEAD + 5 * len(self.message.buffers + self.message.delays)
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        """Whether the encoder should get its body from memory, and not from the spool."""
+        assert self.payload is not None
+        return self.message.codec == "none" and len(self.payload.data) >= _NOT_WORTH_KEEPING * len(self.body)
+
+    def entry(self, first_row: int) -> Stored:
+        message = self.message
+        return Stored(
+            table=message.table,
+            first_row=first_row,
+            rows=message.rows,
+            producer=self.producer,
+            sequence=message.sequence,
+            written_at=message.written_at,
+            run=self.run,
+            sparse=message.sparse,
+            buffers=message.buffers,
+            codec=self.codec,
+            delays=message.delays,
+        )

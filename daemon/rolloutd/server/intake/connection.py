@@ -1,0 +1,355 @@
+"""One client's conversation with the daemon.
+
+One task reads frames and answers requests in order. Another sends acknowledgements, of which only the
+latest matters, so a client that does not read holds no memory. A refused batch ends the connection:
+no later batch can then be stored, and hide the refusal from a client that reconnects.
+"""
+
+import contextlib
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import anyio
+import msgspec
+
+from rolloutd import names
+from rolloutd.columns.labels import LABELS_LAYOUT
+from rolloutd.columns.layout import Layout, buffer_count
+from rolloutd.errors import AccessError, Error, InDoubtError, ProtocolError
+from rolloutd.formats.metadata import Run
+from rolloutd.protocol import frames, messages
+from rolloutd.protocol.messages import Refused, Reply, Report, Request
+from rolloutd.server.commit.committer import Submission
+from rolloutd.server.commit.entries import Left
+from rolloutd.server.commit.payloads import Arrival
+from rolloutd.server.intake import validate as screening
+from rolloutd.server.intake.access import Caller
+from rolloutd.server.intake.budget import Claim
+from rolloutd.server.intake.refusals import Refusals
+from rolloutd.server.intake.wire import SMALL, STALL_SECONDS, Disconnected, Wire
+from rolloutd.server.publish.row_groups import BATCH_OVERHEAD
+from rolloutd.server.shared import in_thread
+from rolloutd.server.stream import Stream
+from rolloutd.server.streams import Streams
+from rolloutd.server.waiting import Signal
+
+# Larger batches only fall out of the processor's cache.
+_BATCH_BYTES = 4 << 20
+# From this size a batch is worth a thread of its own. Smaller ones are compressed with their group's sync.
+# One that comes compressed has less left to do, and goes with its group unless it is oversized.
+_PARALLEL_BYTES = 256 << 10
+# A batch of this size may take seconds to check, so it does not wait in line with ordinary ones.
+_OVERSIZE_BYTES = 2 * _BATCH_BYTES
+# What a number takes in a list.
+_INT_BYTES = 40
+# How long an ending connection waits to send its last acknowledgement or its refusal.
+_FAREWELL_SECONDS = 2.0
+_MEASURE_SECONDS = 0.1
+# How long a client over TCP has to show its token.
+_STRANGER_SECONDS = 10.0
+
+
+class Connection:
+    """`screeners` limits the threads that check spaces, for all connections together."""
+
+    def __init__(
+        self,
+        wire: Wire,
+        streams: Streams,
+        report: Callable[[], Report],
+        refusals: Refusals,
+        screeners: anyio.CapacityLimiter,
+    ) -> None:
+        # Cancelled to stop reading. What has been read is still stored and answered.
+        self.reading = anyio.CancelScope()
+        self._wire = wire
+        self._streams = streams
+        self._shared = streams.shared
+        self._report = report
+        self._refusals = refusals
+        self._screeners = screeners
+        self._caller: Caller | None = None
+        self._token = ""
+        self._stream: Stream | None = None
+        self._producer = 0
+        self._run = b""
+        self._layouts: dict[str, Layout] = {}
+        self._in_flight = 0
+        self._stored = self._acknowledged = 0
+        self._refusal: Refused | None = None
+        self._changed = Signal()
+        self._writing = anyio.Lock(fast_acquire=True)
+
+    async def run(self) -> None:
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._acknowledge)
+                with self.reading, contextlib.suppress(Disconnected):
+                    try:
+                        await self._read()
+                    except Error as error:
+                        self._refusal = self._refuse(error, closing=True)
+                self._refusal = self._refusal or self._fencing()
+                self._detach()
+                with anyio.move_on_after(_FAREWELL_SECONDS), contextlib.suppress(Disconnected):
+                    await self._farewell()
+                tasks.cancel_scope.cancel()
+        finally:
+            self._detach()
+
+    @property
+    def is_stranger(self) -> bool:
+        return self._wire.uid is None and not self._token
+
+    def is_over(self) -> bool:
+        """Whether its client has gone, or a reload has taken its token away."""
+        return self._wire.has_hung_up() or bool(self._token and self._shared.guard.caller(self._token) != self._caller)
+
+    def _fencing(self) -> Refused | None:
+        """Every reconnect may end an old connection, so this is neither logged nor counted."""
+        if self._stream and self._stream.producers.get(self._producer, self.reading) is not self.reading:
+            return Refused.of(ProtocolError("a newer connection has said hello as this producer"), closing=True)
+        return None
+
+    def _detach(self) -> None:
+        if self._stream and self._stream.producers.get(self._producer) is self.reading:
+            del self._stream.producers[self._producer]
+
+    async def _farewell(self) -> None:
+        while self._in_flight:
+            await self._changed.wait()
+        await self._send_ack()
+        if self._refusal:
+            await self._send(self._refusal)
+        if self._stream:
+            await self._streams.drop_if_unused(self._stream)
+
+    async def _acknowledge(self) -> None:
+        try:
+            while True:
+                await self._send_ack()
+                if self._stored == self._acknowledged:
+                    await self._changed.wait()
+        except Disconnected:
+            return  # the reader still takes what the client sent before it went
+
+    async def _send_ack(self) -> None:
+        async with self._writing:
+            if (stored := self._stored) > self._acknowledged:
+                await self._wire.write(frames.head(messages.Ack(stored)))
+                self._acknowledged = stored
+
+    async def _send(self, reply: Reply) -> None:
+        async with self._writing:
+            await self._wire.write(frames.head(reply))
+
+    def _refuse(self, error: Error, sequence: int | None = None, closing: bool = False) -> Refused:
+        if self._stream:
+            self._stream.metrics.note_error(f"refused {self._wire.client}: {error}")
+        return self._refusals.refuse(self._wire.client, error, sequence, closing)
+
+    async def _read(self) -> None:
+        with anyio.move_on_after(_STRANGER_SECONDS if self.is_stranger else STALL_SECONDS) as silence:
+            if self.is_stranger and (tls := self._shared.guard.tls):
+                await self._wire.start_tls(tls)
+            frames.check_preamble(await self._wire.read_start(len(frames.PREAMBLE)))
+            if self.is_stranger:
+                await self._authenticate()
+        while not silence.cancelled_caught:
+            if reply := await self._next_frame():
+                await self._send(reply)
+
+    async def _authenticate(self) -> None:
+        """Until this passes, a client gets nothing from us but one small read."""
+        size, body = frames.PREFIX.unpack(await self._wire.read_start(frames.PREFIX.size))
+        request = None if body or size > SMALL else frames.parse_request(await self._wire.read(size))
+        if not isinstance(request, messages.Authenticate):
+            raise AccessError("over TCP, the first message must be `authenticate`, with a token")
+        if (caller := self._shared.guard.caller(request.token)) is None:
+            raise AccessError("the token is not one of those in the daemon's listen.token_file; ask its operator")
+        self._caller, self._token = caller, request.token
+        await self._send(messages.Done())
+
+    async def _who(self) -> Caller:
+        if self._caller is None:
+            assert self._wire.uid is not None, "a client over TCP has shown its token"
+            self._caller = await in_thread(self._shared.lookups, partial(Caller.local, self._wire.uid), abandon=True)
+        return self._caller
+
+    async def _next_frame(self) -> Reply | None:
+        """A parsed message can take many times its size, so it is let go before the client is waited for again."""
+        prefix = await self._wire.read_start(frames.PREFIX.size)
+        size, body = frames.parse_prefix(prefix, self._shared.config.limits.max_frame_size)
+        request = await self._read_request(size)
+        if isinstance(request, messages.Data):
+            await self._receive_batch(request, body)
+            return None
+        if body:
+            raise ProtocolError("the client sent a body with a message that is no batch")
+        return await self._answer(request)
+
+    async def _read_request(self, size: int) -> Request:
+        if size <= SMALL:
+            return frames.parse_request(await self._wire.read(size))
+        claim = Claim(size, self._shared.intake)
+        try:
+            return frames.parse_request(await self._wire.read_claimed(size, claim))
+        finally:
+            claim.release()
+
+    async def _receive_batch(self, message: messages.Data, size: int) -> None:
+        stream = self._joined()
+        if message.table not in self._layouts:
+            raise ProtocolError(f"the client sent a batch for {names.shorten(message.table)} and did not declare it")
+        screening.check_numbers(message.sequence, message.written_at, least=1)
+        screening.check_delays(message)
+        layout = self._layouts[message.table]
+        if len(message.buffers) != buffer_count(layout) + message.sparse:
+            raise ProtocolError(f"the client sent {len(message.buffers)} buffers, which its layout does not have")
+        while stream.committer.trouble:
+            await stream.committer.changed.wait()
+        plain = 0 if message.codec == "none" else frames.plain_size(message, self._shared.config.limits.max_frame_size)
+        # Until its sync, a body may be held both plain and compressed.
+        memory, shared = size + (plain or size) + BATCH_OVERHEAD + _INT_BYTES * len(message.delays), self._shared
+        claim = Claim(memory, stream.intake, shared.intake if memory <= stream.intake.limit else shared.oversize_intake)
+        try:
+            body = await self._wire.read_claimed(size, claim)
+            arrival = Arrival(self._producer, self._run, message, layout, body)
+            if max(plain, size) > _OVERSIZE_BYTES:
+                await shared.oversize_compressors.run(arrival.prepare)
+            elif plain > _BATCH_BYTES if plain else size >= _PARALLEL_BYTES:
+                await shared.compressors.run(arrival.prepare)
+            if self.reading.cancel_called:
+                raise Disconnected  # this batch must not overtake one that was turned back
+        except BaseException:
+            claim.release()
+            raise
+        self._in_flight += 1
+        stream.committer.submit(Submission(arrival, claim, self._committed, self._turned_back))
+
+    def _turned_back(self) -> None:
+        """The writer still has the batch, and sends it again on its next connection."""
+        self._in_flight -= 1
+        self.reading.cancel()
+        self._changed.notify()
+
+    def _committed(self, arrival: Arrival) -> None:
+        self._in_flight -= 1
+        if arrival.refusal is None:
+            self._stored = max(self._stored, arrival.message.sequence)
+        elif self._refusal is None or self._refusal.sequence is None:
+            self._refusal = self._refuse(arrival.refusal, arrival.message.sequence, closing=True)
+            self.reading.cancel()
+        self._changed.notify()
+
+    async def _answer(self, request: Request) -> Reply | None:
+        if isinstance(request, messages.Hello):
+            return await self._hello(request)
+        try:
+            return await self._serve(request)
+        except ProtocolError:
+            raise
+        except Error as error:
+            return self._refuse(error)
+
+    async def _serve(self, request: Request) -> Reply | None:
+        match request:
+            case messages.Declare():
+                return await self._declare(request)
+            case messages.Status():
+                # `status` must answer also when the spool's disk hangs, and then has the last figures.
+                with anyio.move_on_after(_MEASURE_SECONDS):
+                    await in_thread(self._shared.measuring, self._shared.quota.measure, abandon=True)
+                return self._report()
+            case messages.Dropped(samples):
+                screening.check_numbers(samples)
+                self._joined().metrics.dropped_samples.add(samples)
+                return None
+            case messages.Goodbye():
+                await self._joined().committer.record(Left(self._producer))
+                self._detach()
+                await self._send(messages.Done())
+                raise Disconnected
+            case messages.Publish(stream):
+                await self._while_connected(partial(self._publish, stream))
+            case messages.Forget(stream):
+                await self._while_connected(partial(self._forget, stream))
+            case messages.Authenticate():
+                raise ProtocolError("the client sent a token, which is only the first message over TCP")
+        return messages.Done()
+
+    async def _publish(self, stream: str | None) -> None:
+        if stream is not None and stream not in self._streams.by_name:
+            stream = self._streams.find(stream, (await self._who()).user)
+        await self._streams.publish(stream)
+
+    async def _forget(self, stream: str) -> None:
+        caller, admins = await self._who(), self._shared.config.listen.admins
+        is_admin = await in_thread(self._shared.lookups, partial(caller.is_admin, admins), abandon=True)
+        await self._streams.forget(self._streams.find(stream, caller.user), None if is_admin else caller.user)
+
+    async def _while_connected(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Work that an outage can draw out is given up when its client goes."""
+        outcome: Exception | None = Disconnected()
+
+        async def watch() -> None:
+            await self._wire.until_closed()
+            tasks.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch)
+            try:
+                await work()
+                outcome = None
+            except Error as error:
+                outcome = error
+            tasks.cancel_scope.cancel()
+        if outcome:
+            raise outcome
+
+    def _joined(self) -> Stream:
+        if self._stream is None:
+            raise ProtocolError("the client must say hello before it writes")
+        return self._stream
+
+    async def _hello(self, hello: messages.Hello) -> messages.Welcome:
+        if self._stream is not None:
+            raise ProtocolError("the client said hello twice")
+        screening.check_numbers(hello.producer, hello.acknowledged, hello.sent, hello.started_at, hello.pid)
+        screening.check_metadata(hello.metadata)
+        caller = await self._who()
+        run = Run(hello.producer, hello.started_at, hello.host[:255], caller.user, hello.pid, hello.metadata)
+        self._run = msgspec.json.encode(run)
+        back = hello.producer if hello.sent or hello.acknowledged else None
+        stream = await self._streams.open(self._streams.name_for(hello.stream, caller.user, back))
+        stream.check_producer(hello.producer, caller.identity)
+        self._stream, self._producer = stream, hello.producer
+        if fenced := stream.producers.get(hello.producer):
+            fenced.cancel()
+        stream.producers[hello.producer] = self.reading
+        try:
+            stored = await stream.join(hello.producer, hello.acknowledged, hello.sent, caller.identity)
+        except InDoubtError:
+            self._detach()
+            raise
+        self._stored = self._acknowledged = stored
+        config = self._shared.config
+        largest = config.limits.max_frame_size
+        spool_size = min(config.spool.max_size, self._shared.quota.disk_size or config.spool.max_size)
+        batch_size = min(_BATCH_BYTES, largest // 2, spool_size // 32, config.max_memory // 32)
+        return messages.Welcome(self._shared.spool.id, stored, batch_size, largest, stream.name)
+
+    async def _declare(self, request: messages.Declare) -> messages.Agreed:
+        stream, table, proposed = self._joined(), request.table, request.layout
+        if table == names.LABELS:
+            proposed = LABELS_LAYOUT
+        elif table != names.MAIN:
+            names.check_module(table)
+        known = stream.tables[table].encoder.spaces if table in stream.tables else {}
+        if new := {role: space for role, space in request.spaces.items() if role not in known}:
+            await in_thread(self._screeners, partial(screening.check_spaces, new))
+        user = (await self._who()).user
+        layout = await stream.declare(table, proposed, request.spaces, self._streams.claim_folder, user)
+        if layout is not None:
+            self._layouts[table] = layout
+        return messages.Agreed(layout)

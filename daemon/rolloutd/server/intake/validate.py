@@ -1,0 +1,77 @@
+"""Checks on what a client says beside its batches' buffers. What passes is stored, so readers must take it."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rolloutd.columns import tagged
+from rolloutd.columns.batch import Batch
+from rolloutd.columns.decode import decode
+from rolloutd.columns.labels import DISCARD
+from rolloutd.columns.spaces import standard as spaces
+from rolloutd.errors import ColumnError, DatasetError, LimitError, ProtocolError, UsageError
+from rolloutd.names import shorten
+from rolloutd.protocol.messages import MAX_METADATA_BYTES, Data
+
+_MAX_JSON_DEPTH = 100
+
+
+def check_numbers(*numbers: int, least: int = 0) -> None:
+    if not all(least <= number < 1 << 63 for number in numbers):
+        raise ProtocolError(f"the client sent a number that is not from {least} to 2^63 - 1")
+
+
+def check_delays(message: Data) -> None:
+    if message.delays:
+        if len(message.delays) != message.rows:
+            raise ProtocolError(f"the client sent {len(message.delays)} delays for a batch of {message.rows} rows")
+        check_numbers(min(message.delays), message.written_at + max(message.delays))
+
+
+def check_metadata(metadata: dict[str, Any]) -> None:
+    _check_json(metadata)
+    if len(msgspec.json.encode(metadata)) > MAX_METADATA_BYTES:
+        raise LimitError(f"a run's metadata takes at most {MAX_METADATA_BYTES} bytes as JSON")
+    try:
+        value = tagged.from_plain(metadata)
+    except DatasetError as error:
+        raise UsageError(f"the run's metadata could not be read back: {_cause(error)}") from None
+    if not isinstance(value, dict):
+        raise UsageError(f"a run's metadata is a dict, not a {type(value).__name__}")
+
+
+def check_spaces(descriptions: dict[str, dict[str, Any]]) -> None:
+    """It blocks. Bounds that differ by element are unpacked for a moment, up to `spaces.MAX_REBUILT_BYTES`."""
+    if not descriptions.keys() <= {"observation", "action"}:
+        raise UsageError("a table has an observation space and an action space, and no other")
+    _check_json(descriptions)
+    for role, description in descriptions.items():
+        try:
+            spaces.check(description)
+        except DatasetError as error:
+            raise UsageError(f"the {role} space could not be read back: {_cause(error)}") from None
+
+
+def check_labels(batch: Batch) -> None:
+    """Opening a dataset asks whether each `discard` is true, and an array has no answer."""
+    columns = decode(batch)
+    if any(isinstance(value, np.ndarray) and value.size != 1 for value in columns["value"][columns["name"] == DISCARD]):
+        raise ColumnError(f"the label {DISCARD!r} is true or false, not an array")
+
+
+def _check_json(value: Any) -> None:
+    """What is stored in a log and a footer must be readable from them, with a reader's stack to spare."""
+    level = [value]
+    for _ in range(_MAX_JSON_DEPTH):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]
+        if any(isinstance(item, int) and not -(1 << 63) <= item < 1 << 64 for item in level):
+            raise UsageError("metadata and spaces hold integers of up to 64 bits")
+        if not level:
+            return
+    raise LimitError(f"metadata and spaces may be nested {_MAX_JSON_DEPTH} deep")
+
+
+def _cause(error: DatasetError) -> str:
+    return shorten(str(error.__cause__), 300)

@@ -1,0 +1,1 @@
+"""What operators see: metrics, health, and the port that serves them."""

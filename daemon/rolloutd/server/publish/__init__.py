@@ -1,0 +1,1 @@
+"""The third stage: turning a table's acknowledged rows into files at the output path."""

@@ -1,0 +1,232 @@
+"""A table's encoder: it turns acknowledged rows into staged files, and decides where each one is cut."""
+
+import contextlib
+import errno
+import math
+import os
+import secrets
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+
+import anyio
+from msgspec.structs import replace
+
+from rolloutd import names
+from rolloutd.config import Output
+from rolloutd.errors import SpoolError, UsageError
+from rolloutd.output.file import ROW_GROUP_BYTES, OpenFile, StagedFile, is_sparse
+from rolloutd.server.commit import payloads
+from rolloutd.server.commit.entries import Cut, TableState
+from rolloutd.server.commit.payloads import Arrival
+from rolloutd.server.commit.quota import NO_ROOM
+from rolloutd.server.commit.tail import Cursor
+from rolloutd.server.publish.context import Route
+from rolloutd.server.publish.parallel import Turn
+from rolloutd.server.publish.row_groups import BATCH_OVERHEAD, Backlog, Group
+from rolloutd.server.shared import in_thread
+from rolloutd.server.waiting import Signal
+from rolloutd.spool.log import START
+
+_LEAST_FILE_SIZE = 64 << 10
+_UNLIMITED = 1 << 62
+# Other programs free room without telling us, so an encoder that waits for some looks this often.
+_ROOM_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The rows before `stop`. There is no file if damage took them all, and a cut if one was logged already."""
+
+    file: StagedFile | None
+    stop: int
+    cut: Cut | None
+
+
+class Encoder:
+    """Its marks are `cut <= encoded <= acknowledged`. Only the last is on disk."""
+
+    def __init__(self, name: str, state: TableState, route: Route) -> None:
+        self.name = name
+        self.layout = state.layout
+        self.spaces = state.spaces
+        self.acknowledged = state.next_row
+        self._route = route
+        self._shared = route.shared
+        self._quota = route.quota
+        self._backlog = Backlog(route.tail, name, state.layout, route.shared.cache)
+        self._size_limit = route.output.max_file_size
+        # Only getting further than any earlier attempt is progress, or a shutdown would wait on retries for ever.
+        self._furthest_row = 0
+        # Whether the next file has a value too large to pack. It is acknowledged, and Parquet holds it.
+        self._is_past_json = False
+        # Whether the file of a recovered cut has found no room, and so may end before the cut does.
+        self._may_split = False
+        self._unencoded_weight = 0
+        self._opened_at: float | None = None
+        # A file is cut as soon as it reaches one of these rows: for its age, and for a request.
+        self._aged, self.requested = 0, state.next_row
+        self._wake = Signal()
+        self._encoded = self._cut = Cursor(state.published, START)
+        self._recovered_cut, self._last_file = state.cut, state.last_file
+        route.tail.follow(name, self._cut, has_rows=state.next_row > state.published)
+
+    def rewind(self, row: int, cut: Cut | None, last_file: str | None) -> None:
+        """Start from what is on disk, and make the files anew. The first is `cut`'s, if there is one."""
+        self.requested = max(self.requested, self._encoded.row)
+        self._encoded = self._cut = Cursor(row, START)
+        self._recovered_cut, self._last_file, self._may_split = cut, last_file, False
+
+    def request_cut(self) -> None:
+        self.requested = self.acknowledged
+        self._wake.notify()
+
+    def reconfigure(self) -> None:
+        """A file that has rows keeps its settings, but for its age."""
+        self._size_limit = self._route.output.max_file_size
+        self._wake.notify()
+
+    def stored(self, arrival: Arrival) -> None:
+        assert arrival.position is not None
+        self._route.tail.add(self.name, arrival.position)
+        self.acknowledged += arrival.message.rows
+        stays_sparse = is_sparse(self.layout, self._route.output)
+        self._unencoded_weight += payloads.weight(arrival.message, self.layout, stays_sparse) + BATCH_OVERHEAD
+        if self._opened_at is None:
+            self._opened_at = monotonic()
+        self._wake.notify()
+
+    async def next_file(self) -> Finished:
+        """If this raises, nothing is left of the file, and the next call begins it anew."""
+        async with self._quota.total.whole_file if self._must_be_whole else contextlib.nullcontext():
+            try:
+                return self._close(await self._encode_file())
+            except FileNotFoundError:
+                await in_thread(self._shared.syncs, self._shared.spool.restore)
+                raise
+            except OSError as error:
+                if error.errno not in NO_ROOM:
+                    raise
+                self._quota.total.found_no_room()
+                raise SpoolError(f"the spool's disk is full ({error.strerror}: {self._shared.spool.path})") from error
+
+    @property
+    def _must_be_whole(self) -> bool:
+        return self._recovered_cut is not None and not self._may_split
+
+    async def _encode_file(self) -> StagedFile | None:
+        cut = self._recovered_cut
+        path = os.path.join(self._shared.spool.staging, f"{self._shared.spool.log_id}-{secrets.token_hex(8)}.tmp")
+        file, output = OpenFile(path, self.layout, self._output(cut), self.name), self._route.output
+        try:
+            while True:
+                if not await self._until_work(file, output):
+                    file, output = OpenFile(path, self.layout, self._output(cut), self.name), self._route.output
+                    continue
+                stop = cut.stop if cut else self.acknowledged
+                if self._encoded.row < stop and not await self._until_room(file):
+                    break
+                group = await self._add_groups(file, stop)
+                self._advance(group)
+                if self._is_complete(file, group):
+                    break
+            if not file.rows:
+                return None
+            finish = partial(file.finish, self._route.stream, self.name, self.spaces, self._last_file)
+            staged = await self._shared.encoders.run(finish)
+        except BaseException as error:
+            if isinstance(error, OSError) and error.errno in (*NO_ROOM, errno.EFBIG):
+                # A smaller file may fit, and publishing it makes room.
+                self._size_limit = min(self._size_limit, max(file.size // 2, _LEAST_FILE_SIZE))
+                self._may_split = True
+            self._is_past_json |= isinstance(error, UsageError)
+            self._encoded = self._cut
+            self.requested = self.acknowledged
+            await self._discard(file)
+            raise
+        self._quota.stage(staged.size - file.size)
+        return staged
+
+    async def _discard(self, file: OpenFile) -> None:
+        try:
+            with anyio.CancelScope(shield=True):
+                await self._shared.encoders.run(file.discard)
+                await self._shared.measure_disk()
+        finally:
+            self._quota.stage(-file.size)
+            self._quota.total.released.notify()
+
+    def _output(self, cut: Cut | None) -> Output:
+        """A cut that is in the log has its rows and its format, whatever the settings say by now."""
+        output = self._route.output
+        if cut is not None:
+            size = _UNLIMITED if self._must_be_whole else self._size_limit
+            return replace(output, format=cut.format, max_num_samples_per_file=_UNLIMITED, max_file_size=size)
+        kind = "parquet" if self.name == names.LABELS or self._is_past_json else output.format
+        return replace(output, format=kind, max_file_size=self._size_limit)
+
+    def _allowance(self, file: OpenFile) -> int:
+        return _UNLIMITED if self._must_be_whole and file.rows else self._quota.staging_allowance()
+
+    async def _until_room(self, file: OpenFile) -> bool:
+        """False if the file is to be cut instead, since only that can make room."""
+        quota = self._quota
+        while True:
+            if quota.total.is_stale:
+                await self._shared.measure_disk()
+            if self._allowance(file):
+                return True
+            quota.total.cut_larger("staged_bytes")
+            if not quota.leaving_files:
+                if file.rows:
+                    return False
+                quota.cut_early()
+            await quota.total.released.wait(_ROOM_SECONDS)
+
+    async def _until_work(self, file: OpenFile, output: Output) -> bool:
+        """False if the settings have changed from `output` before the file has any rows."""
+        while file.rows or output is self._route.output:
+            deadline = math.inf if self._opened_at is None else self._opened_at + self._route.output.max_file_age
+            if monotonic() >= deadline:
+                self._aged = self._aged or self.acknowledged
+            fills = self.acknowledged - self._encoded.row >= file.rows_left
+            if fills or self._unencoded_weight >= file.group_bytes or self._due_row() is not None:
+                return True
+            await self._wake.wait(deadline - monotonic())
+        return False
+
+    def _due_row(self) -> int | None:
+        return min((row for row in (self.requested, self._aged) if row > self._cut.row), default=None)
+
+    async def _add_groups(self, file: OpenFile, stop: int) -> Group:
+        """With as many threads as there are whole row groups, if so many are idle."""
+        pool, weight = self._shared.encoders, self._unencoded_weight
+        turn = Turn(self._backlog, file, self._encoded, stop, weight, partial(self._allowance, file), self._quota.stage)
+        async with anyio.create_task_group() as tasks:
+            for _ in range(max(1, min(pool.idle, weight // ROW_GROUP_BYTES))):
+                tasks.start_soon(pool.run, turn.work)
+        return turn.result()
+
+    def _advance(self, group: Group) -> None:
+        self._encoded = group.cursor
+        is_level = self._encoded.row == self.acknowledged
+        self._unencoded_weight = 0 if is_level else max(0, self._unencoded_weight - group.weight)
+        if self._encoded.row > self._furthest_row:
+            self._furthest_row = self._encoded.row
+            self._shared.progress()
+
+    def _is_complete(self, file: OpenFile, group: Group) -> bool:
+        if self._recovered_cut is not None:
+            return self._encoded.row >= self._recovered_cut.stop or (self._may_split and file.is_full)
+        due = self._due_row()
+        return file.is_full or group.ends_log or (due is not None and self._encoded.row >= due)
+
+    def _close(self, staged: StagedFile | None) -> Finished:
+        finished = Finished(staged, self._encoded.row, self._recovered_cut)
+        if staged:
+            self._last_file = staged.name
+        self._size_limit = min(self._size_limit * 5 // 4, self._route.output.max_file_size)
+        self._cut, self._recovered_cut, self._aged = self._encoded, None, 0
+        self._is_past_json = self._may_split = False
+        self._opened_at = monotonic() if self._cut.row < self.acknowledged else None
+        return finished

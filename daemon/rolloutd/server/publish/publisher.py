@@ -1,0 +1,172 @@
+"""A table's publisher: it logs a file's cut, makes the file visible, and logs that it is."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from logging import getLogger
+from time import monotonic
+from typing import TypeVar
+
+import anyio
+from msgspec.structs import replace
+
+from rolloutd import names
+from rolloutd.config import format_size, redact_url
+from rolloutd.errors import StoreError
+from rolloutd.output.destination import Destination, Redirected
+from rolloutd.output.file import StagedFile, file_name
+from rolloutd.output.store import StagedFileError
+from rolloutd.server.commit.entries import Cut, Published, TableState
+from rolloutd.server.publish.context import Retries, Route
+from rolloutd.server.publish.encoder import Finished
+from rolloutd.server.shared import HungError, in_thread
+
+logger = getLogger(__name__)
+
+_T = TypeVar("_T")
+
+
+class Evicted(StagedFileError):
+    """The table cannot publish, and the spool needs the room of its staged files."""
+
+
+class Publisher:
+    """`published`, `cut` and `last_file` are as the log has them. It takes files one at a time, in order."""
+
+    def __init__(self, name: str, state: TableState, route: Route, retries: Retries) -> None:
+        self.published, self.cut, self.last_file = state.published, state.cut, state.last_file
+        self._name = name
+        self._route = route
+        self._shared = route.shared
+        self._retries = retries
+        self._staged: list[StagedFile] = []
+        self._furthest_byte = 0
+        self._moved_at = 0.0
+        self._has_failed = False
+        # The table has one call under way at each `Destination.place`, also where that call has hung.
+        self._calls: defaultdict[int, anyio.CapacityLimiter] = defaultdict(lambda: anyio.CapacityLimiter(1))
+
+    @property
+    def should_evict(self) -> bool:
+        return self._has_failed and bool(self._staged) and self._route.quota.is_short
+
+    def hold(self, file: StagedFile) -> None:
+        """Take charge of a staged file, whose turn may be yet to come."""
+        self._staged.append(file)
+        self._route.quota.leaving_files += 1
+
+    async def discard_all(self) -> None:
+        for file in list(self._staged):
+            await self._unstage(file)
+
+    async def resume(self) -> None:
+        """Wait until the store answers, so that nothing is encoded in vain. A cut whose file is there is finished."""
+        if (cut := self.cut) is None:
+            await self._at_store(None, Destination.look)
+        elif found := await self._at_store(
+            cut.root, lambda destination: destination.find(cut.root, cut.url, cut.stops)
+        ):
+            logger.info("had published %s (%d rows)", redact_url(cut.url), found.rows)
+            if self._name != names.LABELS:
+                self._route.metrics.published_samples.add(found.rows)
+                self._route.metrics.published_files.add()
+            self.last_file = file_name(found, cut.format)
+            await self._finish(cut.stops[found.digest], found.rows)
+
+    async def publish(self, finished: Finished) -> None:
+        """Raises `StagedFileError` if the file must be encoded again. Every other failure is waited out."""
+        if file := finished.file:
+            url, is_new = await self._place(file, finished.stop, finished.cut)
+            await self._unstage(file)
+            self._count(file, url, is_new)
+            self.last_file = file.name
+        await self._finish(finished.stop, file.metadata.rows if file else 0)
+
+    async def _finish(self, stop: int, rows: int) -> None:
+        """Log that the rows before `stop` are done with. Of those that waited, `rows` were published."""
+        self._retries.clear("publish")
+        if lost := stop - self.published - rows:
+            self._route.metrics.lost_samples.add(lost)
+            self._route.metrics.note_error(f"{lost} acknowledged rows are lost to damage in the spool")
+            logger.error("%s: %d acknowledged rows are lost to damage in the spool", self._retries.title, lost)
+        await self._route.record(Published(self._name, stop, self.last_file))
+        self.published, self.cut, self._furthest_byte = stop, None, 0
+        self._shared.progress()
+        self._shared.published.notify()
+
+    async def _place(self, file: StagedFile, stop: int, cut: Cut | None) -> tuple[str, bool]:
+        digest = file.metadata.digest
+        if cut is None:
+            root, url = await self._at_store(None, lambda destination: (destination.root, destination.choose(file)))
+            cut = await self._log(Cut(self._name, stop, root, url, file.format, digest))
+        elif stop < cut.stop:
+            cut = await self._log(
+                replace(cut, stop=stop, digest=digest, replaced=[*cut.replaced, (cut.stop, cut.digest)])
+            )
+        while True:
+            try:
+                return cut.url, await self._at_store(cut.root, partial(self._put, file, cut))
+            except Redirected as redirected:
+                cut = await self._log(replace(cut, url=redirected.url, digest=digest))
+
+    async def _log(self, cut: Cut) -> Cut:
+        self.cut = cut
+        await self._route.record(cut)
+        return cut
+
+    def _put(self, file: StagedFile, cut: Cut, destination: Destination) -> bool:
+        is_new = destination.publish(file, cut.root, cut.url, {*cut.stops, file.metadata.digest}, self._uploaded)
+        if not is_new and cut.replaced and destination.find(cut.root, cut.url, dict(cut.replaced).values()):
+            raise StagedFileError(f"an earlier upload with more rows has arrived at {redact_url(cut.url)}")
+        return is_new
+
+    async def _at_store(self, root: str | None, work: Callable[[Destination], _T]) -> _T:
+        try:
+            return await self._retries.until_done("publish", partial(self._attempt, root, work), clears=False)
+        finally:
+            self._has_failed = False
+
+    async def _attempt(self, root: str | None, work: Callable[[Destination], _T]) -> _T:
+        if self.should_evict:
+            raise Evicted
+        destination = self._route.destination  # a reload may have mended it since the last attempt
+        place, patience = destination.place(root), destination.patience(root)
+        try:
+            if not self._calls[place].available_tokens:
+                raise HungError
+            async with self._route.uploads, self._shared.uploads[place]:
+                self._moved_at = monotonic()
+                call = partial(work, destination)
+                return await in_thread(self._calls[place], call, True, lambda: self._moved_at + patience)
+        except Exception as error:
+            self._has_failed = True
+            if isinstance(error, HungError):
+                where = root or destination.root
+                raise StoreError(f"{where} has not answered for {patience:g} s (output.timeout)") from None
+            raise
+
+    def _uploaded(self, size: int) -> None:
+        """As in the encoder, going over old ground again is no progress."""
+        self._moved_at = monotonic()
+        if size > self._furthest_byte:
+            self._furthest_byte = size
+            self._shared.progress()
+
+    async def _unstage(self, file: StagedFile) -> None:
+        unlink = partial(self._shared.disk.unlink, file.path)
+        await self._retries.until_done("delete", partial(in_thread, self._shared.syncs, unlink))
+        await self._shared.measure_disk()
+        quota = self._route.quota
+        self._staged.remove(file)
+        quota.leaving_files -= 1
+        quota.stage(-file.size)
+        quota.total.released.notify()
+
+    def _count(self, file: StagedFile, url: str, is_new: bool) -> None:
+        rows, verb = file.metadata.rows, "published" if is_new else "had published"
+        logger.info("%s %s (%d rows, %s)", verb, redact_url(url), rows, format_size(file.size))
+        if self._name != names.LABELS:
+            self._route.metrics.published_samples.add(rows)
+            self._route.metrics.published_bytes.add(file.size)
+            self._route.metrics.published_raw_bytes.add(file.raw_size)
+            self._route.metrics.published_files.add()
