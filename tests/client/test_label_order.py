@@ -26,8 +26,8 @@ def test_the_last_label_holds_whenever_each_writer_sends_it(daemon, stream, seed
 
 _CLOCK = """
     import pathlib
-    from rolloutd.server.commit import stream_log as journal
-    journal.time_ns = lambda: int(pathlib.Path({clock!r}).read_text())
+    from rolloutd.server.commit import stream_log
+    stream_log.time_ns = lambda: int(pathlib.Path({clock!r}).read_text())
 """
 
 

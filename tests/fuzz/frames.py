@@ -22,7 +22,7 @@ from rolloutd.formats.parquet import ParquetReader, check_round_trip
 from rolloutd.output.file import OpenFile, Piece
 from rolloutd.protocol import frames, messages
 from rolloutd.server.commit import payloads
-from rolloutd.server.intake import validate as screening
+from rolloutd.server.intake import validate
 from tests.fuzz.choices import Choices, fuzz
 from tests.support import raw_client as raw
 
@@ -162,9 +162,9 @@ def _serve(data):
     try:
         for request, body in _requests(data):
             if isinstance(request, messages.Hello):
-                screening.check_metadata(metadata := request.metadata)
+                validate.check_metadata(metadata := request.metadata)
             elif isinstance(request, messages.Declare) and request.layout:
-                screening.check_spaces(request.spaces)
+                validate.check_spaces(request.spaces)
                 layouts.check(request.layout, 16, 64)
                 arrays = [node for node in layouts.walk(request.layout) if isinstance(node, layouts.Array)]
                 if sum(node.nbytes for node in arrays) > _MAX_FRAME_SIZE:
@@ -175,7 +175,7 @@ def _serve(data):
                 if request.codec != "none":
                     frames.plain_size(request, _MAX_FRAME_SIZE)
                 run_entry = msgspec.json.encode(Run(1, 0, "", "", 0, metadata))
-                arrival = payloads.Arrival(1, run_entry, request, declared.layout, body)
+                arrival = payloads.IncomingBatch(1, run_entry, request, declared.layout, body)
                 break
     except Error:
         return False
@@ -191,7 +191,7 @@ def _serve(data):
 
 def _read_back(arrival, spaces):
     layout, entry = arrival.layout, arrival.entry(0)
-    assert payloads.weight(entry, layout) > 0
+    assert payloads.encoded_size(entry, layout) > 0
     batch = payloads.unpack(payloads.body_of(entry, arrival.payload.data), entry, layout)
     with tempfile.TemporaryDirectory(prefix="rolloutd-fuzz-") as folder:
         path = str(Path(folder, "file"))

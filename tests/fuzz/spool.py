@@ -14,12 +14,12 @@ import numpy as np
 from rolloutd.columns.batch import flat
 from rolloutd.columns.layout import Array, Field, Struct
 from rolloutd.protocol.messages import Data
-from rolloutd.server.commit import entries as ledger
+from rolloutd.server.commit import entries
 from rolloutd.server.commit.cache import BodyCache
-from rolloutd.server.commit.payloads import Arrival
-from rolloutd.server.commit.stream_log import Journal
+from rolloutd.server.commit.payloads import IncomingBatch
+from rolloutd.server.commit.stream_log import StreamLog
 from rolloutd.server.commit.tail import Cursor, LogTail
-from rolloutd.server.publish.row_groups import Backlog, Bounds
+from rolloutd.server.publish.row_groups import GroupBounds, RowGroupReader
 from rolloutd.spool.log import START, Log
 from rolloutd.spool.records import NO_PAYLOAD, Position, Record, SegmentReader, header
 from tests.fuzz.choices import Choices, fuzz
@@ -48,21 +48,21 @@ def run(data):
     return len(rows)
 
 
-def _journal(folder, start):
-    return Journal(Log(UnsyncedDisk(), str(folder), f"{start:020x}", 1000, lambda damage, data: None))
+def _open_log(folder, start):
+    return StreamLog(Log(UnsyncedDisk(), str(folder), f"{start:020x}", 1000, lambda damage, data: None))
 
 
 def _write(choices, folder):
-    journal = _journal(folder, 1)
-    journal.commit([ledger.Declared("", _LAYOUT, {}), ledger.Joined(1, 0)], [])
+    log = _open_log(folder, 1)
+    log.commit([entries.Declared("", _LAYOUT, {}), entries.Joined(1, 0)], [])
     row = 0
     for sequence in range(1, 2 + choices.below(8)):
         count = choices.one_of([1, 3, 40])
         body = flat(np.arange(row, row + count))
-        journal.commit([], [Arrival(1, b"{}", Data("", sequence, count, 1, [len(body)]), _LAYOUT, body)])
+        log.commit([], [IncomingBatch(1, b"{}", Data("", sequence, count, 1, [len(body)]), _LAYOUT, body)])
         row += count
         if choices.below(4) == 3:
-            journal.checkpoint({1})
+            log.checkpoint({1})
 
 
 def _damage(choices, path):
@@ -75,7 +75,7 @@ def _damage(choices, path):
             path.write_bytes(data + data[start:])
         case 7:
             # Sound checksums around what is no entry.
-            entry = choices.damage(ledger.encode(ledger.Declared("", _LAYOUT, {})))
+            entry = choices.damage(entries.encode(entries.Declared("", _LAYOUT, {})))
             if not _is_entry(entry):
                 path.write_bytes(data + header(Position(path.name, len(data)), 0, entry, NO_PAYLOAD) + entry)
         case _:
@@ -84,7 +84,7 @@ def _damage(choices, path):
 
 def _is_entry(data):
     try:
-        ledger.decode_entry(data)
+        entries.decode_entry(data)
     except (msgspec.DecodeError, UnicodeDecodeError):
         return False
     return True
@@ -100,7 +100,7 @@ def _batches(folder):
                 assert end == item.position.offset < item.end
                 end = item.end
                 if isinstance(item, Record) and item.payload_size and reader.payload(item) is not None:
-                    entry = ledger.decode_entry(item.entry)
+                    entry = entries.decode_entry(item.entry)
                     batches[item.position] = range(entry.first_row, entry.first_row + entry.rows)
             assert end == reader.size
     return batches
@@ -119,15 +119,15 @@ def _tear(folder):
 
 def _recover(folder):
     """The rows that would be published, and whether any copy of their layout is left."""
-    journal = _journal(folder, 2)
-    journal.recover()
-    if (table := journal.ledger.tables.get("")) is None:
+    log = _open_log(folder, 2)
+    log.recover()
+    if (table := log.state.tables.get("")) is None:
         return [], False
-    rows, cursor, tail = [], Cursor(table.published, START), LogTail(journal.log)
+    rows, cursor, tail = [], Cursor(table.published, START), LogTail(log.wal)
     tail.follow("", cursor, has_rows=True)
-    backlog = Backlog(tail, "", table.layout, BodyCache(1 << 20))
+    backlog = RowGroupReader(tail, "", table.layout, BodyCache(1 << 20))
     while cursor.row < table.next_row:
-        group = backlog.read(cursor, Bounds(table.next_row, None, 25, 1 << 20))
+        group = backlog.read(cursor, GroupBounds(table.next_row, None, 25, 1 << 20))
         assert group.cursor.row > cursor.row
         cursor = group.cursor
         for piece in group.pieces:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from rolloutd.server.publish.parallel import Turn
+from rolloutd.server.publish.parallel import ParallelEncode
 from tests.support.daemons import patched
 from tests.support.samples import assert_same
 
@@ -18,10 +18,10 @@ ROWS = 700
 _OVERTAKEN = """
     import sys, threading
     from rolloutd.output.file import OpenFile
-    from rolloutd.server.publish import parallel as turn
-    from rolloutd.server.publish.encoder import Encoder
-    turn._SECONDS = 60
-    encode, until_work = OpenFile.encode, Encoder._until_work
+    from rolloutd.server.publish import parallel
+    from rolloutd.server.publish.encoder import FileEncoder
+    parallel._SECONDS = 60
+    encode, until_work = OpenFile.encode, FileEncoder._until_work
     overtaken, failures = threading.Event(), [OSError("made-up failure")] * {failures}
     async def behind(self, *arguments):
         while self.acknowledged < {rows}:
@@ -35,7 +35,7 @@ _OVERTAKEN = """
         group = encode(self, pieces)
         overtaken.set()
         return group
-    OpenFile.encode, Encoder._until_work = out_of_order, behind
+    OpenFile.encode, FileEncoder._until_work = out_of_order, behind
 """
 
 
@@ -69,11 +69,11 @@ def test_a_failure_in_one_thread_ends_the_others_and_the_file_is_begun_anew(make
 
 
 def test_a_failed_turn_is_freed_without_the_collector_of_cycles():
-    class FailingBacklog:
+    class FailingReader:
         def read(self, *_):
             raise OSError("made-up failure")
 
-    turn = Turn(FailingBacklog(), mock.Mock(group_bytes=1), None, 1, 1, allowance=lambda: 1, on_growth=None)
+    turn = ParallelEncode(FailingReader(), mock.Mock(group_bytes=1), None, 1, 1, allowance=lambda: 1, on_growth=None)
     is_alive = weakref.ref(turn)
     gc.disable()
     try:

@@ -8,13 +8,12 @@ import pytest
 from rolloutd.columns.batch import flat
 from rolloutd.columns.layout import Array, Field, Struct
 from rolloutd.protocol.messages import Data
-from rolloutd.server.commit import entries as ledger
-from rolloutd.server.commit import tail
+from rolloutd.server.commit import entries, tail
 from rolloutd.server.commit.cache import BodyCache
-from rolloutd.server.commit.payloads import Arrival
-from rolloutd.server.commit.stream_log import Journal
+from rolloutd.server.commit.payloads import IncomingBatch
+from rolloutd.server.commit.stream_log import StreamLog
 from rolloutd.server.commit.tail import Cursor, LogTail
-from rolloutd.server.publish.row_groups import Backlog, Bounds
+from rolloutd.server.publish.row_groups import GroupBounds, RowGroupReader
 from rolloutd.spool.log import START, Log
 from tests.support.daemons import patched
 from tests.support.simulated_disk import UnsyncedDisk
@@ -26,8 +25,8 @@ class Stream:
     """A real log, in which each row holds its own number."""
 
     def __init__(self, folder, tables):
-        self.journal = Journal(Log(UnsyncedDisk(), str(folder), f"{1:020x}", 20_000, self._damaged))
-        self.journal.commit([*(ledger.Declared(table, LAYOUT, {}) for table in tables), ledger.Joined(1, 0)], [])
+        self.log = StreamLog(Log(UnsyncedDisk(), str(folder), f"{1:020x}", 20_000, self._damaged))
+        self.log.commit([*(entries.Declared(table, LAYOUT, {}) for table in tables), entries.Joined(1, 0)], [])
         self.cursors = dict.fromkeys(tables, Cursor(0, START))
         self._sequence = 0
         self.restart()
@@ -36,26 +35,26 @@ class Stream:
         raise AssertionError(damage)
 
     def restart(self):
-        self.tail = LogTail(self.journal.log)
+        self.tail = LogTail(self.log.wal)
         for table, cursor in self.cursors.items():
             self.cursors[table] = Cursor(cursor.row, START)
             self.tail.follow(table, self.cursors[table], has_rows=self.waiting(table) > 0)
 
     def waiting(self, table):
-        return self.journal.ledger.tables[table].next_row - self.cursors[table].row
+        return self.log.state.tables[table].next_row - self.cursors[table].row
 
     def write(self, table, rows=1):
-        first, self._sequence = self.journal.ledger.tables[table].next_row, self._sequence + 1
+        first, self._sequence = self.log.state.tables[table].next_row, self._sequence + 1
         body = flat(np.arange(first, first + rows))
-        arrival = Arrival(1, b"{}", Data(table, self._sequence, rows, 1, [len(body)]), LAYOUT, body)
-        self.journal.commit([], [arrival])
+        arrival = IncomingBatch(1, b"{}", Data(table, self._sequence, rows, 1, [len(body)]), LAYOUT, body)
+        self.log.commit([], [arrival])
         self.tail.add(table, arrival.position)
 
     def read(self, table, rows):
         cursor, rows = self.cursors[table], min(rows, self.waiting(table))
         if rows:
-            bounds = Bounds(cursor.row + self.waiting(table), None, rows, 1 << 30)
-            group = Backlog(self.tail, table, LAYOUT, BodyCache(0)).read(cursor, bounds)
+            bounds = GroupBounds(cursor.row + self.waiting(table), None, rows, 1 << 30)
+            group = RowGroupReader(self.tail, table, LAYOUT, BodyCache(0)).read(cursor, bounds)
             got = [row for piece in group.pieces for row in piece.batch.buffers[0].view(np.int64).tolist()]
             assert got == list(range(cursor.row, cursor.row + rows))
             self.cursors[table] = group.cursor
@@ -89,7 +88,7 @@ def test_tables_that_lag_rewind_and_restart_each_get_their_rows_in_order(tmp_pat
 def test_each_record_is_decoded_a_few_times_at_most(tmp_path, monkeypatch, situation):
     tables, rounds, decoded = [f"m{number}" for number in range(50)], 60, []
     monkeypatch.setattr(tail, "SCAN_BATCHES", 5 if situation == "past the queues' bounds" else 4096)
-    monkeypatch.setattr(tail, "decode_entry", lambda data: decoded.append(1) or ledger.decode_entry(data))
+    monkeypatch.setattr(tail, "decode_entry", lambda data: decoded.append(1) or entries.decode_entry(data))
     stream = Stream(tmp_path, tables)
     for table in tables * rounds:
         stream.write(table)

@@ -16,7 +16,7 @@ import anyio
 
 from rolloutd.config import Config, Output, SpoolSettings
 from rolloutd.output.local import LocalStore
-from rolloutd.server.shared import Shared
+from rolloutd.server.shared import DaemonContext
 from rolloutd.server.streams import open_streams
 from rolloutd.spool.folder import Spool
 from tests.support.power_cuts import LAYOUT, World, read_output, send, steps
@@ -122,7 +122,7 @@ class Life:
         config = self.config
         with contextlib.closing(Spool(config.spool.path, self.disk)) as spool:
             async with (
-                open_streams(Shared(config, spool, self.disk)) as self.streams,
+                open_streams(DaemonContext(config, spool, self.disk)) as self.streams,
                 anyio.create_task_group() as tasks,
             ):
                 for producer in STREAMS:

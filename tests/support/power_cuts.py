@@ -19,9 +19,9 @@ from rolloutd.config import Config, Output, SpoolSettings
 from rolloutd.formats.parquet import ParquetReader
 from rolloutd.protocol.messages import Data
 from rolloutd.server.commit.committer import Submission
-from rolloutd.server.commit.payloads import Arrival
+from rolloutd.server.commit.payloads import IncomingBatch
 from rolloutd.server.intake.budget import Claim
-from rolloutd.server.shared import Shared
+from rolloutd.server.shared import DaemonContext
 from rolloutd.server.streams import open_streams
 from rolloutd.spool.folder import Spool
 from tests.support.simulated_disk import Platter, RecordingDisk
@@ -111,10 +111,10 @@ def live(root, world, batches=0, **faults):
 
 async def _serve(root, config, disk, world, totals):
     with contextlib.closing(Spool(config.spool.path, disk)) as spool:
-        async with open_streams(Shared(config, spool, disk)) as streams:
+        async with open_streams(DaemonContext(config, spool, disk)) as streams:
             stream = await streams.open(STREAM)
             for producer, sequence in world.acknowledged.items():
-                assert stream.journal.ledger.producers[producer].sequence >= sequence, "a position has gone back"
+                assert stream.log.state.producers[producer].sequence >= sequence, "a position has gone back"
             stored = {}
             for producer in PRODUCERS:
                 stored[producer] = await stream.join(
@@ -143,7 +143,7 @@ async def send(stream, disk, producer, sequence, table, rows):
     disk.note("sent", producer, sequence)
     # A batch that is turned back has no outcome, and is sent again.
     while not outcomes:
-        arrival, answered = Arrival(producer, RUN, message, LAYOUT, body), anyio.Event()
+        arrival, answered = IncomingBatch(producer, RUN, message, LAYOUT, body), anyio.Event()
 
         def answer(arrival, answered=answered):
             outcomes.append(arrival)

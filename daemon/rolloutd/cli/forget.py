@@ -77,7 +77,7 @@ class _NarrowSpool(Spool):
 
 async def _forget_stopped(config: Config, stream: str) -> bool:
     """False if the spool does not remember the stream."""
-    from rolloutd.server.shared import Shared
+    from rolloutd.server.shared import DaemonContext
     from rolloutd.server.streams import open_streams
 
     if not is_spool(config.spool.path):
@@ -87,7 +87,7 @@ async def _forget_stopped(config: Config, stream: str) -> bool:
         spool.only = stream
         if not spool.streams():
             return False
-        async with open_streams(Shared(config, spool, disk)) as streams:
+        async with open_streams(DaemonContext(config, spool, disk)) as streams:
             if rows := streams.unpublished():
                 raise RefusedError(
                     f"stream {stream!r} has {rows} rows that are not published yet; "

@@ -25,7 +25,7 @@ from rolloutd.server.intake.sockets import bind, bind_tcp
 from rolloutd.server.observe.endpoint import serve_http
 from rolloutd.server.service.private_tmp import find_private_tmp
 from rolloutd.server.service.systemd import Notifier
-from rolloutd.server.shared import Shared, in_thread
+from rolloutd.server.shared import DaemonContext, in_thread
 from rolloutd.server.streams import Streams, open_streams
 from rolloutd.server.waiting import beside
 from rolloutd.spool.folder import Spool
@@ -136,7 +136,7 @@ async def serve(
         if listen.tcp:
             sockets.append(stack.enter_context(bind_tcp(listen.tcp)))
             tcp = f"tcp://{listen.tcp.rpartition(':')[0]}:{sockets[-1].getsockname()[1]}"
-        shared = Shared(config, spool, disk, guard)
+        shared = DaemonContext(config, spool, disk, guard)
         metrics = stack.enter_context(serve_http(config.metrics.listen, shared.metrics.registry, shared.health))
         async with contextlib.AsyncExitStack() as tasks:
             await tasks.enter_async_context(beside(notifier.feed_watchdog, shared))

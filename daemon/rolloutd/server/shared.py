@@ -62,7 +62,7 @@ class Pool:
         return await in_thread(self._limiter, timed)
 
 
-class Shared:
+class DaemonContext:
     def __init__(self, config: Config, spool: Spool, disk: Disk, guard: Guard | None = None) -> None:
         # A reload replaces these two.
         self.config = config

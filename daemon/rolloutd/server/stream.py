@@ -20,16 +20,16 @@ from rolloutd.output.destination import Destination, mixing_message
 from rolloutd.protocol.messages import StreamReport
 from rolloutd.server.commit.committer import Committer
 from rolloutd.server.commit.entries import Declared, Joined, Spaces
-from rolloutd.server.commit.payloads import Arrival
+from rolloutd.server.commit.payloads import IncomingBatch
 from rolloutd.server.commit.quota import StreamQuota
-from rolloutd.server.commit.stream_log import Journal
+from rolloutd.server.commit.stream_log import StreamLog
 from rolloutd.server.commit.tail import LogTail
 from rolloutd.server.intake.budget import Budget
 from rolloutd.server.observe.metrics import StreamMetrics
 from rolloutd.server.observe.recent import Rate
-from rolloutd.server.publish.context import Route
-from rolloutd.server.publish.pipeline import Table
-from rolloutd.server.shared import Shared, in_thread
+from rolloutd.server.publish.context import StreamContext
+from rolloutd.server.publish.pipeline import TablePipeline
+from rolloutd.server.shared import DaemonContext, in_thread
 
 logger = getLogger(__name__)
 
@@ -38,14 +38,14 @@ _SURVEY_SECONDS = 3.0
 
 
 class Stream:
-    def __init__(self, name: str, shared: Shared) -> None:
+    def __init__(self, name: str, shared: DaemonContext) -> None:
         self.name = name
         self.metrics = StreamMetrics(shared.metrics, name)
         self._shared = shared
-        self.journal = self._new_journal()
+        self.log = self._open_log()
         # Why the stream's log cannot be recovered, while it cannot. Its tasks have not started then.
         self._recovery_trouble: str | None = None
-        self.tables: dict[str, Table] = {}
+        self.tables: dict[str, TablePipeline] = {}
         # For each connected producer, what ends its connection.
         self.producers: dict[int, anyio.CancelScope] = {}
         # A stream whose log is failing can hold only so much of the daemon's memory.
@@ -64,16 +64,16 @@ class Stream:
         self.metrics.unpublished_age.set_function(self._unpublished_age)
         self.metrics.max_file_age.set_function(lambda: self._output.max_file_age)
 
-    def _new_journal(self) -> Journal:
-        return Journal(self._shared.spool.log(self.name, self._shared.quota.segment_size, self._damaged))
+    def _open_log(self) -> StreamLog:
+        return StreamLog(self._shared.spool.log(self.name, self._shared.quota.segment_size, self._damaged))
 
     async def recover(self) -> bool:
         """Read the log that an earlier daemon has left. If that fails, it can be tried again."""
-        journal, is_first = self._new_journal(), self._recovery_trouble is None
+        log, is_first = self._open_log(), self._recovery_trouble is None
         # Going over the same records again is no progress, or a shutdown would wait on the retries for ever.
         progress = self._shared.progress if is_first else lambda: None
         try:
-            await in_thread(self._shared.syncs, partial(journal.recover, progress))
+            await in_thread(self._shared.syncs, partial(log.recover, progress))
         except OSError as error:
             self._recovery_trouble = f"its log cannot be recovered ({error})"
             self.metrics.spool_errors.add()
@@ -81,7 +81,7 @@ class Stream:
             if is_first:
                 logger.error("stream %r: %s; its writers wait while we try again", self.name, self._recovery_trouble)
         else:
-            self.journal, self._recovery_trouble = journal, None
+            self.log, self._recovery_trouble = log, None
         self.metrics.backpressure.set(self._recovery_trouble is not None)
         return self._recovery_trouble is None
 
@@ -96,16 +96,16 @@ class Stream:
     def reconfigure(self) -> None:
         """Take the daemon's present settings. As after a restart, a cut that is logged keeps its place."""
         if (output := self._settings()) != self._output:
-            self._route.output = self._output = output
-            self._route.destination = self.destination = self._destination()
+            self._context.output = self._output = output
+            self._context.destination = self.destination = self._destination()
         for table in self.tables.values():
             table.reconfigure()
 
     def start(self, tasks: TaskGroup) -> None:
-        """Start the stream's tasks, after the journal's recovery if it has a past."""
+        """Start the stream's tasks, after the recovery of its log if it has a past."""
         self.committer = Committer(
             self.name,
-            self.journal,
+            self.log,
             self._shared,
             self.metrics,
             self.producers.keys,
@@ -113,9 +113,9 @@ class Stream:
             self.quota,
             self._can_pass_through,
         )
-        self._route = Route(
+        self._context = StreamContext(
             self.name,
-            LogTail(self.journal.log),
+            LogTail(self.log.wal),
             self._output,
             self.destination,
             self.metrics,
@@ -125,11 +125,11 @@ class Stream:
         )
         self._tasks = tasks
         self._scopes: list[anyio.CancelScope] = []
-        for table in self.journal.ledger.tables:
+        for table in self.log.state.tables:
             self._add_table(table)
         self._spawn(self.committer)
 
-    def _spawn(self, worker: Committer | Table) -> None:
+    def _spawn(self, worker: Committer | TablePipeline) -> None:
         async def run(scope: anyio.CancelScope) -> None:
             with scope:
                 await worker.run()
@@ -143,10 +143,10 @@ class Stream:
 
     def _add_table(self, name: str) -> None:
         self.has_folder = True
-        self.tables[name] = Table(name, self.journal.ledger.tables[name], self._route)
+        self.tables[name] = TablePipeline(name, self.log.state.tables[name], self._context)
         self._spawn(self.tables[name])
 
-    def _stored(self, arrival: Arrival) -> None:
+    def _stored(self, arrival: IncomingBatch) -> None:
         message = arrival.message
         self.tables[message.table].stored(arrival)
         if message.table == names.LABELS:
@@ -187,16 +187,16 @@ class Stream:
 
     def check_producer(self, producer: int, identity: str) -> None:
         """A producer's id is in the files, and whoever speaks as it can make its batches pass for stored."""
-        known = self.journal.ledger.producers.get(producer)
+        known = self.log.state.producers.get(producer)
         if known and known.identity not in ("", identity):
             raise AccessError(f"producer {producer} of stream {self.name!r} is another user's; open a new writer")
 
     async def join(self, producer: int, acknowledged: int, sent: int, identity: str = "") -> int:
         """The last of the producer's batches that is stored."""
-        if producer not in self.journal.ledger.producers and sent > acknowledged:
+        if producer not in self.log.state.producers and sent > acknowledged:
             raise InDoubtError(f"the spool {self._shared.spool.path} does not know this writer")
         await self.committer.record(Joined(producer, acknowledged, identity))
-        state = self.journal.ledger.producers.get(producer)
+        state = self.log.state.producers.get(producer)
         return state.sequence if state else acknowledged
 
     async def declare(
@@ -228,9 +228,9 @@ class Stream:
                 layout, known = (there.layout, there.spaces) if there else (await self._vet(proposed), {})
             spaces = self._merge(name, known, spaces)
             claim_folder(self)
-            # The table must reach both the ledger and `tables`, whatever becomes of this connection.
+            # The table must reach both the log and `tables`, whatever becomes of this connection.
             self._recording = anyio.Event()
-            declared = Declared(name, layout, spaces, self.journal.ledger.owner or user)
+            declared = Declared(name, layout, spaces, self.log.state.owner or user)
             self._tasks.start_soon(self._record_table, declared, self._recording)
             await self._recording.wait()
             return layout
@@ -321,7 +321,7 @@ class Stream:
             dropped=metrics.dropped_samples.value,
             spool_bytes=self.quota.used,
             error=self.trouble,
-            owner=self.journal.ledger.owner,
+            owner=self.log.state.owner,
             rate=self._rate.per_second(),
             unpublished_age=self._unpublished_age(),
             last_error=metrics.last_error[0] if metrics.last_error else None,

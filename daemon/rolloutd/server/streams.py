@@ -16,7 +16,7 @@ from rolloutd.errors import AccessError, Error, LimitError, RefusedError, SpoolE
 from rolloutd.output.destination import nesting_message
 from rolloutd.protocol.messages import StreamReport
 from rolloutd.server.publish.context import LONGEST_PAUSE
-from rolloutd.server.shared import Shared, in_thread
+from rolloutd.server.shared import DaemonContext, in_thread
 from rolloutd.server.stream import Stream
 from rolloutd.server.waiting import backoff
 from rolloutd.spool.folder import Spool, is_spool
@@ -25,7 +25,7 @@ logger = getLogger(__name__)
 
 
 class Streams:
-    def __init__(self, shared: Shared, tasks: TaskGroup) -> None:
+    def __init__(self, shared: DaemonContext, tasks: TaskGroup) -> None:
         self.shared = shared
         self.by_name: dict[str, Stream] = {}
         self._tasks = tasks
@@ -71,7 +71,7 @@ class Streams:
         """The full name for a writer. One that is back stays with its stream, whatever the settings are by now."""
         names.check_stream(asked)
         for name, stream in self.by_name.items() if producer is not None else ():
-            if producer in stream.journal.ledger.producers and asked in (name, name.partition("/")[2]):
+            if producer in stream.log.state.producers and asked in (name, name.partition("/")[2]):
                 return name
         return names.check_stream(names.personal(user, asked)) if self.shared.config.output.per_user else asked
 
@@ -120,7 +120,7 @@ class Streams:
     async def forget(self, name: str, only_of: str | None = None) -> None:
         """With `only_of`, the stream must be that user's."""
         stream = self._known(name)
-        if only_of is not None and (owner := stream.journal.ledger.owner) not in ("", only_of):
+        if only_of is not None and (owner := stream.log.state.owner) not in ("", only_of):
             raise AccessError(f"stream {name!r} belongs to {owner}; only that user or an administrator may forget it")
         self._check_unused(stream)
         try:
@@ -138,7 +138,7 @@ class Streams:
 
     async def drop_if_unused(self, stream: Stream) -> None:
         """A name that was opened and never written to is not worth remembering."""
-        if not (stream.has_folder or stream.producers or stream.journal.ledger.producers):
+        if not (stream.has_folder or stream.producers or stream.log.state.producers):
             try:
                 await self._remove(stream)
             except RefusedError as error:
@@ -167,9 +167,9 @@ class Streams:
         self._closed[stream.name] = anyio.Event()
         try:
             with anyio.CancelScope(shield=True):
-                await in_thread(self.shared.syncs, stream.journal.log.remove)
+                await in_thread(self.shared.syncs, stream.log.wal.remove)
         except OSError as error:
-            raise SpoolError(f"cannot delete {stream.journal.log.folder}: {error}") from error
+            raise SpoolError(f"cannot delete {stream.log.wal.folder}: {error}") from error
         finally:
             self._closed.pop(stream.name).set()
 
@@ -206,7 +206,7 @@ class Streams:
 
 
 @asynccontextmanager
-async def open_streams(shared: Shared) -> AsyncIterator[Streams]:
+async def open_streams(shared: DaemonContext) -> AsyncIterator[Streams]:
     """Recover the spool's streams and run their tasks. What is not drained by the end stays in the spool."""
     failure = None
     async with anyio.create_task_group() as tasks:
@@ -236,6 +236,6 @@ async def drain_spool(config: Config, disk: Disk | None = None) -> tuple[int, in
         return 0, 0
     disk = disk or Disk()
     with closing(Spool(config.spool.path, disk)) as spool:
-        async with open_streams(Shared(config, spool, disk)) as streams:
+        async with open_streams(DaemonContext(config, spool, disk)) as streams:
             await streams.drain()
     return sum(stream.metrics.published_samples.value for stream in streams.by_name.values()), streams.unpublished()

@@ -11,12 +11,12 @@ import anyio
 
 from rolloutd.errors import InUseError
 from rolloutd.server.commit.entries import Change, Declared, Left, Published
-from rolloutd.server.commit.payloads import Arrival
+from rolloutd.server.commit.payloads import IncomingBatch
 from rolloutd.server.commit.quota import NO_ROOM, StreamQuota
-from rolloutd.server.commit.stream_log import Journal
+from rolloutd.server.commit.stream_log import StreamLog
 from rolloutd.server.intake.budget import Claim
 from rolloutd.server.observe.metrics import StreamMetrics
-from rolloutd.server.shared import Shared, in_thread
+from rolloutd.server.shared import DaemonContext, in_thread
 from rolloutd.server.waiting import Signal, backoff
 
 logger = getLogger(__name__)
@@ -39,14 +39,14 @@ class _Waiting:
 class Submission:
     """One of the two is called, on the loop: `answer` once the arrival has its outcome, or else `turn_back`."""
 
-    arrival: Arrival
+    arrival: IncomingBatch
     claim: Claim
-    answer: Callable[[Arrival], None]
+    answer: Callable[[IncomingBatch], None]
     turn_back: Callable[[], None]
 
 
 class Committer:
-    """Owns the journal. Changes are written even when the spool is full, because `Published` is what frees segments.
+    """Owns the log. Changes are written even when the spool is full, because `Published` is what frees segments.
 
     `can_pass_through` tells whether the stream has no rows waiting and an output that answers.
     """
@@ -54,16 +54,16 @@ class Committer:
     def __init__(
         self,
         stream: str,
-        journal: Journal,
-        shared: Shared,
+        log: StreamLog,
+        shared: DaemonContext,
         metrics: StreamMetrics,
         connected: Callable[[], Collection[int]],
-        on_stored: Callable[[Arrival], None],
+        on_stored: Callable[[IncomingBatch], None],
         quota: StreamQuota,
         can_pass_through: Callable[[], Awaitable[bool]],
     ) -> None:
         self._stream = stream
-        self._journal = journal
+        self._log = log
         self._shared = shared
         self._metrics = metrics
         self._connected = connected
@@ -74,7 +74,7 @@ class Committer:
         self._refused = 0, 0, -_PAUSE_SECONDS
         self._changes: list[_Waiting] = []
         self._batches: deque[Submission] = deque()
-        self._checkpoint_due = bool(journal.needless_segments())
+        self._checkpoint_due = bool(log.needless_segments())
         self._wake = Signal()
         self._warned_at = -_REPEAT_SECONDS
         self._is_announced = False
@@ -91,7 +91,7 @@ class Committer:
         self._poke()
 
     async def record(self, change: Change) -> None:
-        """Returns once the change is on disk and in the ledger."""
+        """Returns once the change is on disk and in the state."""
         waiting = _Waiting(change)
         self._changes.append(waiting)
         self._poke()
@@ -115,11 +115,11 @@ class Committer:
             if self._changes and (trouble or not self._batches):
                 failure = await self._commit([])
                 trouble, is_writable = failure or trouble, failure is None
-            size = self._journal.log.size
+            size = self._log.wal.size
             if self._checkpoint_due:
                 await self._checkpoint()
             self._set_trouble(trouble)
-            has_freed_room = self._journal.log.size < size
+            has_freed_room = self._log.wal.size < size
             if has_freed_room or not (trouble or self._checkpoint_due):
                 pauses = backoff(1.0)
             elif not (self._changes and is_writable):
@@ -183,7 +183,7 @@ class Committer:
             waiting.done.set()
             # A checkpoint is a layout's second copy, and what lets segments go.
             self._checkpoint_due |= isinstance(waiting.change, Declared) or (
-                isinstance(waiting.change, Published | Left) and bool(self._journal.needless_segments())
+                isinstance(waiting.change, Published | Left) and bool(self._log.needless_segments())
             )
         return None
 
@@ -197,11 +197,11 @@ class Committer:
 
         await in_thread(self._shared.syncs, partial(self._shared.health.watched, change_log))
 
-    def _write(self, changes: list[Change], arrivals: list[Arrival], is_probe: bool) -> None:
+    def _write(self, changes: list[Change], arrivals: list[IncomingBatch], is_probe: bool) -> None:
         if is_probe and self._has_failed:
-            self._journal.probe()
+            self._log.probe()
         self._has_failed = True
-        self._journal.commit(changes, arrivals)
+        self._log.commit(changes, arrivals)
         self._has_failed = False
 
     def _finish(self, submission: Submission) -> None:
@@ -209,7 +209,7 @@ class Committer:
         if arrival.position is not None:
             self._shared.metrics.ack_seconds.observe(monotonic() - arrival.received_at)
             if arrival.is_worth_keeping:
-                self._shared.cache.put(self._journal.log.folder, arrival.position, arrival.body)
+                self._shared.cache.put(self._log.wal.folder, arrival.position, arrival.body)
             self._on_stored(arrival)
         elif arrival.refusal is None:
             self._metrics.resent_batches.add()
@@ -218,7 +218,7 @@ class Committer:
 
     async def _checkpoint(self) -> None:
         try:
-            await self._on_disk(partial(self._journal.checkpoint, set(self._connected())))
+            await self._on_disk(partial(self._log.checkpoint, set(self._connected())))
         except (OSError, InUseError) as error:
             self._metrics.spool_errors.add()
             self._warn("stream %r: cannot write its checkpoint (%s); trying again", self._stream, error)
@@ -228,8 +228,8 @@ class Committer:
         self._shared.published.notify()
 
     def _note_size(self) -> None:
-        log = self._journal.log
-        self._quota.update(log.size, log.checkpoint_size, self._journal.largest_row)
+        log = self._log.wal
+        self._quota.update(log.size, log.checkpoint_size, self._log.largest_row)
         log.segment_size = self._quota.total.segment_size
 
     def _set_trouble(self, trouble: str | None) -> None:

@@ -50,7 +50,7 @@ class Stored(_Entry, omit_defaults=True):
     buffers: list[int]
     codec: str
     delays: list[int] = []
-    # For labels, the ledger's `labelled_at` as of this batch.
+    # For labels, the state's `labelled_at` as of this batch.
     labelled_at: int = 0
 
 
@@ -98,7 +98,7 @@ class ProducerState(msgspec.Struct, array_like=True):
     identity: str = ""
 
 
-class Ledger(_Entry):
+class StreamState(_Entry, tag="ledger"):
     """All that is known of a stream. `clock` counts the seconds that daemons have run on it.
 
     `labelled_at` is the latest time that the daemon's wall clock has shown when it stored a label.
@@ -137,15 +137,15 @@ class Ledger(_Entry):
 
 
 class Checkpoint(msgspec.Struct):
-    """The ledger as of a position in the log."""
+    """The stream's state as of a position in the log. The format calls it `ledger`."""
 
     segment: str
     offset: int
-    ledger: Ledger
+    ledger: StreamState
 
 
 Change: TypeAlias = Declared | Joined | Left | Stored | Cut | Published
-Entry: TypeAlias = Change | Ledger
+Entry: TypeAlias = Change | StreamState
 
 encode = msgspec.msgpack.encode
 _entries: msgspec.msgpack.Decoder[Entry] = msgspec.msgpack.Decoder(Entry)

@@ -7,17 +7,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from rolloutd import names
 from rolloutd.columns import sparse
-from rolloutd.columns.batch import Batch, Flat, flat, validate
+from rolloutd.columns.batch import Batch, Flat, flat
 from rolloutd.columns.layout import Layout
 from rolloutd.errors import Error, ProtocolError
-from rolloutd.formats import parquet
 from rolloutd.protocol.frames import body_size, check_lz4_size, split_body
 from rolloutd.protocol.messages import Data
 from rolloutd.server.commit.entries import Stored
-from rolloutd.server.intake import padding
-from rolloutd.server.intake import validate as screening
+from rolloutd.server.intake import padding, validate
 from rolloutd.server.observe import episodes
 from rolloutd.spool.records import Payload, Position
 
@@ -47,7 +44,7 @@ def body_of(entry: Stored, payload: Any) -> Flat:
     return flat(_LZ4.decompress(payload, body_size(entry.buffers)))
 
 
-def weight(entry: Data | Stored, layout: Layout, stays_sparse: bool = False) -> int:
+def encoded_size(entry: Data | Stored, layout: Layout, stays_sparse: bool = False) -> int:
     """About the bytes that a batch takes as Arrow, with padding for what is absent."""
     elided = sparse.observation_bytes(layout) if entry.sparse and not stays_sparse else 0
     absent = padding.most(_form(entry, layout), entry.buffers)
@@ -55,7 +52,7 @@ def weight(entry: Data | Stored, layout: Layout, stays_sparse: bool = False) -> 
 
 
 @dataclass(slots=True)
-class Arrival:
+class IncomingBatch:
     """A batch on its way to the log. After its commit it has a `refusal`, a `position`, or neither if resent."""
 
     producer: int
@@ -77,13 +74,7 @@ class Arrival:
             return
         try:
             batch = unpack(self._plain_body(), self.message, self.layout)
-            validate(batch)
-            padding.check(batch)
-            parquet.check_size(batch)
-            if self.message.sparse:
-                sparse.check_end(batch)
-            if self.message.table == names.LABELS:
-                screening.check_labels(batch)
+            validate.check_batch(batch, self.message)
         except Error as error:
             # The cause's traceback would keep the decoded body until the next collection of cycles.
             error.__cause__ = error.__context__ = None

@@ -1,4 +1,4 @@
-"""A stream's log together with its ledger: what is stored, under which row numbers, and what may go."""
+"""A stream's write-ahead log together with its state: what is stored, under which row numbers, and what may go."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
@@ -9,8 +9,8 @@ import msgspec
 from rolloutd import names
 from rolloutd.errors import ProtocolError
 from rolloutd.server.commit import entries
-from rolloutd.server.commit.entries import Change, Checkpoint, Cut, Ledger, Published, Stored
-from rolloutd.server.commit.payloads import Arrival
+from rolloutd.server.commit.entries import Change, Checkpoint, Cut, Published, Stored, StreamState
+from rolloutd.server.commit.payloads import IncomingBatch
 from rolloutd.spool.log import START, Log
 from rolloutd.spool.records import NO_PAYLOAD, Payload, Position, Record, SegmentReader
 
@@ -18,12 +18,12 @@ from rolloutd.spool.records import NO_PAYLOAD, Payload, Position, Record, Segmen
 PRODUCER_LIFETIME = 7 * 24 * 3600.0
 
 
-class Journal:
-    """Every method blocks, and the caller makes one call at a time. The ledger never runs ahead of the disk."""
+class StreamLog:
+    """Every method blocks, and the caller makes one call at a time. The state never runs ahead of the disk."""
 
     def __init__(self, log: Log) -> None:
-        self.log = log
-        self.ledger = Ledger()
+        self.wal = log
+        self.state = StreamState()
         # For each segment, the row that each table must have published before the segment may go.
         self._needs: dict[str, dict[str, int]] = {}
         # The most bytes a row, on average, of any batch that is still in the log.
@@ -32,42 +32,42 @@ class Journal:
 
     def recover(self, progress: Callable[[], None] = lambda: None) -> None:
         known = START
-        if (data := self.log.read_checkpoint()) is not None:
+        if (data := self.wal.read_checkpoint()) is not None:
             checkpoint = entries.decode_checkpoint(data)
-            self.ledger, known = checkpoint.ledger, Position(checkpoint.segment, checkpoint.offset)
-        for record, is_intact in self.log.recover(known):
+            self.state, known = checkpoint.ledger, Position(checkpoint.segment, checkpoint.offset)
+        for record, is_intact in self.wal.recover(known):
             progress()
             try:
                 entry = entries.decode_entry(record.entry)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 self._set_aside(record)
                 continue
-            if isinstance(entry, Stored | Cut | Published) and entry.table not in self.ledger.tables:
+            if isinstance(entry, Stored | Cut | Published) and entry.table not in self.state.tables:
                 self._set_aside(record)  # every copy of its table's layout is damaged
             elif record.position < known:
                 self._note(entry, record.position)
-            elif isinstance(entry, Ledger):
-                self.ledger = entry
+            elif isinstance(entry, StreamState):
+                self.state = entry
             elif isinstance(entry, Stored) and not is_intact:
                 # Its rows keep their numbers, and are counted as lost. Its producer may still send it again.
-                self.ledger.tables[entry.table].next_row = entry.first_row + entry.rows
+                self.state.tables[entry.table].next_row = entry.first_row + entry.rows
             else:
                 self._apply(entry, record.position)
 
     def _set_aside(self, record: Record) -> None:
-        with closing(SegmentReader(self.log.path(record.position.segment))) as reader:
-            self.log.report(reader, record)
+        with closing(SegmentReader(self.wal.path(record.position.segment))) as reader:
+            self.wal.report(reader, record)
 
     def _apply(self, entry: Change, position: Position) -> None:
-        self.ledger.apply(entry)
+        self.state.apply(entry)
         self._note(entry, position)
 
-    def _note(self, entry: Change | Ledger, position: Position) -> None:
+    def _note(self, entry: Change | StreamState, position: Position) -> None:
         if isinstance(entry, Stored):
             self._needs.setdefault(position.segment, {})[entry.table] = entry.first_row + entry.rows
             self.largest_row = max(self.largest_row, sum(entry.buffers) // entry.rows)
 
-    def commit(self, changes: Sequence[Change], arrivals: Sequence[Arrival]) -> None:
+    def commit(self, changes: Sequence[Change], arrivals: Sequence[IncomingBatch]) -> None:
         """Store all of it under one sync, and give each arrival its outcome. If it raises, nothing is stored."""
         self._tick()
         accepted = self._number(arrivals)
@@ -77,7 +77,7 @@ class Journal:
         if not records:
             return
         encoded = [(entries.encode(entry), payload) for entry, payload in records]
-        positions = self.log.append(encoded, opening=lambda: entries.encode(self.ledger))
+        positions = self.wal.append(encoded, opening=lambda: entries.encode(self.state))
         for (entry, _), position in zip(records, positions, strict=True):
             self._apply(entry, position)
         for (arrival, _), position in zip(accepted, positions, strict=False):
@@ -85,16 +85,16 @@ class Journal:
 
     def probe(self) -> None:
         """Raise unless the log takes a record again."""
-        self.log.append([(entries.encode(self.ledger), NO_PAYLOAD)], opening=lambda: entries.encode(self.ledger))
+        self.wal.append([(entries.encode(self.state), NO_PAYLOAD)], opening=lambda: entries.encode(self.state))
 
-    def _number(self, arrivals: Sequence[Arrival]) -> list[tuple[Arrival, Stored]]:
+    def _number(self, arrivals: Sequence[IncomingBatch]) -> list[tuple[IncomingBatch, Stored]]:
         """The batches that are next in their producers' order, each with its table's next rows."""
         sequences: dict[int, int] = {}
         rows: dict[str, int] = {}
         accepted = []
         for arrival in arrivals:
             producer, table, sequence = arrival.producer, arrival.message.table, arrival.message.sequence
-            state = self.ledger.producers.get(producer)
+            state = self.state.producers.get(producer)
             if state is None:
                 arrival.refusal = ProtocolError("the client sent a batch after its producer's goodbye")
                 continue
@@ -106,7 +106,7 @@ class Journal:
             if sequence > stored + 1:
                 arrival.refusal = ProtocolError(f"the client sent batch {sequence} where {stored + 1} is next")
             if arrival.refusal is None:
-                first_row = rows.get(table, self.ledger.tables[table].next_row)
+                first_row = rows.get(table, self.state.tables[table].next_row)
                 accepted.append((arrival, arrival.entry(first_row)))
                 sequences[producer], rows[table] = sequence, first_row + arrival.message.rows
         return accepted
@@ -115,39 +115,39 @@ class Journal:
         """The label with the latest time holds. After the clock has stepped back, times go on from where it was."""
         now = time_ns()
         for entry in labels:
-            if now > self.ledger.labelled_at:
+            if now > self.state.labelled_at:
                 entry.labelled_at = now
             else:
                 # Labels of equal times hold in the order of their rows.
-                entry.labelled_at = entry.written_at = self.ledger.labelled_at + 1
+                entry.labelled_at = entry.written_at = self.state.labelled_at + 1
                 entry.delays = []
 
     def _tick(self) -> None:
         now = monotonic()
-        self.ledger.clock += now - self._ticked
+        self.state.clock += now - self._ticked
         self._ticked = now
 
     def needless_segments(self) -> list[str]:
         """The oldest segments, as far as all their rows are published."""
         needless = []
-        for segment in self.log.segments:
-            if any(self.ledger.tables[name].published < row for name, row in self._needs.get(segment, {}).items()):
+        for segment in self.wal.segments:
+            if any(self.state.tables[name].published < row for name, row in self._needs.get(segment, {}).items()):
                 break
             needless.append(segment)
         return needless
 
     def checkpoint(self, connected: Collection[int]) -> None:
-        """Write the ledger beside the log, and then delete the segments that are no longer needed."""
+        """Write the state beside the log, and then delete the segments that are no longer needed."""
         self._tick()
-        oldest = self.ledger.clock - PRODUCER_LIFETIME
-        self.ledger.producers = {
+        oldest = self.state.clock - PRODUCER_LIFETIME
+        self.state.producers = {
             producer: state
-            for producer, state in self.ledger.producers.items()
+            for producer, state in self.state.producers.items()
             if state.seen >= oldest or producer in connected
         }
-        self.log.write_checkpoint(entries.encode(Checkpoint(*self.log.end, self.ledger)))
+        self.wal.write_checkpoint(entries.encode(Checkpoint(*self.wal.end, self.state)))
         for segment in self.needless_segments():
-            self.log.delete(segment)
+            self.wal.delete(segment)
             self._needs.pop(segment, None)
         if not self._needs:
             self.largest_row = 0

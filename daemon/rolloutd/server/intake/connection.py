@@ -21,8 +21,8 @@ from rolloutd.protocol import frames, messages
 from rolloutd.protocol.messages import Refused, Reply, Report, Request
 from rolloutd.server.commit.committer import Submission
 from rolloutd.server.commit.entries import Left
-from rolloutd.server.commit.payloads import Arrival
-from rolloutd.server.intake import validate as screening
+from rolloutd.server.commit.payloads import IncomingBatch
+from rolloutd.server.intake import validate
 from rolloutd.server.intake.access import Caller
 from rolloutd.server.intake.budget import Claim
 from rolloutd.server.intake.refusals import Refusals
@@ -201,8 +201,8 @@ class Connection:
         stream = self._joined()
         if message.table not in self._layouts:
             raise ProtocolError(f"the client sent a batch for {names.shorten(message.table)} and did not declare it")
-        screening.check_numbers(message.sequence, message.written_at, least=1)
-        screening.check_delays(message)
+        validate.check_numbers(message.sequence, message.written_at, least=1)
+        validate.check_delays(message)
         layout = self._layouts[message.table]
         if len(message.buffers) != buffer_count(layout) + message.sparse:
             raise ProtocolError(f"the client sent {len(message.buffers)} buffers, which its layout does not have")
@@ -214,7 +214,7 @@ class Connection:
         claim = Claim(memory, stream.intake, shared.intake if memory <= stream.intake.limit else shared.oversize_intake)
         try:
             body = await self._wire.read_claimed(size, claim)
-            arrival = Arrival(self._producer, self._run, message, layout, body)
+            arrival = IncomingBatch(self._producer, self._run, message, layout, body)
             if max(plain, size) > _OVERSIZE_BYTES:
                 await shared.oversize_compressors.run(arrival.prepare)
             elif plain > _BATCH_BYTES if plain else size >= _PARALLEL_BYTES:
@@ -233,7 +233,7 @@ class Connection:
         self.reading.cancel()
         self._changed.notify()
 
-    def _committed(self, arrival: Arrival) -> None:
+    def _committed(self, arrival: IncomingBatch) -> None:
         self._in_flight -= 1
         if arrival.refusal is None:
             self._stored = max(self._stored, arrival.message.sequence)
@@ -262,7 +262,7 @@ class Connection:
                     await in_thread(self._shared.measuring, self._shared.quota.measure, abandon=True)
                 return self._report()
             case messages.Dropped(samples):
-                screening.check_numbers(samples)
+                validate.check_numbers(samples)
                 self._joined().metrics.dropped_samples.add(samples)
                 return None
             case messages.Goodbye():
@@ -315,8 +315,8 @@ class Connection:
     async def _hello(self, hello: messages.Hello) -> messages.Welcome:
         if self._stream is not None:
             raise ProtocolError("the client said hello twice")
-        screening.check_numbers(hello.producer, hello.acknowledged, hello.sent, hello.started_at, hello.pid)
-        screening.check_metadata(hello.metadata)
+        validate.check_numbers(hello.producer, hello.acknowledged, hello.sent, hello.started_at, hello.pid)
+        validate.check_metadata(hello.metadata)
         caller = await self._who()
         run = Run(hello.producer, hello.started_at, hello.host[:255], caller.user, hello.pid, hello.metadata)
         self._run = msgspec.json.encode(run)
@@ -347,7 +347,7 @@ class Connection:
             names.check_module(table)
         known = stream.tables[table].encoder.spaces if table in stream.tables else {}
         if new := {role: space for role, space in request.spaces.items() if role not in known}:
-            await in_thread(self._screeners, partial(screening.check_spaces, new))
+            await in_thread(self._screeners, partial(validate.check_spaces, new))
         user = (await self._who()).user
         layout = await stream.declare(table, proposed, request.spaces, self._streams.claim_folder, user)
         if layout is not None:

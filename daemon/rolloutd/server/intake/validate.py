@@ -1,18 +1,21 @@
-"""Checks on what a client says beside its batches' buffers. What passes is stored, so readers must take it."""
+"""Checks on all that a client sends. What passes is stored, so readers must be able to read it."""
 
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from rolloutd.columns import tagged
-from rolloutd.columns.batch import Batch
+from rolloutd import names
+from rolloutd.columns import sparse, tagged
+from rolloutd.columns.batch import Batch, validate
 from rolloutd.columns.decode import decode
 from rolloutd.columns.labels import DISCARD
 from rolloutd.columns.spaces import standard as spaces
 from rolloutd.errors import ColumnError, DatasetError, LimitError, ProtocolError, UsageError
+from rolloutd.formats import parquet
 from rolloutd.names import shorten
 from rolloutd.protocol.messages import MAX_METADATA_BYTES, Data
+from rolloutd.server.intake import padding
 
 _MAX_JSON_DEPTH = 100
 
@@ -53,7 +56,18 @@ def check_spaces(descriptions: dict[str, dict[str, Any]]) -> None:
             raise UsageError(f"the {role} space could not be read back: {_cause(error)}") from None
 
 
-def check_labels(batch: Batch) -> None:
+def check_batch(batch: Batch, message: Data) -> None:
+    """It blocks."""
+    validate(batch)
+    padding.check(batch)
+    parquet.check_size(batch)
+    if message.sparse:
+        sparse.check_end(batch)
+    if message.table == names.LABELS:
+        _check_labels(batch)
+
+
+def _check_labels(batch: Batch) -> None:
     """Opening a dataset asks whether each `discard` is true, and an array has no answer."""
     columns = decode(batch)
     if any(isinstance(value, np.ndarray) and value.size != 1 for value in columns["value"][columns["name"] == DISCARD]):

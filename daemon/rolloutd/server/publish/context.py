@@ -15,7 +15,7 @@ from rolloutd.server.commit.entries import Change
 from rolloutd.server.commit.quota import StreamQuota
 from rolloutd.server.commit.tail import LogTail
 from rolloutd.server.observe.metrics import StreamMetrics
-from rolloutd.server.shared import Shared
+from rolloutd.server.shared import DaemonContext
 from rolloutd.server.waiting import Signal, backoff
 
 logger = getLogger(__name__)
@@ -28,7 +28,7 @@ _UPLOADS_A_STREAM = 8
 
 
 @dataclass
-class Route:
+class StreamContext:
     """What the tables of one stream have in common. A reload replaces `output` and `destination`."""
 
     stream: str
@@ -36,7 +36,7 @@ class Route:
     output: Output
     destination: Destination
     metrics: StreamMetrics
-    shared: Shared
+    shared: DaemonContext
     record: Callable[[Change], Awaitable[None]]
     quota: StreamQuota
     uploads: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_A_STREAM))

@@ -18,12 +18,12 @@ from rolloutd.errors import SpoolError, UsageError
 from rolloutd.output.file import ROW_GROUP_BYTES, OpenFile, StagedFile, is_sparse
 from rolloutd.server.commit import payloads
 from rolloutd.server.commit.entries import Cut, TableState
-from rolloutd.server.commit.payloads import Arrival
+from rolloutd.server.commit.payloads import IncomingBatch
 from rolloutd.server.commit.quota import NO_ROOM
 from rolloutd.server.commit.tail import Cursor
-from rolloutd.server.publish.context import Route
-from rolloutd.server.publish.parallel import Turn
-from rolloutd.server.publish.row_groups import BATCH_OVERHEAD, Backlog, Group
+from rolloutd.server.publish.context import StreamContext
+from rolloutd.server.publish.parallel import ParallelEncode
+from rolloutd.server.publish.row_groups import BATCH_OVERHEAD, PendingGroup, RowGroupReader
 from rolloutd.server.shared import in_thread
 from rolloutd.server.waiting import Signal
 from rolloutd.spool.log import START
@@ -43,33 +43,33 @@ class Finished:
     cut: Cut | None
 
 
-class Encoder:
+class FileEncoder:
     """Its marks are `cut <= encoded <= acknowledged`. Only the last is on disk."""
 
-    def __init__(self, name: str, state: TableState, route: Route) -> None:
+    def __init__(self, name: str, state: TableState, context: StreamContext) -> None:
         self.name = name
         self.layout = state.layout
         self.spaces = state.spaces
         self.acknowledged = state.next_row
-        self._route = route
-        self._shared = route.shared
-        self._quota = route.quota
-        self._backlog = Backlog(route.tail, name, state.layout, route.shared.cache)
-        self._size_limit = route.output.max_file_size
+        self._context = context
+        self._shared = context.shared
+        self._quota = context.quota
+        self._reader = RowGroupReader(context.tail, name, state.layout, context.shared.cache)
+        self._size_limit = context.output.max_file_size
         # Only getting further than any earlier attempt is progress, or a shutdown would wait on retries for ever.
         self._furthest_row = 0
         # Whether the next file has a value too large to pack. It is acknowledged, and Parquet holds it.
         self._is_past_json = False
         # Whether the file of a recovered cut has found no room, and so may end before the cut does.
         self._may_split = False
-        self._unencoded_weight = 0
+        self._unencoded_size = 0
         self._opened_at: float | None = None
         # A file is cut as soon as it reaches one of these rows: for its age, and for a request.
         self._aged, self.requested = 0, state.next_row
         self._wake = Signal()
         self._encoded = self._cut = Cursor(state.published, START)
         self._recovered_cut, self._last_file = state.cut, state.last_file
-        route.tail.follow(name, self._cut, has_rows=state.next_row > state.published)
+        context.tail.follow(name, self._cut, has_rows=state.next_row > state.published)
 
     def rewind(self, row: int, cut: Cut | None, last_file: str | None) -> None:
         """Start from what is on disk, and make the files anew. The first is `cut`'s, if there is one."""
@@ -83,15 +83,15 @@ class Encoder:
 
     def reconfigure(self) -> None:
         """A file that has rows keeps its settings, but for its age."""
-        self._size_limit = self._route.output.max_file_size
+        self._size_limit = self._context.output.max_file_size
         self._wake.notify()
 
-    def stored(self, arrival: Arrival) -> None:
+    def stored(self, arrival: IncomingBatch) -> None:
         assert arrival.position is not None
-        self._route.tail.add(self.name, arrival.position)
+        self._context.tail.add(self.name, arrival.position)
         self.acknowledged += arrival.message.rows
-        stays_sparse = is_sparse(self.layout, self._route.output)
-        self._unencoded_weight += payloads.weight(arrival.message, self.layout, stays_sparse) + BATCH_OVERHEAD
+        stays_sparse = is_sparse(self.layout, self._context.output)
+        self._unencoded_size += payloads.encoded_size(arrival.message, self.layout, stays_sparse) + BATCH_OVERHEAD
         if self._opened_at is None:
             self._opened_at = monotonic()
         self._wake.notify()
@@ -117,11 +117,11 @@ class Encoder:
     async def _encode_file(self) -> StagedFile | None:
         cut = self._recovered_cut
         path = os.path.join(self._shared.spool.staging, f"{self._shared.spool.log_id}-{secrets.token_hex(8)}.tmp")
-        file, output = OpenFile(path, self.layout, self._output(cut), self.name), self._route.output
+        file, output = OpenFile(path, self.layout, self._output(cut), self.name), self._context.output
         try:
             while True:
                 if not await self._until_work(file, output):
-                    file, output = OpenFile(path, self.layout, self._output(cut), self.name), self._route.output
+                    file, output = OpenFile(path, self.layout, self._output(cut), self.name), self._context.output
                     continue
                 stop = cut.stop if cut else self.acknowledged
                 if self._encoded.row < stop and not await self._until_room(file):
@@ -132,7 +132,7 @@ class Encoder:
                     break
             if not file.rows:
                 return None
-            finish = partial(file.finish, self._route.stream, self.name, self.spaces, self._last_file)
+            finish = partial(file.finish, self._context.stream, self.name, self.spaces, self._last_file)
             staged = await self._shared.encoders.run(finish)
         except BaseException as error:
             if isinstance(error, OSError) and error.errno in (*NO_ROOM, errno.EFBIG):
@@ -158,7 +158,7 @@ class Encoder:
 
     def _output(self, cut: Cut | None) -> Output:
         """A cut that is in the log has its rows and its format, whatever the settings say by now."""
-        output = self._route.output
+        output = self._context.output
         if cut is not None:
             size = _UNLIMITED if self._must_be_whole else self._size_limit
             return replace(output, format=cut.format, max_num_samples_per_file=_UNLIMITED, max_file_size=size)
@@ -185,12 +185,12 @@ class Encoder:
 
     async def _until_work(self, file: OpenFile, output: Output) -> bool:
         """False if the settings have changed from `output` before the file has any rows."""
-        while file.rows or output is self._route.output:
-            deadline = math.inf if self._opened_at is None else self._opened_at + self._route.output.max_file_age
+        while file.rows or output is self._context.output:
+            deadline = math.inf if self._opened_at is None else self._opened_at + self._context.output.max_file_age
             if monotonic() >= deadline:
                 self._aged = self._aged or self.acknowledged
             fills = self.acknowledged - self._encoded.row >= file.rows_left
-            if fills or self._unencoded_weight >= file.group_bytes or self._due_row() is not None:
+            if fills or self._unencoded_size >= file.group_bytes or self._due_row() is not None:
                 return True
             await self._wake.wait(deadline - monotonic())
         return False
@@ -198,24 +198,26 @@ class Encoder:
     def _due_row(self) -> int | None:
         return min((row for row in (self.requested, self._aged) if row > self._cut.row), default=None)
 
-    async def _add_groups(self, file: OpenFile, stop: int) -> Group:
+    async def _add_groups(self, file: OpenFile, stop: int) -> PendingGroup:
         """With as many threads as there are whole row groups, if so many are idle."""
-        pool, weight = self._shared.encoders, self._unencoded_weight
-        turn = Turn(self._backlog, file, self._encoded, stop, weight, partial(self._allowance, file), self._quota.stage)
+        pool, size = self._shared.encoders, self._unencoded_size
+        encode = ParallelEncode(
+            self._reader, file, self._encoded, stop, size, partial(self._allowance, file), self._quota.stage
+        )
         async with anyio.create_task_group() as tasks:
-            for _ in range(max(1, min(pool.idle, weight // ROW_GROUP_BYTES))):
-                tasks.start_soon(pool.run, turn.work)
-        return turn.result()
+            for _ in range(max(1, min(pool.idle, size // ROW_GROUP_BYTES))):
+                tasks.start_soon(pool.run, encode.work)
+        return encode.result()
 
-    def _advance(self, group: Group) -> None:
+    def _advance(self, group: PendingGroup) -> None:
         self._encoded = group.cursor
         is_level = self._encoded.row == self.acknowledged
-        self._unencoded_weight = 0 if is_level else max(0, self._unencoded_weight - group.weight)
+        self._unencoded_size = 0 if is_level else max(0, self._unencoded_size - group.size)
         if self._encoded.row > self._furthest_row:
             self._furthest_row = self._encoded.row
             self._shared.progress()
 
-    def _is_complete(self, file: OpenFile, group: Group) -> bool:
+    def _is_complete(self, file: OpenFile, group: PendingGroup) -> bool:
         if self._recovered_cut is not None:
             return self._encoded.row >= self._recovered_cut.stop or (self._may_split and file.is_full)
         due = self._due_row()
@@ -225,7 +227,7 @@ class Encoder:
         finished = Finished(staged, self._encoded.row, self._recovered_cut)
         if staged:
             self._last_file = staged.name
-        self._size_limit = min(self._size_limit * 5 // 4, self._route.output.max_file_size)
+        self._size_limit = min(self._size_limit * 5 // 4, self._context.output.max_file_size)
         self._cut, self._recovered_cut, self._aged = self._encoded, None, 0
         self._is_past_json = self._may_split = False
         self._opened_at = monotonic() if self._cut.row < self.acknowledged else None

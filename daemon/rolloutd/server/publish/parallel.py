@@ -10,21 +10,21 @@ from time import monotonic
 
 from rolloutd.output.file import Encoded, OpenFile
 from rolloutd.server.commit.tail import Cursor
-from rolloutd.server.publish.row_groups import Backlog, Bounds, Group
+from rolloutd.server.publish.row_groups import GroupBounds, PendingGroup, RowGroupReader
 
 # Each turn costs a wait for the loop, and a long one keeps other tables from a thread.
 _SECONDS = 0.1
 
 
-class Turn:
-    """Any number of threads call `work`. `available` is the weight of the rows before `stop`.
+class ParallelEncode:
+    """Any number of threads call `work`. `available` is the size of the rows before `stop`.
 
     `allowance` tells how many more bytes the spool has for the file, and `on_growth` is told those that it takes.
     """
 
     def __init__(
         self,
-        backlog: Backlog,
+        reader: RowGroupReader,
         file: OpenFile,
         cursor: Cursor,
         stop: int,
@@ -34,16 +34,16 @@ class Turn:
     ) -> None:
         self._allowance = allowance
         self._on_growth = on_growth
-        self._backlog = backlog
+        self._reader = reader
         self._file = file
-        self._bounds = Bounds(stop, file.log, file.rows_left, file.group_bytes, file.is_sparse)
+        self._bounds = GroupBounds(stop, file.log, file.rows_left, file.group_bytes, file.is_sparse)
         self._available = available
         self._deadline = 0.0
         self._reading = threading.Lock()
-        self._sum = Group([], cursor)
+        self._sum = PendingGroup([], cursor)
         self._is_over = False
-        # The weights of the groups that have been read, and how many are added. The condition guards the file.
-        self._weights: list[int] = []
+        # The sizes of the groups that have been read, and how many are added. The condition guards the file.
+        self._sizes: list[int] = []
         self._added = 0
         self._adding = threading.Condition()
         self._error: BaseException | None = None
@@ -59,7 +59,7 @@ class Turn:
                 self._error = self._error or error
                 self._adding.notify_all()
 
-    def result(self) -> Group:
+    def result(self) -> PendingGroup:
         """The sum of the groups, without their pieces, once all threads are done."""
         try:
             if self._error:
@@ -69,31 +69,31 @@ class Turn:
             self._error = None
         return self._sum
 
-    def _take(self) -> tuple[int, Group] | None:
+    def _take(self) -> tuple[int, PendingGroup] | None:
         with self._reading:
             allowance = self._allowance()
-            if not allowance or (self._weights and not self._goes_on(allowance)):
+            if not allowance or (self._sizes and not self._goes_on(allowance)):
                 return None
             self._deadline = self._deadline or monotonic() + _SECONDS
-            bounds = dataclasses.replace(self._bounds, weight=min(self._file.group_bytes, allowance))
-            group = self._backlog.read(self._sum.cursor, bounds)
+            bounds = dataclasses.replace(self._bounds, size=min(self._file.group_bytes, allowance))
+            group = self._reader.read(self._sum.cursor, bounds)
             rows = bounds.rows - sum(piece.batch.rows for piece in group.pieces)
             self._bounds = dataclasses.replace(
                 bounds, rows=rows, log=group.pieces[0].log if group.pieces else bounds.log
             )
-            self._sum = Group([], group.cursor, self._sum.weight + group.weight, group.ends_log)
+            self._sum = PendingGroup([], group.cursor, self._sum.size + group.size, group.ends_log)
             self._is_over = rows <= 0 or group.ends_log or group.cursor.row >= bounds.stop
-            self._weights.append(group.weight)
-            return len(self._weights) - 1, group
+            self._sizes.append(group.size)
+            return len(self._sizes) - 1, group
 
     def _goes_on(self, allowance: int) -> bool:
         file = self._file
         with self._adding:
-            unadded = self._weights[self._added :]
+            unadded = self._sizes[self._added :]
             # Close to the size limit, a group's bounds depend on what the last one came to.
             has_room = not file.is_full and (not unadded or file.has_room_beyond(sum(unadded)))
             has_room &= allowance > sum(unadded)
-            is_whole = self._available - self._sum.weight >= file.group_bytes
+            is_whole = self._available - self._sum.size >= file.group_bytes
         return has_room and is_whole and not (self._is_over or self._error) and monotonic() < self._deadline
 
     def _add(self, number: int, encoded: Encoded | None) -> None:

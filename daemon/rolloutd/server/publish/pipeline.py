@@ -8,23 +8,23 @@ from anyio.streams.memory import MemoryObjectSendStream
 from rolloutd import names
 from rolloutd.output.store import StagedFileError
 from rolloutd.server.commit.entries import TableState
-from rolloutd.server.commit.payloads import Arrival
+from rolloutd.server.commit.payloads import IncomingBatch
 from rolloutd.server.observe.recent import Ages
-from rolloutd.server.publish.context import LONGEST_PAUSE, Retries, Route
-from rolloutd.server.publish.encoder import Encoder, Finished
+from rolloutd.server.publish.context import LONGEST_PAUSE, Retries, StreamContext
+from rolloutd.server.publish.encoder import FileEncoder, Finished
 from rolloutd.server.publish.publisher import Evicted, Publisher
 from rolloutd.server.waiting import backoff
 
 logger = getLogger(__name__)
 
 
-class Table:
-    def __init__(self, name: str, state: TableState, route: Route) -> None:
+class TablePipeline:
+    def __init__(self, name: str, state: TableState, context: StreamContext) -> None:
         self.name = name
-        self.retries = Retries(names.title(route.stream, name), route.metrics)
-        self.encoder = Encoder(name, state, route)
-        self._publisher = Publisher(name, state, route, self.retries)
-        self._metrics = route.metrics
+        self.retries = Retries(names.title(context.stream, name), context.metrics)
+        self.encoder = FileEncoder(name, state, context)
+        self._publisher = Publisher(name, state, context, self.retries)
+        self._metrics = context.metrics
         self._ages = Ages()
 
     @property
@@ -39,12 +39,12 @@ class Table:
     def unpublished_age(self) -> float:
         return self._ages.of(self.published) if self.published < self.acknowledged else 0.0
 
-    def stored(self, arrival: Arrival) -> None:
+    def stored(self, arrival: IncomingBatch) -> None:
         self._ages.note(self.acknowledged, self.published)
         self.encoder.stored(arrival)
 
     def reconfigure(self) -> None:
-        """The route has new settings, which may mend what has failed."""
+        """The context has new settings, which may mend what has failed."""
         self.encoder.reconfigure()
         self.retries.hurry.notify()
 

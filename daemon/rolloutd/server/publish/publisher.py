@@ -17,7 +17,7 @@ from rolloutd.output.destination import Destination, Redirected
 from rolloutd.output.file import StagedFile, file_name
 from rolloutd.output.store import StagedFileError
 from rolloutd.server.commit.entries import Cut, Published, TableState
-from rolloutd.server.publish.context import Retries, Route
+from rolloutd.server.publish.context import Retries, StreamContext
 from rolloutd.server.publish.encoder import Finished
 from rolloutd.server.shared import HungError, in_thread
 
@@ -33,11 +33,11 @@ class Evicted(StagedFileError):
 class Publisher:
     """`published`, `cut` and `last_file` are as the log has them. It takes files one at a time, in order."""
 
-    def __init__(self, name: str, state: TableState, route: Route, retries: Retries) -> None:
+    def __init__(self, name: str, state: TableState, context: StreamContext, retries: Retries) -> None:
         self.published, self.cut, self.last_file = state.published, state.cut, state.last_file
         self._name = name
-        self._route = route
-        self._shared = route.shared
+        self._context = context
+        self._shared = context.shared
         self._retries = retries
         self._staged: list[StagedFile] = []
         self._furthest_byte = 0
@@ -48,12 +48,12 @@ class Publisher:
 
     @property
     def should_evict(self) -> bool:
-        return self._has_failed and bool(self._staged) and self._route.quota.is_short
+        return self._has_failed and bool(self._staged) and self._context.quota.is_short
 
     def hold(self, file: StagedFile) -> None:
         """Take charge of a staged file, whose turn may be yet to come."""
         self._staged.append(file)
-        self._route.quota.leaving_files += 1
+        self._context.quota.leaving_files += 1
 
     async def discard_all(self) -> None:
         for file in list(self._staged):
@@ -68,8 +68,8 @@ class Publisher:
         ):
             logger.info("had published %s (%d rows)", redact_url(cut.url), found.rows)
             if self._name != names.LABELS:
-                self._route.metrics.published_samples.add(found.rows)
-                self._route.metrics.published_files.add()
+                self._context.metrics.published_samples.add(found.rows)
+                self._context.metrics.published_files.add()
             self.last_file = file_name(found, cut.format)
             await self._finish(cut.stops[found.digest], found.rows)
 
@@ -86,10 +86,10 @@ class Publisher:
         """Log that the rows before `stop` are done with. Of those that waited, `rows` were published."""
         self._retries.clear("publish")
         if lost := stop - self.published - rows:
-            self._route.metrics.lost_samples.add(lost)
-            self._route.metrics.note_error(f"{lost} acknowledged rows are lost to damage in the spool")
+            self._context.metrics.lost_samples.add(lost)
+            self._context.metrics.note_error(f"{lost} acknowledged rows are lost to damage in the spool")
             logger.error("%s: %d acknowledged rows are lost to damage in the spool", self._retries.title, lost)
-        await self._route.record(Published(self._name, stop, self.last_file))
+        await self._context.record(Published(self._name, stop, self.last_file))
         self.published, self.cut, self._furthest_byte = stop, None, 0
         self._shared.progress()
         self._shared.published.notify()
@@ -111,7 +111,7 @@ class Publisher:
 
     async def _log(self, cut: Cut) -> Cut:
         self.cut = cut
-        await self._route.record(cut)
+        await self._context.record(cut)
         return cut
 
     def _put(self, file: StagedFile, cut: Cut, destination: Destination) -> bool:
@@ -129,12 +129,12 @@ class Publisher:
     async def _attempt(self, root: str | None, work: Callable[[Destination], _T]) -> _T:
         if self.should_evict:
             raise Evicted
-        destination = self._route.destination  # a reload may have mended it since the last attempt
+        destination = self._context.destination  # a reload may have mended it since the last attempt
         place, patience = destination.place(root), destination.patience(root)
         try:
             if not self._calls[place].available_tokens:
                 raise HungError
-            async with self._route.uploads, self._shared.uploads[place]:
+            async with self._context.uploads, self._shared.uploads[place]:
                 self._moved_at = monotonic()
                 call = partial(work, destination)
                 return await in_thread(self._calls[place], call, True, lambda: self._moved_at + patience)
@@ -156,7 +156,7 @@ class Publisher:
         unlink = partial(self._shared.disk.unlink, file.path)
         await self._retries.until_done("delete", partial(in_thread, self._shared.syncs, unlink))
         await self._shared.measure_disk()
-        quota = self._route.quota
+        quota = self._context.quota
         self._staged.remove(file)
         quota.leaving_files -= 1
         quota.stage(-file.size)
@@ -166,7 +166,7 @@ class Publisher:
         rows, verb = file.metadata.rows, "published" if is_new else "had published"
         logger.info("%s %s (%d rows, %s)", verb, redact_url(url), rows, format_size(file.size))
         if self._name != names.LABELS:
-            self._route.metrics.published_samples.add(rows)
-            self._route.metrics.published_bytes.add(file.size)
-            self._route.metrics.published_raw_bytes.add(file.raw_size)
-            self._route.metrics.published_files.add()
+            self._context.metrics.published_samples.add(rows)
+            self._context.metrics.published_bytes.add(file.size)
+            self._context.metrics.published_raw_bytes.add(file.raw_size)
+            self._context.metrics.published_files.add()

@@ -23,27 +23,27 @@ BATCH_OVERHEAD = 2048
 
 
 @dataclass(slots=True)
-class Group:
+class PendingGroup:
     pieces: list[Piece]
     cursor: Cursor
-    weight: int = 0
+    size: int = 0
     # Whether the rows that follow are of another log.
     ends_log: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class Bounds:
+class GroupBounds:
     """What a row group may hold: rows before `stop`, of `log` if one is named, up to two sizes."""
 
     stop: int
     log: str | None
     rows: int
-    weight: int
+    size: int
     # Whether the file leaves out what a sparse batch has left out.
     is_sparse: bool = False
 
 
-class Backlog:
+class RowGroupReader:
     def __init__(self, tail: LogTail, table: str, layout: Layout, cache: BodyCache) -> None:
         self._tail = tail
         self._log = tail.log
@@ -51,9 +51,9 @@ class Backlog:
         self._layout = layout
         self._cache = cache
 
-    def read(self, cursor: Cursor, bounds: Bounds) -> Group:
+    def read(self, cursor: Cursor, bounds: GroupBounds) -> PendingGroup:
         """The next rows. Those that damage has taken are passed over, so there may be none. It blocks."""
-        group = Group([], cursor)
+        group = PendingGroup([], cursor)
         rows_left, log = bounds.rows, bounds.log
         for reader, record, entry in self._tail.batches(self._table, cursor):
             if entry.first_row >= bounds.stop:
@@ -63,8 +63,8 @@ class Backlog:
                 return group
             start = max(0, group.cursor.row - entry.first_row)
             available = min(entry.rows, bounds.stop - entry.first_row) - start
-            row_weight = payloads.weight(entry, self._layout, bounds.is_sparse) / entry.rows
-            fitting = int((bounds.weight - group.weight) / row_weight)
+            row_size = payloads.encoded_size(entry, self._layout, bounds.is_sparse) / entry.rows
+            fitting = int((bounds.size - group.size) / row_size)
             if group.pieces and fitting < min(available, rows_left):
                 return group
             if (body := self._body(reader, record, entry)) is None:
@@ -72,7 +72,7 @@ class Backlog:
             count = max(1, min(available, rows_left, fitting))
             log = log_id_of(record.position.segment)
             group.pieces.append(self._piece(record, entry, body, start, count))
-            group.weight += round(count * row_weight) + BATCH_OVERHEAD
+            group.size += round(count * row_size) + BATCH_OVERHEAD
             group.cursor = Cursor(entry.first_row + start + count, record.position)
             rows_left -= count
             if start + count < entry.rows:

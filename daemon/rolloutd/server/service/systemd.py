@@ -8,7 +8,7 @@ from logging import getLogger
 import anyio
 
 from rolloutd.errors import ConfigError
-from rolloutd.server.shared import Shared
+from rolloutd.server.shared import DaemonContext
 
 logger = getLogger(__name__)
 
@@ -82,7 +82,7 @@ class Notifier:
     def stopping(self) -> None:
         self._send("STOPPING=1", "STATUS=publishing the open files")
 
-    async def extend(self, shared: Shared) -> None:
+    async def extend(self, shared: DaemonContext) -> None:
         """Put off systemd's timeout for as long as a recovery or a drain makes progress."""
         seen = None
         while self._socket:
@@ -92,7 +92,7 @@ class Notifier:
                 self._send(f"EXTEND_TIMEOUT_USEC={seconds * 1e6:.0f}")
             await anyio.sleep(_EXTEND_EVERY)
 
-    async def feed_watchdog(self, shared: Shared) -> None:
+    async def feed_watchdog(self, shared: DaemonContext) -> None:
         """On the loop, so a loop that is stuck feeds nothing."""
         last = None
         while self._watchdog:
