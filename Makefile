@@ -25,16 +25,20 @@ CORE_TESTS := \
 CORE_FILTER := -k 'not test_no_flipped_bit'
 UV_INSTALL := .venv-core/uv/bin/uv pip install --quiet --only-binary :all: -e '.[test-core]'
 
-.PHONY: demo test test-full test-core $(CORE_TARGETS) test-ray test-boot soak fuzz bench lint format clean
+.PHONY: demo test test-slow test-full test-core $(CORE_TARGETS) test-ray test-boot soak fuzz bench lint format clean
 
 demo: .venv/.base
 	.venv/bin/rolloutd demo
 
 test: .venv/.test
-	.venv/bin/pytest $(PYTEST_FLAGS)
+	.venv/bin/pytest $(PYTEST_FLAGS) -m 'not slow'
+
+# The tests that need nothing more than those, but take too long for every edit.
+test-slow: .venv/.test
+	.venv/bin/pytest $(PYTEST_FLAGS) -m slow
 
 # What needs outside servers, heavy libraries or a build of the package. It installs and starts them itself.
-test-full: test-core test-ray .venv-full/.ready .tools/seaweedfs/.ready .tools/azurite/.ready .tools/gcs/.ready .tools/compose/.ready
+test-full: test-slow test-core test-ray .venv-full/.ready .tools/seaweedfs/.ready .tools/azurite/.ready .tools/gcs/.ready .tools/compose/.ready
 	.venv-full/bin/pytest $(PYTEST_FLAGS) tests/full
 
 test-core: $(CORE_TARGETS)

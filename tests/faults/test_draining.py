@@ -44,6 +44,7 @@ def rows_in_files(daemon, stream):
     return [pq.read_metadata(path).num_rows for path in daemon.files(stream)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [4, 24])
 def test_streams_with_a_dead_output_stay_within_the_limit_spare_the_others_and_drain(make_daemon, tmp_path, count):
     dead, limit, rows = tmp_path / "dead", 4 << 20, NOISE[: 1200 // count]
