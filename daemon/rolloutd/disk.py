@@ -10,7 +10,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-# The most buffers that one `pwritev` takes (IOV_MAX).
+# One `pwritev` takes at most this many buffers (IOV_MAX).
 _MAX_PARTS = 1024
 
 

@@ -39,13 +39,13 @@ def unwind_on_signals() -> None:
 
 @contextlib.contextmanager
 def child_daemon(folder: str | None, *flags: str) -> Iterator[ChildDaemon]:
-    """Its spool is in a temporary folder inside `folder`, or wherever those go."""
+    """Start a daemon whose spool is a temporary folder inside `folder`, or in the system's default place."""
     with contextlib.ExitStack() as stack:
         spool = stack.enter_context(tempfile.TemporaryDirectory(prefix=".rolloutd-", dir=folder))
         address = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")), "rolloutd.sock")
         log = stack.enter_context(tempfile.TemporaryFile("w+"))
         argv = [sys.executable, "-m", "rolloutd", "serve", "--socket", address, "--spool", spool, *flags]
-        # In its own session, so that Ctrl-C reaches it only through us, and once.
+        # The daemon has its own session, so that Ctrl-C reaches it only through us, and once.
         process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stderr=log, start_new_session=True)
         stack.callback(process.wait)
         stack.callback(process.terminate)

@@ -67,7 +67,7 @@ def _in_spool(config: Config, stream: str) -> None:
 
 
 class _NarrowSpool(Spool):
-    """Shows one stream. Recovering the others would publish their rows, perhaps to an output not meant for them."""
+    """A spool that lists one stream. Recovering the others would publish their rows, perhaps to the wrong output."""
 
     only: str | None = None
 

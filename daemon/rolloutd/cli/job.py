@@ -31,13 +31,13 @@ _SPREAD = 0.5
 
 
 def block_signals() -> None:
-    """Make every signal of ours wait for a `Job`. Call it before any thread starts."""
+    """Make every signal of ours wait for a `WatchedCommand`. Call it before any thread starts."""
     # Where our parent ignores it, the kernel would discard the command's status.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
 
 
-class Job:
+class WatchedCommand:
     """The command, watched by threads that take all our signals."""
 
     def __init__(self, argv: tuple[str, ...]) -> None:
@@ -47,7 +47,7 @@ class Job:
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
 
     async def next_event(self) -> None:
-        """The first is the command's end, and each later one a request to stop."""
+        """Wait for an event. The first is the command's end, and each later one is a request to stop."""
         try:
             await anyio.to_thread.run_sync(self._events.get, abandon_on_cancel=True)
         except anyio.get_cancelled_exc_class():

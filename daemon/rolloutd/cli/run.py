@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from rolloutd import addresses
 from rolloutd.cli import options
-from rolloutd.cli.job import CANNOT_EXECUTE, NOT_FOUND, Job, block_signals
+from rolloutd.cli.job import CANNOT_EXECUTE, NOT_FOUND, WatchedCommand, block_signals
 from rolloutd.cli.logs import hide, log_to_stderr
 from rolloutd.cli.words import counted
 from rolloutd.config import Config, Listen, secrets_in
@@ -35,7 +35,7 @@ def command(config: Config, argv: tuple[str, ...]) -> None:
     hide(secrets_in(config))
     log_to_stderr(logging.WARNING, "text", "rolloutd:")
     block_signals()  # before NumPy starts its threads, which inherit the mask
-    status = anyio.run(_run, config, Job(argv))
+    status = anyio.run(_run, config, WatchedCommand(argv))
     _say("")  # A log line that is stuck in the buffer would make Python exit with 120.
     sys.exit(status)
 
@@ -49,7 +49,7 @@ def _say(text: str) -> None:
             os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 
-async def _run(config: Config, job: Job) -> int:
+async def _run(config: Config, job: WatchedCommand) -> int:
     from rolloutd.server import daemon, private
 
     ended, impatient = anyio.Event(), anyio.CancelScope()
@@ -88,6 +88,6 @@ async def _run(config: Config, job: Job) -> int:
 
 
 def _socket_folder() -> tempfile.TemporaryDirectory[str]:
-    """Private to this user, and with a short path, which a scheduler's $TMPDIR often is not."""
+    """Make a folder that is private to this user and has a short path, which a scheduler's $TMPDIR often lacks."""
     is_short = len(os.fsencode(tempfile.gettempdir())) < addresses.MAX_SOCKET_PATH - 40
     return tempfile.TemporaryDirectory(prefix="rolloutd-", dir=None if is_short else "/tmp")

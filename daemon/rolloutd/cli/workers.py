@@ -36,7 +36,7 @@ def start_workers(jobs: Iterable[Callable[[], None]]) -> Iterator[Workers]:
     """A process for each job. None outlives the block."""
     workers = Workers()
     try:
-        # They inherit the mask, so Ctrl-C reaches only us, even while they are importing.
+        # The workers inherit the signal mask, so Ctrl-C reaches only us, even while they are importing.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
             for job in jobs:

@@ -19,7 +19,7 @@ class Workload:
     observe: Callable[[np.random.Generator, int], NDArray[Any]]
     batch_rows: int
     distinct_batches: int
-    # For each producer: enough for a few seconds, through the daemon and through plain pyarrow.
+    # Each producer writes enough for a few seconds, through the daemon and through plain pyarrow.
     batches: int
     baseline_batches: int
 

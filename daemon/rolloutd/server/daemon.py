@@ -78,7 +78,7 @@ class Daemon:
         )
 
     async def reload(self, load: Callable[[], Config], on_change: Callable[[], None]) -> str | None:
-        """Take all that can change of what `load` gives, or else take nothing and return why. One call at a time."""
+        """Apply the reloadable settings from `load`, or apply none and return the reason. Calls must not overlap."""
         shared, failure = self.shared, None
         self._notifier.reloading()
         try:
@@ -161,7 +161,7 @@ def check_outputs(config: Config) -> None:
 
 
 def take_over_process() -> None:
-    """The settings that only a process's owner may change."""
+    """Change the process-wide settings: Arrow's allocator and the limit on open files."""
     prefer_jemalloc()
     # Each connection and each busy stream takes descriptors, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -1,4 +1,4 @@
-"""The spools of private daemons: one each, side by side, so that any later one can finish a killed one's work."""
+"""Each private daemon has its own spool. They lie side by side, so a later daemon can drain a killed one's."""
 
 import contextlib
 import errno
@@ -34,7 +34,7 @@ class _Settings(msgspec.Struct):
 
 @contextlib.contextmanager
 def new_spool(config: Config) -> Iterator[Config]:
-    """The settings for a daemon with a spool of its own, which nobody takes for abandoned meanwhile."""
+    """Make and reserve a private spool, and give the settings for its daemon."""
     disk, runs = Disk(), os.path.join(config.spool.path, _RUNS)
     streams = {
         name: {k: v for k, v in changes.items() if k != "storage_options"} for name, changes in config.streams.items()

@@ -27,7 +27,7 @@ from rolloutd.spool.folder import Spool
 
 _T = TypeVar("_T")
 
-# Threads that mostly wait, for a disk or for a store.
+# These threads mostly wait for a disk or a store, so there can be more of them than processors.
 _SYNC_THREADS = 16
 _UPLOAD_THREADS = 16
 _LOOKUP_THREADS = 8
@@ -64,7 +64,7 @@ class Pool:
 
 class DaemonContext:
     def __init__(self, config: Config, spool: Spool, disk: Disk, guard: Guard | None = None) -> None:
-        # A reload replaces these two.
+        # A reload replaces the config and the guard.
         self.config = config
         self.guard = guard or Guard()
         self.spool = spool
@@ -91,10 +91,10 @@ class DaemonContext:
         self.encoders = Pool("encode", config.workers, self.metrics)
         self.lookups = anyio.CapacityLimiter(_LOOKUP_THREADS)
         self.measuring = anyio.CapacityLimiter(1)
-        # And each `Destination.place`, or it would hold up the streams that publish elsewhere.
+        # Each `Destination.place` has its own too, or a hung store would hold up streams that publish elsewhere.
         self.uploads = _by_place(_UPLOAD_THREADS)
         self.surveys = _by_place(_LOOKUP_THREADS)
-        # Notified when rows have been published.
+        # This is notified when rows have been published.
         self.published = Signal()
         self.progressed_at = monotonic()
 
@@ -106,7 +106,7 @@ class DaemonContext:
         await in_thread(self.syncs, partial(self.health.watched, self.quota.measure))
 
     def progress(self) -> None:
-        """From any thread: a recovery has moved on, or rows have come closer to the output."""
+        """Note that a recovery has moved on, or that rows have come closer to the output. Any thread may call it."""
         self.progressed_at = monotonic()
 
 
@@ -120,9 +120,9 @@ async def in_thread(
     abandon: bool = False,
     deadline: Callable[[], float] = lambda: math.inf,
 ) -> _T:
-    """A call that may hang is one to `abandon`: when its task is cancelled, or with `HungError` at the `deadline`.
+    """Run `work` in a thread. With `abandon`, cancellation ends the wait, and so does `HungError` at the `deadline`.
 
-    Its thread then does not keep the process from ending, and counts against the limiter until it returns.
+    An abandoned thread does not keep the process from ending, and counts against the limiter until it returns.
     """
     if not abandon:
         return await anyio.to_thread.run_sync(work, limiter=limiter)

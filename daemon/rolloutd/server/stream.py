@@ -33,7 +33,7 @@ from rolloutd.server.shared import DaemonContext, in_thread
 
 logger = getLogger(__name__)
 
-# A writer's first batch waits this long for a look at the destination, which is otherwise made before publishing.
+# A table's first batch waits this long for the check of its folder. If that times out, publishing repeats the check.
 _SURVEY_SECONDS = 3.0
 
 
@@ -46,11 +46,11 @@ class Stream:
         # Why the stream's log cannot be recovered, while it cannot. Its tasks have not started then.
         self._recovery_trouble: str | None = None
         self.tables: dict[str, TablePipeline] = {}
-        # For each connected producer, what ends its connection.
+        # Each connected producer has a scope, and cancelling that ends its connection.
         self.producers: dict[int, anyio.CancelScope] = {}
         # A stream whose log is failing can hold only so much of the daemon's memory.
         self.intake = Budget(shared.intake.limit // 4)
-        # Set before the first table is in the log, from when the stream's folder counts as taken.
+        # The stream's folder counts as taken from just before its first table is logged.
         self.has_folder = False
         self.quota = StreamQuota(shared.quota, name, self._cut_early, lambda: bool(self._publishing_troubles()))
         self._looks = anyio.CapacityLimiter(1)
@@ -102,7 +102,7 @@ class Stream:
             table.reconfigure()
 
     def start(self, tasks: TaskGroup) -> None:
-        """Start the stream's tasks, after the recovery of its log if it has a past."""
+        """Start the stream's tasks. A stream that has a log already must be recovered first."""
         self.committer = Committer(
             self.name,
             self.log,
@@ -186,13 +186,13 @@ class Stream:
         return max((table.unpublished_age for table in list(self.tables.values())), default=0.0)
 
     def check_producer(self, producer: int, identity: str) -> None:
-        """A producer's id is in the files, and whoever speaks as it can make its batches pass for stored."""
+        """Refuse another user's producer id. Ids are public, and an impostor could get real batches skipped."""
         known = self.log.state.producers.get(producer)
         if known and known.identity not in ("", identity):
             raise AccessError(f"producer {producer} of stream {self.name!r} is another user's; open a new writer")
 
     async def join(self, producer: int, acknowledged: int, sent: int, identity: str = "") -> int:
-        """The last of the producer's batches that is stored."""
+        """Log that a producer has connected, and return the sequence number of its last stored batch."""
         if producer not in self.log.state.producers and sent > acknowledged:
             raise InDoubtError(f"the spool {self._shared.spool.path} does not know this writer")
         await self.committer.record(Joined(producer, acknowledged, identity))
@@ -207,7 +207,7 @@ class Stream:
         claim_folder: Callable[["Stream"], None],
         user: str = "",
     ) -> Layout | None:
-        """The table's layout: the one that it has, or that its files have, or else the proposed one.
+        """Return the table's layout. A new table takes that of the files in its folder, or else the proposed one.
 
         The user who declares the stream's first table is its owner.
         """

@@ -29,9 +29,9 @@ class Streams:
         self.shared = shared
         self.by_name: dict[str, Stream] = {}
         self._tasks = tasks
-        # Streams whose logs cannot be recovered yet.
+        # These streams have logs that cannot be recovered yet.
         self.unrecovered: dict[str, Stream] = {}
-        # What a writer waits for while a stream is one of those, or while its log is being deleted.
+        # A writer waits for its stream's event while the log is unrecovered or is being deleted.
         self._closed: dict[str, anyio.Event] = {}
 
     async def recover(self) -> None:
@@ -68,7 +68,7 @@ class Streams:
         return stream
 
     def name_for(self, asked: str, user: str, producer: int | None = None) -> str:
-        """The full name for a writer. One that is back stays with its stream, whatever the settings are by now."""
+        """The full name of a writer's stream. A writer that reconnects keeps its stream, even after a reload."""
         names.check_stream(asked)
         for name, stream in self.by_name.items() if producer is not None else ():
             if producer in stream.log.state.producers and asked in (name, name.partition("/")[2]):
@@ -76,7 +76,7 @@ class Streams:
         return names.check_stream(names.personal(user, asked)) if self.shared.config.output.per_user else asked
 
     def find(self, asked: str, user: str) -> str:
-        """The full name for a command, which may give that or, for one of the user's own streams, the rest of it."""
+        """The full name of the stream that a command names. Users may leave their own name out of it."""
         personal = names.personal(user, asked)
         return personal if asked not in self.by_name and personal in self.by_name else asked
 
@@ -137,7 +137,7 @@ class Streams:
         logger.info("forgot stream %r", name)
 
     async def drop_if_unused(self, stream: Stream) -> None:
-        """A name that was opened and never written to is not worth remembering."""
+        """Remove a stream that was opened and never written to."""
         if not (stream.has_folder or stream.producers or stream.log.state.producers):
             try:
                 await self._remove(stream)

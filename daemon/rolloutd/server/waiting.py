@@ -60,7 +60,7 @@ async def beside(task: Callable[[_T], Coroutine[Any, Any, None]], argument: _T) 
 
 
 def backoff(longest: float) -> Iterator[float]:
-    """Pauses that double, each a little shorter at random, so that daemons do not return to a store in step."""
+    """Give pauses that double, each a little shorter at random, so that daemons do not retry in step."""
     pause = 0.05
     while True:
         yield pause * random.uniform(0.7, 1.0)

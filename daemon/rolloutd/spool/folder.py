@@ -33,11 +33,11 @@ _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _reserved: dict[str, SpoolLock] = {}
 
 
-class _Version(msgspec.Struct):
+class _SpoolVersion(msgspec.Struct):
     version: int
 
 
-class _Identity(_Version):
+class _Identity(_SpoolVersion):
     id: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
     log: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{20}$")]
 
@@ -49,7 +49,7 @@ def is_spool(path: str) -> bool:
 def _check_version(path: str) -> None:
     """This comes before the lock, because taking that changes the folder."""
     try:
-        version = msgspec.json.decode(Path(path, _IDENTITY).read_bytes(), type=_Version).version
+        version = msgspec.json.decode(Path(path, _IDENTITY).read_bytes(), type=_SpoolVersion).version
     except (FileNotFoundError, *_UNREADABLE):
         return  # `Spool._read_identity` deals with both
     if version > FORMAT_VERSION:
@@ -120,7 +120,7 @@ class Spool:
 
     def _make_folder(self, private: bool) -> None:
         self._disk.make_folder(self.path)
-        # Files in it have the modes that they will be published with, wherever they are going.
+        # Staged files have the modes that they will be published with, so only the folder keeps them private.
         if private and (mode := os.stat(self.path).st_mode) & _OTHERS:
             os.chmod(self.path, mode & ~_OTHERS)
 
@@ -227,7 +227,7 @@ class Spool:
     def destroy(self) -> None:
         """Delete a spool that has nothing left to publish, unless it holds damaged bytes."""
         if not os.path.isdir(self.damaged):
-            # Out of sight first, in one step: a half-deleted spool would read as one with rows to publish.
+            # The folder is renamed first, because a half-deleted spool would look like one with rows to publish.
             doomed = os.path.join(os.path.dirname(self.path), f".{os.path.basename(self.path)}.deleted")
             self._disk.rename(self.path, doomed)
             # The logs go while our record is there, since another host's cache may still lead it into this folder.

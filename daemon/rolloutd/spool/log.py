@@ -64,7 +64,7 @@ class Log:
         self.segment_size = segment_size
         self._on_damage = on_damage
         self._reported: set[Position] = set()
-        # Each segment's size, oldest first. Replaced, never changed, so that readers need no lock.
+        # This has each segment's size, oldest first. It is replaced and never changed, so readers need no lock.
         self.segments: dict[str, int] = {}
         # Everything before this is on disk.
         self.end = START
@@ -111,19 +111,19 @@ class Log:
                     yield item, False
             end = item.end
         if end < reader.size or synced < end - HEADER_SIZE:
-            self._settle(name, reader, synced, end)
+            self._sync_tail(name, reader, synced, end)
         self.segments = self.segments | {name: end}
         self.end = max(self.end, Position(name, end))
 
     @staticmethod
     def _is_torn(reader: SegmentReader, damage: Record | Damage, is_last: bool) -> bool:
-        """Damage is tearing unless something says that it had been synced."""
+        """Bad bytes are a torn tail, unless a later record or segment shows that they had been synced."""
         offset = damage.position.offset
         if not is_last:
             return reader.size - offset <= HEADER_SIZE  # a segment is synced to its end, but for the last mark
         return not any(isinstance(later, Record) and later.synced > offset for later in reader.scan(damage.end))
 
-    def _settle(self, name: str, reader: SegmentReader, synced: int, end: int) -> None:
+    def _sync_tail(self, name: str, reader: SegmentReader, synced: int, end: int) -> None:
         """Make the records that follow the last mark durable, since they count as stored from now on."""
         with self._opened(name) as fd:
             self._disk.truncate(fd, end)
@@ -212,7 +212,7 @@ class Log:
         self.segments = {name: size for name, size in self.segments.items() if name != segment}
 
     def read_checkpoint(self) -> bytes | None:
-        """None if there is none, or if it is damaged, which is reported."""
+        """The checkpoint's entry. It is None if there is none or if it is damaged, which is reported."""
         if not os.path.exists(self.path(_CHECKPOINT)):
             return None
         with closing(SegmentReader(self.path(_CHECKPOINT))) as reader:

@@ -68,7 +68,7 @@ def header(position: Position, synced: int, entry: bytes, payload: Payload) -> b
 
 
 def _header_checksum(position: Position, fields: bytes) -> int:
-    # With its place in it, a copy of a record inside some payload, or in a reused block, is not a record.
+    # The checksum covers the position, so a copy of a record in a payload or a reused block does not pass.
     return crc32(fields, crc32(f"{position.segment}:{position.offset}".encode()))
 
 
@@ -94,7 +94,7 @@ class SegmentReader:
             offset = item.end
 
     def payload(self, record: Record) -> bytes | None:
-        """None if it is damaged."""
+        """The record's payload, or None if it is damaged."""
         data = self.read(record.end - record.payload_size, record.payload_size)
         return data if len(data) == record.payload_size and crc32(data) == record.payload_checksum else None
 

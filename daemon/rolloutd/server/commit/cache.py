@@ -7,14 +7,14 @@ from time import monotonic
 from rolloutd.columns.batch import Flat
 from rolloutd.spool.records import Position
 
-# What an entry costs beside its bytes.
+# An entry takes this much memory beside its bytes.
 _OVERHEAD = 1024
-# An encoder that is behind needs the oldest bodies next. One that has waited this long is a quiet stream's.
+# A lagging encoder needs the oldest bodies next. A body that has waited this long belongs to a quiet stream.
 _STALE_SECONDS = 5.0
 
 
 class BodyCache:
-    """Shared by all streams and threads. When it is full, stale bodies go, or else new ones stay out."""
+    """All streams and threads share the cache. When it is full it evicts stale bodies, and else takes no new ones."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -23,7 +23,7 @@ class BodyCache:
         self._lock = threading.Lock()
 
     def put(self, log: str, position: Position, body: Flat, is_next: bool = False) -> None:
-        """A body that `is_next` for its encoder takes the place of any other."""
+        """Keep a body. One that its encoder needs next (`is_next`) may evict bodies that are not stale."""
         size, now = len(body) + _OVERHEAD, monotonic()
         with self._lock:
             if size > self._limit or (log, position) in self._bodies:

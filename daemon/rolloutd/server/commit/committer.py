@@ -21,7 +21,7 @@ from rolloutd.server.waiting import Signal, backoff
 
 logger = getLogger(__name__)
 
-# Batches wait this long for room. Then their writers get them back, so that other streams get their memory.
+# Batches wait this long for room. Then their connections are closed, which frees their memory, and writers resend.
 _HOLD_SECONDS = 1.0
 # Writers stay paused this long for a batch of the size that was refused. Its own writer may be gone by then.
 _PAUSE_SECONDS = 5.0
@@ -37,7 +37,7 @@ class _Waiting:
 
 @dataclass(slots=True)
 class Submission:
-    """One of the two is called, on the loop: `answer` once the arrival has its outcome, or else `turn_back`."""
+    """A batch to commit. The loop calls `answer` once it has its outcome, or `turn_back` if it found no room."""
 
     arrival: IncomingBatch
     claim: Claim
@@ -70,7 +70,7 @@ class Committer:
         self._on_stored = on_stored
         self._quota = quota
         self._can_pass_through = can_pass_through
-        # The size of the last group that found no room, and of its largest row, and when that was.
+        # For the last group that found no room, this has its size, that of its largest row, and the time.
         self._refused = 0, 0, -_PAUSE_SECONDS
         self._changes: list[_Waiting] = []
         self._batches: deque[Submission] = deque()
@@ -79,10 +79,10 @@ class Committer:
         self._warned_at = -_REPEAT_SECONDS
         self._is_announced = False
         self._has_failed = False
-        # Why batches are not being stored, while they are not.
+        # While batches cannot be stored, this says why.
         self.trouble: str | None = None
         self.is_idle = False
-        # Notified when `trouble` ends and when the committer falls idle.
+        # This is notified when `trouble` ends and when the committer falls idle.
         self.changed = Signal()
         self._note_size()
 
@@ -160,7 +160,7 @@ class Committer:
         return group
 
     async def _commit(self, group: list[Submission], is_probe: bool = False) -> str | None:
-        """Returns why it failed, if it did. What was not stored still waits then."""
+        """Store the waiting changes and `group`. On failure it returns the reason, and they go on waiting."""
         changes = list(self._changes)
         work = partial(self._write, [waiting.change for waiting in changes], [item.arrival for item in group], is_probe)
         try:
@@ -181,7 +181,7 @@ class Committer:
         del self._changes[: len(changes)]
         for waiting in changes:
             waiting.done.set()
-            # A checkpoint is a layout's second copy, and what lets segments go.
+            # A checkpoint holds a second copy of each layout, and must be written before segments are deleted.
             self._checkpoint_due |= isinstance(waiting.change, Declared) or (
                 isinstance(waiting.change, Published | Left) and bool(self._log.needless_segments())
             )

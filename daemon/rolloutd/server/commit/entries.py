@@ -50,7 +50,7 @@ class Stored(_Entry, omit_defaults=True):
     buffers: list[int]
     codec: str
     delays: list[int] = []
-    # For labels, the state's `labelled_at` as of this batch.
+    # A batch of labels has the state's `labelled_at` as of its commit.
     labelled_at: int = 0
 
 

@@ -24,9 +24,9 @@ _LZ4 = pa.Codec("lz4_frame")
 
 # A payload that shrinks less than this is kept as it is, which spares the reader its decoding.
 _WORTHWHILE = 0.9
-# One that shrinks this far is read back faster than its body could be kept.
+# A payload that shrinks this far is cheaper to read back from the spool than to cache.
 _NOT_WORTH_KEEPING = 0.25
-# A record's header, and its entry but for the run and the buffers' sizes.
+# This covers a record's header and its entry, without the run and the buffers' sizes.
 _RECORD_OVERHEAD = 256
 
 
@@ -45,7 +45,7 @@ def body_of(entry: Stored, payload: Any) -> Flat:
 
 
 def encoded_size(entry: Data | Stored, layout: Layout, stays_sparse: bool = False) -> int:
-    """About the bytes that a batch takes as Arrow, with padding for what is absent."""
+    """Estimate the bytes that a batch takes while it is encoded, with padding for absent values."""
     elided = sparse.observation_bytes(layout) if entry.sparse and not stays_sparse else 0
     absent = padding.most(_form(entry, layout), entry.buffers)
     return sum(entry.buffers) + absent + entry.rows * (elided + 16 + 2 * len(entry.buffers))
@@ -62,7 +62,7 @@ class IncomingBatch:
     body: Flat
     received_at: float = field(default_factory=monotonic)
     codec: str = "none"
-    # The columns from which episodes are counted, after the acknowledgement.
+    # Episodes are counted from these columns, after the acknowledgement.
     excerpt: Batch | None = None
     payload: Payload | None = None
     refusal: Error | None = None
@@ -81,7 +81,7 @@ class IncomingBatch:
             self.refusal = error.with_traceback(None)
             return
         except Exception as error:
-            # This runs among other producers' batches, which must not share the fate of one.
+            # Other producers' batches are in the same commit, and must not fail with this one.
             logger.exception("a batch could not be checked")
             self.refusal = ProtocolError(f"the daemon could not check the batch: {error!r}")
             return
@@ -101,12 +101,12 @@ class IncomingBatch:
 
     @property
     def size(self) -> int:
-        """Of its body with no codec."""
+        """The size of the uncompressed body."""
         return body_size(self.message.buffers)
 
     @property
     def record_size(self) -> int:
-        """About the most that it takes in the log."""
+        """An upper estimate of the bytes that the batch takes in the log."""
         payload = self.payload.data if self.payload else self.body
         return len(payload) + len(self.run) + _RECORD_OVERHEAD + 5 * len(self.message.buffers + self.message.delays)
 

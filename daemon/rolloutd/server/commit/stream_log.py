@@ -26,7 +26,7 @@ class StreamLog:
         self.state = StreamState()
         # For each segment, the row that each table must have published before the segment may go.
         self._needs: dict[str, dict[str, int]] = {}
-        # The most bytes a row, on average, of any batch that is still in the log.
+        # Of the batches still in the log, this is the largest mean size of a row.
         self.largest_row = 0
         self._ticked = monotonic()
 
@@ -68,7 +68,7 @@ class StreamLog:
             self.largest_row = max(self.largest_row, sum(entry.buffers) // entry.rows)
 
     def commit(self, changes: Sequence[Change], arrivals: Sequence[IncomingBatch]) -> None:
-        """Store all of it under one sync, and give each arrival its outcome. If it raises, nothing is stored."""
+        """Store the changes and batches under one sync, and give each batch its outcome. On an error, none counts."""
         self._tick()
         accepted = self._number(arrivals)
         self._order_labels([entry for _, entry in accepted if entry.table == names.LABELS])
@@ -128,7 +128,7 @@ class StreamLog:
         self._ticked = now
 
     def needless_segments(self) -> list[str]:
-        """The oldest segments, as far as all their rows are published."""
+        """The run of oldest segments whose rows are all published."""
         needless = []
         for segment in self.wal.segments:
             if any(self.state.tables[name].published < row for name, row in self._needs.get(segment, {}).items()):

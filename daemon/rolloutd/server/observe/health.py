@@ -12,7 +12,7 @@ from typing import Literal
 class Health:
     def __init__(self) -> None:
         self.phase: Literal["recovering", "serving", "stopping"] = "recovering"
-        # By stream, why its log cannot be written.
+        # Each stream whose log cannot be written has the reason here.
         self.failures: dict[str, str] = {}
         self._writing_since: dict[int, float] = {}
 

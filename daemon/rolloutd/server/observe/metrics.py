@@ -121,7 +121,7 @@ class StreamMetrics:
 
     def __init__(self, metrics: Metrics, stream: str) -> None:
         self.stream = stream
-        # For `status`: what went wrong last, and when.
+        # `status` shows what went wrong last, and when.
         self.last_error: tuple[str, float] | None = None
         counts = {name: Count(counter.labels(stream)) for name, counter in metrics.counters.items()}
         self.samples = counts["samples"]

@@ -10,7 +10,7 @@ _MAX_MARKS = 128
 
 
 class Rate:
-    """Samples a second over the last ten, or since the first if that is less."""
+    """Samples a second over the last ten seconds, or since the first sample if that was more recent."""
 
     def __init__(self) -> None:
         self._seconds: deque[list[int]] = deque(maxlen=_WINDOW_SECONDS + 1)

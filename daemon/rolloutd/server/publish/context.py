@@ -47,9 +47,9 @@ class Retries:
 
     def __init__(self, title: str, metrics: StreamMetrics) -> None:
         self.title = title
-        # Why each step is stuck, while it is.
+        # Each step that is failing has its reason here.
         self.troubles: dict[str, str] = {}
-        # Ends the pauses between attempts.
+        # Notifying this ends the pause before the next attempt.
         self.hurry = Signal()
         self._metrics = metrics
 

@@ -44,7 +44,7 @@ class TablePipeline:
         self.encoder.stored(arrival)
 
     def reconfigure(self) -> None:
-        """The context has new settings, which may mend what has failed."""
+        """Take the stream's new settings, and retry at once, since they may mend a failure."""
         self.encoder.reconfigure()
         self.retries.hurry.notify()
 
@@ -54,7 +54,7 @@ class TablePipeline:
         self.retries.hurry.notify()
 
     def cut_early(self) -> None:
-        """One request at a time, or a spool that stays full would get a file a batch."""
+        """Cut to free room, unless a cut is under way. A spool that stays full would otherwise get a file a batch."""
         if self.published >= self.encoder.requested:
             self.encoder.request_cut()
         if self._publisher.should_evict:

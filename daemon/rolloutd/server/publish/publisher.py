@@ -51,7 +51,7 @@ class Publisher:
         return self._has_failed and bool(self._staged) and self._context.quota.is_short
 
     def hold(self, file: StagedFile) -> None:
-        """Take charge of a staged file, whose turn may be yet to come."""
+        """Take ownership of a staged file, which may have to wait for the one before it."""
         self._staged.append(file)
         self._context.quota.leaving_files += 1
 
@@ -146,7 +146,7 @@ class Publisher:
             raise
 
     def _uploaded(self, size: int) -> None:
-        """As in the encoder, going over old ground again is no progress."""
+        """Note an upload's progress. Bytes that an earlier attempt had sent do not put off a shutdown's timeout."""
         self._moved_at = monotonic()
         if size > self._furthest_byte:
             self._furthest_byte = size

@@ -13,10 +13,10 @@ from rolloutd.server.shared import DaemonContext
 logger = getLogger(__name__)
 
 _FIRST_DESCRIPTOR = 3
-# A start or a stop that is getting somewhere asks this often for that much more time.
+# While a start or a stop makes progress, the daemon keeps asking systemd for more time.
 _EXTEND_EVERY = 1.0
 _EXTEND_BY = 60.0
-# So that a late or missed feeding is not fatal.
+# The watchdog is fed several times a period, so that one late feeding is not fatal.
 _FEEDINGS_A_PERIOD = 4
 
 
@@ -49,13 +49,13 @@ class Notifier:
     def __init__(self, address: str | None = None, watchdog: float | None = None) -> None:
         self._address = address and ("\0" + address[1:] if address.startswith("@") else address)
         self._watchdog = watchdog
-        # Made now, since there may be no descriptor to be had later.
+        # The socket is made now, since there may be no descriptor to be had later.
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) if address else None
         self._has_failed = False
 
     @classmethod
     def from_environment(cls) -> "Notifier":
-        """It takes the variables away, so that no child speaks for the service."""
+        """Read systemd's variables and remove them, so that no child process speaks for the service."""
         microseconds, pid = os.environ.pop("WATCHDOG_USEC", ""), os.environ.pop("WATCHDOG_PID", str(os.getpid()))
         is_ours = microseconds.isdecimal() and pid == str(os.getpid())
         return cls(os.environ.pop("NOTIFY_SOCKET", None), int(microseconds) / 1e6 if is_ours else None)
@@ -93,7 +93,7 @@ class Notifier:
             await anyio.sleep(_EXTEND_EVERY)
 
     async def feed_watchdog(self, shared: DaemonContext) -> None:
-        """On the loop, so a loop that is stuck feeds nothing."""
+        """Feed the watchdog from the event loop, so that a stuck loop starves it."""
         last = None
         while self._watchdog:
             problem = shared.health.problem(patience=self._watchdog / 2)
