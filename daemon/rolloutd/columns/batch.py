@@ -16,6 +16,7 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -24,7 +25,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd.columns import tagged
-from rolloutd.columns.layout import Array, Bytes, Json, Layout, Node, Optional, Ragged, Struct, buffer_count
+from rolloutd.columns.layout import (
+    Array,
+    Bytes,
+    Json,
+    Layout,
+    Node,
+    Optional,
+    Ragged,
+    Struct,
+    buffer_count,
+    merge,
+    own_buffer_count,
+    positions,
+)
 from rolloutd.errors import ColumnError, DatasetError, LimitError
 from rolloutd.names import shorten
 
@@ -76,6 +90,22 @@ class Batch:
         """The given rows: a view for a slice (with both ends given), a copy for an array of row numbers."""
         count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
         return Batch(self.layout, count, list(_select(self.layout, iter(self.buffers), rows)))
+
+    def reorder(self, layout: Layout) -> "Batch":
+        """The same buffers, uncopied, in the order of a layout that agrees with this one. See `layout.merge`."""
+        if layout == self.layout:
+            return self
+        return Batch(layout, self.rows, [self.buffers[number] for number in _buffer_order(self.layout, layout)])
+
+
+@lru_cache(maxsize=1024)
+def _buffer_order(source: Layout, target: Layout) -> tuple[int, ...]:
+    merge(target, source)
+    # A list or an optional has the same path as its item, so the depth tells them apart.
+    starts = {(at.path, len(at.above)): at.buffer for at in positions(source)}
+    return tuple(
+        starts[at.path, len(at.above)] + own for at in positions(target) for own in range(own_buffer_count(at.node))
+    )
 
 
 def flat(buffer: Any) -> Flat:

@@ -2,13 +2,15 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
+from rolloutd.columns.trees import KeyPath
 from rolloutd.errors import ColumnError, LimitError
 from rolloutd.names import shorten
 
@@ -97,6 +99,25 @@ Layout: TypeAlias = Struct
 
 GRAPH_KEYS = ("nodes", "edges", "edge_links")
 
+T = TypeVar("T")
+
+
+class NodePosition(NamedTuple):
+    """A node, and where it lies. A list or an optional adds no key, so its item has the same `path`."""
+
+    path: KeyPath
+    node: Node
+    buffer: int  # the number of the node's first buffer in a batch
+    above: tuple["NodePosition", ...]  # the lists and optionals that hold the node, outermost first
+
+    @property
+    def name(self) -> str:
+        return ".".join(map(str, self.path))
+
+    @property
+    def buffers(self) -> slice:
+        return slice(self.buffer, self.buffer + buffer_count(self.node))
+
 
 def array(dtype: np.dtype[np.generic], shape: tuple[int, ...], cell: bool | None = None) -> Array:
     """The node for arrays of this type. Images become byte cells unless `cell` says otherwise."""
@@ -117,6 +138,58 @@ def walk(node: Node) -> Iterator[Node]:
         yield from walk(child)
 
 
+@lru_cache(maxsize=1024)
+def positions(node: Node) -> tuple[NodePosition, ...]:
+    """The node and every node in it, parents first, in the order of their buffers."""
+    return tuple(_positions(NodePosition((), node, 0, ()), children))
+
+
+@lru_cache(maxsize=1024)
+def leaves(node: Node) -> tuple[NodePosition, ...]:
+    """The arrays, texts, bytes and JSON values in a node, at any depth."""
+    return tuple(at for at in positions(node) if isinstance(at.node, Array | Text | Bytes | Json))
+
+
+@lru_cache(maxsize=1024)
+def tree_leaves(node: Node) -> tuple[NodePosition, ...]:
+    """One position for each array that `trees.leaves` finds in the decoded node: only dicts and tuples are opened."""
+    return tuple(at for at in _positions(NodePosition((), node, 0, ()), is_tree) if not is_tree(at.node))
+
+
+def is_tree(node: Node) -> bool:
+    """Whether a node is decoded as a dict or a tuple of columns, and not as one array."""
+    return isinstance(node, Struct) and node.form in ("dict", "tuple")
+
+
+def _positions(at: NodePosition, opens: Callable[[Node], object]) -> Iterator[NodePosition]:
+    yield at
+    if not opens(at.node):
+        return
+    if isinstance(at.node, Ragged | Optional):
+        yield from _positions(NodePosition(at.path, at.node.item, at.buffer + 1, (*at.above, at)), opens)
+    elif isinstance(at.node, Struct):
+        buffer = at.buffer
+        for field in at.node.fields:
+            yield from _positions(NodePosition((*at.path, field.key), field.node, buffer, at.above), opens)
+            buffer += buffer_count(field.node)
+
+
+def fold(function: Callable[[Node, list[T]], T], node: Node) -> T:
+    """Compute a value from the leaves up: `function` gets each node, and the values of that node's children."""
+    return function(node, [fold(function, child) for child in children(node)])
+
+
+def rewrite(function: Callable[[Node], Node], node: Node) -> Node:
+    """A copy in which `function` has replaced every node, children before their parent."""
+
+    def rebuilt(old: Node, inner: list[Node]) -> Node:
+        if isinstance(old, Struct):
+            return function(replace(old, fields=tuple(map(Field, old.nodes(), inner))))
+        return function(replace(old, item=inner[0]) if isinstance(old, Ragged | Optional) else old)
+
+    return fold(rebuilt, node)
+
+
 def fixed_arrays(node: Node) -> list[Array] | None:
     """The arrays of a node that has nothing but those and structs, so that all its values have one size."""
     nodes = list(walk(node))
@@ -128,8 +201,12 @@ def fixed_arrays(node: Node) -> list[Array] | None:
 @lru_cache(maxsize=4096)
 def buffer_count(node: Node) -> int:
     """How many flat buffers hold this node's values; `batch` says what is in them."""
-    own = 0 if isinstance(node, Struct) else 2 if isinstance(node, Text | Bytes | Json) else 1
-    return own + sum(map(buffer_count, children(node)))
+    return sum(map(own_buffer_count, walk(node)))
+
+
+def own_buffer_count(node: Node) -> int:
+    """How many buffers a node has, without those of its children."""
+    return 0 if isinstance(node, Struct) else 2 if isinstance(node, Text | Bytes | Json) else 1
 
 
 def fingerprint(layout: Layout) -> str:
@@ -157,14 +234,34 @@ def describe(node: Node) -> str:
     return type(node).__name__.lower()
 
 
-def difference(one: Layout, other: Layout) -> str:
-    """The first way in which two layouts that are not equal differ."""
-    ours, theirs = one.nodes(), other.nodes()
+def merge(one: Layout, other: Layout) -> Layout:
+    """The layout that holds the rows of both, in the order of `one`. This alone decides whether two layouts agree.
+
+    They agree when their columns match by name, whatever the order of the keys in any dict. Otherwise a `ColumnError`
+    names the first column that differs.
+    """
+    if one == other:
+        return one
+    ours, theirs = ({key: rewrite(_sort_keys, node) for key, node in each.nodes().items()} for each in (one, other))
     for key in ours | theirs:
         if ours.get(key) != theirs.get(key):
             a, b = (describe(nodes[key]) if key in nodes else "absent" for nodes in (ours, theirs))
             detail = f"{a} in one and {b} in the other" if a != b else "stored in two ways"
-            return f"column {key!r} is {detail}"
+            raise ColumnError(f"column {key!r} is {detail}")
+    return one
+
+
+def _sort_keys(node: Node) -> Node:
+    if isinstance(node, Struct) and node.form == "dict":
+        return Struct(tuple(sorted(node.fields, key=lambda field: repr(field.key))))
+    return node
+
+
+def difference(one: Layout, other: Layout) -> str:  # TRANSITIONAL
+    try:
+        merge(one, other)
+    except ColumnError as error:
+        return str(error)
     return "the columns are in another order"
 
 
@@ -178,10 +275,10 @@ def check(layout: Layout, max_nesting: int, max_columns: int) -> None:
         if field.key.lower() in (RUN_ID, WRITTEN_AT):
             raise ColumnError(f"column {field.key!r} is added to every row by rolloutd; rename or drop yours")
     _check(layout, "", max_nesting + 1)
-    leaves = sum(not children(node) for node in walk(layout))
-    if leaves > max_columns:
+    count = sum(not children(node) for node in walk(layout))
+    if count > max_columns:
         raise LimitError(
-            f"the batch has {leaves} columns, nested ones included, and limits.max_columns is {max_columns}; "
+            f"the batch has {count} columns, nested ones included, and limits.max_columns is {max_columns}; "
             "gather them into arrays or raise the limit"
         )
 
