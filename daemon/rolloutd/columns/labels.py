@@ -1,8 +1,17 @@
 """The table of labels: one row for each name that an episode is given. The latest value of a name holds."""
 
-from rolloutd.columns.layout import Array, Field, Json, Struct, Text
+from collections.abc import Mapping
+from typing import Any
 
-LABELS_LAYOUT = Struct((Field("eps_id", Array("int64")), Field("name", Text()), Field("value", Json())))
+from rolloutd.columns.layout import Array, Field, Json, Struct, Text
+from rolloutd.columns.steps import EPISODE, IdSet
+
+LABELS_LAYOUT = Struct((Field(EPISODE, Array("int64")), Field("name", Text()), Field("value", Json())))
 
 # The label that hides an episode from readers.
 DISCARD = "discard"
+
+
+def discarded(labels: Mapping[int, Mapping[str, Any]]) -> IdSet:
+    """The episodes that are hidden from readers."""
+    return IdSet(episode for episode, given in labels.items() if given.get(DISCARD))

@@ -1,0 +1,198 @@
+"""What a step's columns mean: when an episode has ended, which episode a row is in, and an episode's totals.
+
+The functions take columns as `decode` gives them. A new end flag is one more name in one of the three tuples below.
+"""
+
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutd.columns.layout import WRITTEN_AT, Array, Bytes, Json, Node, Optional, Text
+
+EPISODE, AGENT, STEP, ENV_STEP, REWARDS = "eps_id", "agent_id", "t", "env_t", "rewards"
+# This column is set in a row whose `new_obs` is not a real observation.
+NEW_OBS_MISSING = "new_obs_missing"
+
+# Recorders and exports write these two flags. `write_rollout` numbers episodes by them alone: by any other flag it
+# would add `eps_id` and `t` to streams that already exist without them.
+TERMINATEDS, TRUNCATEDS = STANDARD_FLAGS = ("terminateds", "truncateds")
+
+TERMINATION_FLAGS = (TERMINATEDS, "terminated", "terminations")
+TRUNCATION_FLAGS = (TRUNCATEDS, "truncated", "truncations")
+# These say that an episode has ended, but not how.
+DONE_FLAGS = ("dones", "done")
+END_FLAGS = (*TERMINATION_FLAGS, *TRUNCATION_FLAGS, *DONE_FLAGS)
+
+_LIKE_A_FLAG = re.compile(
+    r"(is_|next_)?(terminal|terminat(ed|ion)|truncat(ed|ion)|done|time_?out)s?|(is|episode)_(start|first|end|last)s?",
+    re.IGNORECASE,
+)
+
+Mask: TypeAlias = NDArray[np.bool_]
+# An array for each name in `_REDUCERS` that the data has. An entry stands for one row, or for several added up.
+Totals: TypeAlias = dict[str, NDArray[Any]]
+
+_REDUCERS: dict[str, np.ufunc] = {
+    "rows": np.add,
+    "ended": np.logical_or,
+    "first_row": np.minimum,
+    "last_row": np.maximum,
+    REWARDS: np.add,
+    STEP: np.maximum,
+    ENV_STEP: np.maximum,
+    WRITTEN_AT: np.maximum,
+}
+# The columns that go into totals, each with the value that stands for none.
+_NEUTRAL = {REWARDS: 0.0, STEP: -1, ENV_STEP: -1, WRITTEN_AT: 0}
+
+
+class Ends(NamedTuple):
+    """How each row ends its episode. A step can both terminate and truncate it."""
+
+    terminated: Mask
+    truncated: Mask
+
+    @property
+    def ended(self) -> Mask:
+        return self.terminated | self.truncated
+
+
+def ends(columns: Mapping[str, Any], rows: int) -> Ends:
+    """A done flag means termination, unless the row is truncated or the data has a termination flag that is not set."""
+    terminated, truncated, done = (
+        any_set(columns, names, rows) for names in (TERMINATION_FLAGS, TRUNCATION_FLAGS, DONE_FLAGS)
+    )
+    if not any(_is_numeric(columns.get(name)) for name in TERMINATION_FLAGS):
+        terminated = done & ~truncated
+    return Ends(terminated, truncated | (done & ~terminated))
+
+
+def any_set(columns: Mapping[str, Any], names: Iterable[str], rows: int) -> Mask:
+    """The rows in which one of these columns is not zero. A column that is absent or holds no numbers is never set."""
+    result = np.zeros(rows, bool)
+    for name in names:
+        if _is_numeric(columns.get(name)):
+            result |= _by_row(columns[name], np.logical_or, False)
+    return result
+
+
+def is_like_a_flag(name: object) -> bool:
+    """Whether a column is an end flag, or has a name that other libraries give to one."""
+    return name in END_FLAGS or bool(_LIKE_A_FLAG.fullmatch(str(name)))
+
+
+def flag_warning(columns: Mapping[str, Any]) -> str | None:
+    """What to tell the user of columns that look like end flags and that `ends` ignores. None if all is clear."""
+    used = {name for name in END_FLAGS if _is_numeric(columns.get(name))}
+    has_both = not used.isdisjoint(TERMINATION_FLAGS) and not used.isdisjoint(TRUNCATION_FLAGS)
+    ignored = [n for n in columns if n not in used and (n in END_FLAGS or (is_like_a_flag(n) and not has_both))]
+    if not ignored:
+        return None
+    return (
+        f"the columns {ignored} look like end flags, but they end no episode here; record a bool named "
+        f"{TERMINATEDS!r} or {TRUNCATEDS!r} that is set on an episode's last step"
+    )
+
+
+def holds_numbers(node: Node | None) -> bool:
+    """Whether a column has real numbers of a fixed shape, in all rows or in some."""
+    node = node.item if isinstance(node, Optional) else node
+    return isinstance(node, Array) and np.dtype(node.dtype).kind in "biuf"
+
+
+def holds_ids(node: Node | None, *, numbers_only: bool = False) -> bool:
+    """Whether a column has at most one number or text a row. Labels need numbers."""
+    node = node.item if isinstance(node, Optional) else node
+    if isinstance(node, Array):
+        return node.size == 1 and holds_numbers(node)
+    return isinstance(node, Json) or (isinstance(node, Text | Bytes) and not numbers_only)
+
+
+def as_ids(column: NDArray[Any]) -> NDArray[Any]:
+    """A column of one value a row as a flat array, whose `tolist` gives values that hash and compare exactly."""
+    if column.dtype != object:
+        return column.reshape(len(column))
+    return np.fromiter(map(as_id, column), object, len(column))
+
+
+def as_id(value: Any) -> Any:
+    """One id as Python's own value, since NumPy may compare integers of two types as floats."""
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        return value.item()
+    return value if isinstance(value, Hashable) else repr(value)
+
+
+def concat_ids(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """The ids of all parts, as Python's objects where NumPy's common type would change some."""
+    kinds = {part.dtype.kind for part in parts}
+    return np.concatenate(parts, dtype=object if len(kinds) > 1 else None)
+
+
+def numbered(ids: NDArray[Any]) -> NDArray[np.int64]:
+    """A number for each id, from 0 and with no gaps, the same for equal ids."""
+    if ids.dtype != object:
+        return np.unique(ids, return_inverse=True)[1]
+    numbers: dict[Any, int] = {}
+    return np.array([numbers.setdefault(value, len(numbers)) for value in ids.tolist()], np.int64)
+
+
+class IdSet:
+    """Ids to look for in columns. `np.isin` alone compares int64 with uint64 as floats, which merges large ids."""
+
+    def __init__(self, ids: Iterable[Any]) -> None:
+        self._ids = set(map(as_id, ids))
+        self._by_dtype: dict[np.dtype[Any], NDArray[Any]] = {}
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def matches(self, column: NDArray[Any]) -> Mask:
+        """Which rows hold one of the ids."""
+        ids = as_ids(column)
+        if ids.dtype.kind not in "iu":
+            return np.fromiter((value in self._ids for value in ids.tolist()), bool, len(ids))
+        if ids.dtype not in self._by_dtype:
+            low, high = np.iinfo(ids.dtype).min, np.iinfo(ids.dtype).max
+            possible = [int(n) for n in self._ids if isinstance(n, int | float) and low <= n <= high and n == int(n)]
+            self._by_dtype[ids.dtype] = np.array(possible, ids.dtype)
+        return np.isin(ids, self._by_dtype[ids.dtype])
+
+
+def row_totals(columns: Mapping[str, Any], rows: int) -> Totals:
+    """What each row adds to its episode. A row's reward is the sum of its values."""
+    with np.errstate(all="ignore"):
+        return {"ended": any_set(columns, END_FLAGS, rows)} | {
+            name: _by_row(columns[name], _REDUCERS[name], neutral)
+            for name, neutral in _NEUTRAL.items()
+            if _is_numeric(columns.get(name))
+        }
+
+
+def add_up(totals: Totals, starts: NDArray[np.int64]) -> Totals:
+    """An entry for each run of entries that begins at one of `starts`. An id is taken from the run's first entry."""
+    with np.errstate(all="ignore"):
+        return {
+            name: _REDUCERS[name].reduceat(values, starts) if name in _REDUCERS else values[starts]
+            for name, values in totals.items()
+        }
+
+
+def _is_numeric(column: Any) -> bool:
+    if not isinstance(column, np.ndarray):
+        return False
+    if column.dtype != object:
+        return column.dtype.kind in "biuf"
+    return all(value is None or np.asarray(value).dtype.kind in "biuf" for value in column)
+
+
+def _by_row(column: NDArray[Any], reducer: np.ufunc, neutral: Any) -> NDArray[Any]:
+    """One value a row, of the type of `neutral`, which also stands for None."""
+    dtype = np.asarray(neutral).dtype
+    if column.dtype == object:
+        cells = (np.asarray(neutral if value is None else value).astype(dtype) for value in column)
+        return np.array([reducer.reduce(cell, axis=None, initial=neutral) for cell in cells], dtype)
+    values = column.astype(dtype, copy=False)
+    return values if values.ndim == 1 else reducer.reduce(values, axis=tuple(range(1, values.ndim)), initial=neutral)
