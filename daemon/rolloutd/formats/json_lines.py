@@ -19,16 +19,16 @@ import numpy as np
 from rolloutd import names
 from rolloutd.columns.batch import Batch, split
 from rolloutd.columns.layout import Array, Struct
-from rolloutd.errors import DatasetError
+from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.metadata import ForeignFileError, from_pairs, stored_layout
 from rolloutd.rllib.formats import cells
 from rolloutd.rllib.formats.writing import DEFAULT_PACKED, multi_agent_batch, sample_batch
 
 SUFFIX = ".json"
-# Anyone may keep JSON beside the data, so ours goes by its name too.
+# A file with such a name and no footer is one of ours that is damaged, and not another program's.
 OWN_NAME = re.compile(r"[0-9a-f]{20}(?:\.[0-9a-f]+)*-[0-9]{12,20}\.json")
 
-# RLlib takes a line for a batch, and making one holds the GIL throughout.
+# Lines are kept short, because RLlib takes each for one batch and because encoding one holds the GIL throughout.
 _LINE_ROWS = 1024
 _LINE_BYTES = 2 << 20
 
@@ -38,6 +38,10 @@ _TAIL_SIZE = 8 * _TAIL.size + 1
 _MAX_FOOTER = 256 << 20
 _MALFORMED = (ValueError, TypeError, LookupError, OverflowError, RecursionError, msgspec.DecodeError, zlib.error)
 _BLANKS = np.frombuffer(b" \t", np.uint8)
+
+
+class TooLargeForJson(UsageError):
+    """A value is past the limits of RLlib's packed form. Parquet can hold it."""
 
 
 class _Footer(msgspec.Struct):
@@ -51,7 +55,7 @@ _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class JsonWriter:
-    """It is used like `ParquetWriter`."""
+    """A `FileWriter`. `columns` are those to pack, or None for the ones that RLlib packs."""
 
     def __init__(self, table: str, compression: str, columns: tuple[str, ...] | None) -> None:
         self._table = table
@@ -59,11 +63,11 @@ class JsonWriter:
         self._lines: list[tuple[int, int, int]] = []
 
     def encode(self, *batches: Batch) -> tuple[Batch, ...]:
-        """The work holds the GIL and its result is large, so `add` does it, a line at a time."""
+        """Encoding JSON holds the GIL and makes a large result, so it is left to `add`, a line at a time."""
         return batches
 
-    def add(self, sink: BinaryIO, batches: tuple[Batch, ...]) -> None:
-        for batch in batches:
+    def add(self, sink: BinaryIO, group: tuple[Batch, ...]) -> None:
+        for batch in group:
             self._write(sink, batch)
 
     def _write(self, sink: BinaryIO, batch: Batch) -> None:
@@ -76,9 +80,12 @@ class JsonWriter:
                 self._lines.append((len(record), part.rows, zlib.crc32(record)))
 
     def _record(self, batch: Batch) -> bytes:
-        if not names.is_module(self._table):
-            return sample_batch(batch, self._packed)
-        return multi_agent_batch({self._table: batch}, _environment_steps(batch), self._packed)
+        try:
+            if not names.is_module(self._table):
+                return sample_batch(batch, self._packed)
+            return multi_agent_batch({self._table: batch}, _environment_steps(batch), self._packed)
+        except UsageError as error:
+            raise TooLargeForJson(str(error)) from error
 
     def finish(self, sink: BinaryIO, pairs: Mapping[bytes, bytes]) -> None:
         texts = {key.decode(): value.decode() for key, value in pairs.items()}
@@ -98,7 +105,7 @@ def _environment_steps(batch: Batch) -> int:
 
 
 class JsonReader:
-    """Reads from an open file, checking each line's checksum. `name` is what errors call it."""
+    """A `FileReader` that checks each line's checksum. `name` is what errors call it."""
 
     def __init__(self, source: Any, name: str) -> None:
         self._source = source
@@ -115,7 +122,7 @@ class JsonReader:
                 raise ValueError(f"it has {sum(self.group_rows)} rows and should have {self.metadata.rows}")
 
     def _footer(self) -> tuple[_Footer, int]:
-        """With the size of what comes before it."""
+        """The footer, and the size of the records before it."""
         self._source.seek(0, os.SEEK_END)
         end = self._source.tell() - _TAIL_SIZE
         tail = self._at(end, _TAIL_SIZE) if end >= 0 else b""

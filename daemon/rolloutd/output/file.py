@@ -6,7 +6,7 @@ import os
 import time
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import msgspec
 import numpy as np
@@ -18,9 +18,8 @@ from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Batch, concat, flat
 from rolloutd.columns.layout import Layout, buffer_count, fingerprint
 from rolloutd.config import Output
-from rolloutd.formats.json_lines import JsonWriter
 from rolloutd.formats.metadata import FORMAT_VERSION, FileMetadata, RowRange, Run, stored_layout
-from rolloutd.formats.parquet import ParquetWriter
+from rolloutd.formats.registry import FORMATS
 
 # Raw bytes. Large enough to compress well, small enough to stay in cache and to read at random.
 ROW_GROUP_BYTES = 4 << 20
@@ -31,8 +30,6 @@ _MAX_RUN_BYTES = 2 << 20
 _MAX_COLUMN_CHUNKS = 32_000
 # From this size, joining a piece with others costs more than giving it to the writer apart.
 _APART_BYTES = 512 << 10
-# Parquet widens a byte to four, and adds its levels.
-_WORST_GROWTH = 6
 # Writes below this size are gathered, since each costs a turn of the GIL.
 _SMALL_WRITES = 64 << 10
 _RELEASE_BYTES = 2 << 20
@@ -57,7 +54,7 @@ class Encoded:
     """A row group that is ready to be added. `data` is the writer's own."""
 
     pieces: list[Piece]
-    data: Any
+    data: object
     rows: int
     raw_size: int
 
@@ -82,8 +79,8 @@ def file_name(metadata: FileMetadata, file_format: str) -> str:
 
 
 def is_sparse(layout: Layout, output: Output) -> bool:
-    """Whether a table's files are. JSON never is, since RLlib needs every `new_obs`."""
-    return output.new_obs == "sparse" and output.format != "json" and sparse.observation_bytes(layout) > 0
+    """Whether a table's files leave out each `new_obs` that repeats the next `obs`."""
+    return output.new_obs == "sparse" and FORMATS[output.format].holds_sparse and sparse.observation_bytes(layout) > 0
 
 
 class OpenFile:
@@ -93,11 +90,10 @@ class OpenFile:
         self._path = path
         self._layout = layout
         self._output = output
-        self._is_json = output.format == "json"
+        self._format = FORMATS[output.format]
         self.is_sparse = is_sparse(layout, output)
         self._stored = stored_layout(layout, self.is_sparse)
-        codec = output.compression, output.compress_columns
-        self._writer = JsonWriter(table, *codec) if self._is_json else ParquetWriter(self._stored, *codec)
+        self._writer = self._format.writer(self._stored, table, output.compression, output.compress_columns)
         self._sink: BinaryIO | None = None
         self._ranges: list[RowRange] = []
         self._runs: dict[int, bytes] = {}
@@ -131,10 +127,10 @@ class OpenFile:
         footer_too_large = self._run_bytes >= _MAX_RUN_BYTES or self._chunks >= _MAX_COLUMN_CHUNKS
         return self.rows_left <= 0 or too_large or footer_too_large
 
-    def has_room_beyond(self, weight: int) -> bool:
-        """Whether a row group can be of full size, whatever so many raw bytes before it come to."""
-        limit = self._output.max_file_size
-        return not self._is_json and limit - self.size - _WORST_GROWTH * weight > max(ROW_GROUP_BYTES, limit // 16)
+    def has_room_beyond(self, raw_size: int) -> bool:
+        """Whether a full row group still fits after `raw_size` more raw bytes, however badly those compress."""
+        limit, growth = self._output.max_file_size, self._format.max_growth
+        return growth is not None and limit - self.size - growth * raw_size > max(ROW_GROUP_BYTES, limit // 16)
 
     def encode(self, pieces: list[Piece]) -> Encoded:
         """One row group. Other threads may be encoding too, or adding."""

@@ -48,7 +48,7 @@ class RowGroup(NamedTuple):
 
 
 class ParquetWriter:
-    """`columns` are those to compress, or None for all. A `sink` is always the same file, and empty at first."""
+    """A `FileWriter`. `columns` are those to compress, or None for all."""
 
     def __init__(self, layout: Layout, compression: str, columns: tuple[str, ...] | None) -> None:
         self._layout = layout
@@ -59,7 +59,6 @@ class ParquetWriter:
         self._rows = self._size = 0
 
     def encode(self, *batches: Batch) -> RowGroup:
-        """Any number of threads may call this at once. The result may share the batches' buffers."""
         tables, counts = [batch.columns() for batch in batches], [batch.rows for batch in batches]
         chunks = [
             self._chunk(field, column)
@@ -86,7 +85,6 @@ class ParquetWriter:
         return _Chunk(parts, codec, slots, sum(map(len, parts)), plain_size, statistics)
 
     def add(self, sink: BinaryIO, group: RowGroup) -> None:
-        """Append what `encode` has given."""
         self._size = self._size or sink.write(MAGIC)
         start, entries = self._size, []
         for leaf, chunk in zip(schema(self._layout).leaves, group.chunks, strict=True):
@@ -99,7 +97,6 @@ class ParquetWriter:
         self._rows += group.rows
 
     def finish(self, sink: BinaryIO, pairs: Mapping[bytes, bytes]) -> None:
-        """Write the footer, with these keys and values in it. No file is without a row group."""
         elements, leaves, for_arrow = schema(self._layout)
         pairs = {b"ARROW:schema": for_arrow, **pairs}
         _, footer = struct(

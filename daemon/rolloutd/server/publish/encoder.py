@@ -14,7 +14,9 @@ from msgspec.structs import replace
 
 from rolloutd import names
 from rolloutd.config import Output
-from rolloutd.errors import SpoolError, UsageError
+from rolloutd.errors import SpoolError
+from rolloutd.formats.json_lines import TooLargeForJson
+from rolloutd.formats.registry import FORMATS, PARQUET
 from rolloutd.output.file import ROW_GROUP_BYTES, OpenFile, StagedFile, is_sparse
 from rolloutd.server.commit import payloads
 from rolloutd.server.commit.entries import Cut, TableState
@@ -58,8 +60,7 @@ class FileEncoder:
         self._size_limit = context.output.max_file_size
         # Only getting further than any earlier attempt is progress, or a shutdown would wait on retries for ever.
         self._furthest_row = 0
-        # Whether the next file has a value too large to pack. It is acknowledged, and Parquet holds it.
-        self._is_past_json = False
+        self._needs_parquet = False
         # Whether the file of a recovered cut has found no room, and so may end before the cut does.
         self._may_split = False
         self._unencoded_size = 0
@@ -139,7 +140,9 @@ class FileEncoder:
                 # A smaller file may fit, and publishing it makes room.
                 self._size_limit = min(self._size_limit, max(file.size // 2, _LEAST_FILE_SIZE))
                 self._may_split = True
-            self._is_past_json |= isinstance(error, UsageError)
+            if isinstance(error, TooLargeForJson):
+                # These rows are acknowledged and cannot be refused, so this one file is written as Parquet.
+                self._needs_parquet = True
             self._encoded = self._cut
             self.requested = self.acknowledged
             await self._discard(file)
@@ -162,8 +165,9 @@ class FileEncoder:
         if cut is not None:
             size = _UNLIMITED if self._must_be_whole else self._size_limit
             return replace(output, format=cut.format, max_num_samples_per_file=_UNLIMITED, max_file_size=size)
-        kind = "parquet" if self.name == names.LABELS or self._is_past_json else output.format
-        return replace(output, format=kind, max_file_size=self._size_limit)
+        if self._needs_parquet or (self.name == names.LABELS and not FORMATS[output.format].holds_labels):
+            output = replace(output, format=PARQUET.name)
+        return replace(output, max_file_size=self._size_limit)
 
     def _allowance(self, file: OpenFile) -> int:
         return _UNLIMITED if self._must_be_whole and file.rows else self._quota.staging_allowance()
@@ -229,6 +233,6 @@ class FileEncoder:
             self._last_file = staged.name
         self._size_limit = min(self._size_limit * 5 // 4, self._context.output.max_file_size)
         self._cut, self._recovered_cut, self._aged = self._encoded, None, 0
-        self._is_past_json = self._may_split = False
+        self._needs_parquet = self._may_split = False
         self._opened_at = monotonic() if self._cut.row < self.acknowledged else None
         return finished
