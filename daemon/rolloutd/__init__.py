@@ -22,6 +22,7 @@ from rolloutd.errors import (
     UsageError,
     VersionError,
 )
+from rolloutd.table import moved
 
 if TYPE_CHECKING:
     from rolloutd import rllib as rllib
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from rolloutd.dataset.replay.replay import Replay
     from rolloutd.integrations.record import record
     from rolloutd.integrations.torch import TorchDataset as TorchDataset
+
+moved.install()
 
 _HOMES = {
     "AsyncWriter": "client.async_writer",
