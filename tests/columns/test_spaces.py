@@ -13,8 +13,8 @@ from gymnasium import spaces as gym
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rolloutd.columns.spaces import MAX_DEPTH, describe, kind_of, rebuild
 from rolloutd.columns.spaces.extra import Described, FlexDict, Repeated, Simplex
-from rolloutd.columns.spaces.standard import MAX_DEPTH, describe, kind_of, rebuild
 from rolloutd.errors import DatasetError, UsageError
 from tests.support.spaces import assert_same_space, spaces
 
@@ -184,7 +184,7 @@ def test_two_processes_give_the_same_description_and_import_nothing_heavy():
     program = """
 import sys
 from gymnasium import spaces
-from rolloutd.columns.spaces.standard import describe
+from rolloutd.columns.spaces import describe
 print(describe(spaces.Tuple([spaces.Text(5), spaces.Space()])))
 assert not {"pyarrow", "pandas", "ray", "torch", "jax"} & set(sys.modules)
 """
@@ -262,7 +262,7 @@ def test_a_malformed_description_is_refused_in_little_memory(description):
 
 
 def test_the_memory_limit_counts_all_parts_together(monkeypatch):
-    monkeypatch.setattr("rolloutd.columns.spaces.standard.MAX_REBUILT_BYTES", 2**20)
+    monkeypatch.setattr("rolloutd.columns.spaces.rebuilding.MAX_REBUILT_BYTES", 2**20)
     part = {**BOX, "shape": [60_000]}
     assert rebuild(part).shape == (60_000,)
     with pytest.raises(DatasetError, match="more than 1 MiB"):

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 
 import rolloutd
 from rolloutd import rllib
+from rolloutd.columns.spaces import describe
 from rolloutd.columns.spaces.extra import FlexDict, Repeated, Simplex
-from rolloutd.columns.spaces.standard import describe
 from tests.support.spaces import assert_same_space, spaces
 
 SAMPLES = json.loads((Path(__file__).parent / "samples/spaces.json").read_text())

@@ -234,7 +234,7 @@ def _one_of(values: Any, choices: Any, path: str, depth: int) -> Struct:
 
 
 def _from_space(values: Any, space: Any, path: str, depth: int) -> Node:
-    from rolloutd.columns.spaces.standard import kind_of
+    from rolloutd.columns.spaces import kind_of
 
     kind = kind_of(space)
     if isinstance(values, tuple) and kind not in ("tuple", "custom"):

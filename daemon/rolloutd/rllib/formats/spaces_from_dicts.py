@@ -11,7 +11,7 @@ from gymnasium import Space
 from numpy.typing import NDArray
 
 from rolloutd.columns import elements, tagged
-from rolloutd.columns.spaces.standard import MAX_DEPTH, MAX_REBUILT_BYTES, rebuild
+from rolloutd.columns.spaces import MAX_DEPTH, MAX_REBUILT_BYTES, rebuild
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.names import shorten
 from rolloutd.rllib.formats import npy

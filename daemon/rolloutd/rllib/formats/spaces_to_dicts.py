@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from rolloutd.columns.spaces.standard import MAX_DEPTH, describe, kind_of
+from rolloutd.columns.spaces import MAX_DEPTH, describe, kind_of
 from rolloutd.errors import UsageError
 from rolloutd.rllib.formats import npy
 

@@ -169,7 +169,7 @@ def _described(spaces: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     if not spaces:
         return {}
     # These load gymnasium, which files without spaces have no use for.
-    from rolloutd.columns.spaces.standard import describe
+    from rolloutd.columns.spaces import describe
     from rolloutd.rllib.formats.spaces_from_dicts import space_from_dict
 
     try:
