@@ -1,7 +1,7 @@
 """`from_json`: one of RLlib's JSON records as columns, and as a policy takes them."""
 
 import codecs
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,18 +9,18 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from rolloutd.columns.encode import length_of
+from rolloutd.columns.module_ids import DEFAULT_POLICY
 from rolloutd.columns.numbers import as_numbers, cast
+from rolloutd.columns.spaces import NUMERIC, flatten
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.names import shorten
 from rolloutd.rllib.formats import parsing, values
 from rolloutd.rllib.formats.entries import MALFORMED
-from rolloutd.rllib.formats.writing import DEFAULT_POLICY
 
 _Spaces = Space[Any] | Mapping[str, Space[Any]] | None
 
 _OBSERVATIONS = ("obs", "new_obs")
 _ACTIONS = ("actions", "prev_actions")
-_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 class RecordError(DatasetError, ValueError):
@@ -128,7 +128,7 @@ def _typed(column: Any, space: Any, path: str) -> Any:
     # RLlib's flat space keeps the nested one that it was made from, and a record may follow either.
     if hasattr(space, "original_space") and not _is_flat(column, space.shape[-1]):
         space = space.original_space
-    if isinstance(space, _ARRAYS):
+    if isinstance(space, NUMERIC):
         return _array(column, space, path)
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         return values.stacked(column)
@@ -172,27 +172,7 @@ def _flattened(column: Any, space: Any) -> Any:
     is_flat = isinstance(column, np.ndarray) and column.shape[1:] != space.shape
     if is_flat or isinstance(space, spaces.Box):
         return column
-    return np.concatenate([part.astype(np.float32) for part in _vectors(column, space)], axis=1)
-
-
-def _vectors(column: Any, space: Any) -> Iterator[NDArray[Any]]:
-    if isinstance(space, spaces.Dict):
-        # RLlib goes by sorted keys, whatever the space's order.
-        for key in sorted(space.spaces):
-            yield from _vectors(column[key], space[key])
-    elif isinstance(space, spaces.Tuple):
-        for part, inner in zip(column, space, strict=True):
-            yield from _vectors(part, inner)
-    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-        indexes = (column.astype(np.int64) - space.start).reshape(len(column), len(sizes))
-        if ((indexes < 0) | (indexes >= sizes)).any():
-            raise ValueError(f"an observation is outside its space, {shorten(space)}")
-        yield from (indexes[:, [at]] == np.arange(size) for at, size in enumerate(sizes))
-    elif isinstance(space, _ARRAYS):
-        yield column.reshape(len(column), spaces.flatdim(space))
-    else:
-        raise UsageError(f"{shorten(space)} cannot be flattened; leave flatten_observations out")
+    return flatten(space, column, sort_keys=True)
 
 
 def _rescaled(column: Any, space: Any, clip: bool, normalize: bool) -> Any:

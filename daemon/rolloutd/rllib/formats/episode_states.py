@@ -7,11 +7,11 @@ import msgspec
 import numpy as np
 
 from rolloutd.columns.decode import select
+from rolloutd.columns.module_ids import DEFAULT_POLICY
 from rolloutd.names import shorten
 from rolloutd.rllib.formats.entries import Record
 from rolloutd.rllib.formats.unpickle import loads
 from rolloutd.rllib.formats.values import Budget, stacked
-from rolloutd.rllib.formats.writing import DEFAULT_POLICY
 
 _NEEDED = ("id_", "observations", "actions", "rewards")
 

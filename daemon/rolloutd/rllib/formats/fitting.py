@@ -1,7 +1,5 @@
 """A record's columns as rows of a table, whose layout must hold every one of its records."""
 
-import hashlib
-import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -13,11 +11,11 @@ from rolloutd.columns.batch import MAX_ROWS, Batch
 from rolloutd.columns.encode import INFO_COLUMNS, TableEncoder, length_of
 from rolloutd.columns.infer import infer
 from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Array, Field, Json, Layout, Node, Optional, Ragged, Struct
+from rolloutd.columns.module_ids import DEFAULT_POLICY
 from rolloutd.columns.numbers import EXACT_IN_FLOAT, Mismatch, as_numbers, cast, summary
 from rolloutd.errors import ColumnError
-from rolloutd.names import MAX_LENGTH, shorten
+from rolloutd.names import shorten
 from rolloutd.rllib.formats import values
-from rolloutd.rllib.formats.writing import DEFAULT_POLICY
 
 _MAX_COLUMNS = 4096
 _REWARDS = ("rewards", "prev_rewards")
@@ -28,15 +26,6 @@ _STEADY = ("obs", "new_obs", "actions", *_REWARDS, *_FLAGS)
 _DEFAULTS: dict[str, Any] = {"truncateds": False} | {name: {} for name in INFO_COLUMNS}
 _AGENT, _AGENT_INDEX = "agent_id", "agent_index"
 _COUNTS = ("t", "eps_id", _AGENT_INDEX)
-
-
-def module_id(policy: str) -> str:
-    """A policy's id, made fit to name a folder and still unlike any other."""
-    plain = re.sub(r"[^A-Za-z0-9_.-]", "_", policy).lstrip("_.-")[:MAX_LENGTH]
-    if plain and plain == policy:
-        return policy
-    mark = hashlib.sha256(policy.encode(errors="surrogatepass")).hexdigest()[:8]
-    return f"{plain[: MAX_LENGTH - len(mark) - 1] or 'policy'}-{mark}"
 
 
 def prepared(policy: str, raw: Mapping[str, Any], known: Layout | None, budget: values.Budget) -> dict[str, Any]:

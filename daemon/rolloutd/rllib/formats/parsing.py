@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from rolloutd.columns.module_ids import DEFAULT_POLICY
 from rolloutd.names import shorten
-from rolloutd.rllib.formats.writing import DEFAULT_POLICY
 
 SINGLE, MULTI = "SampleBatch", "MultiAgentBatch"
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rolloutd.columns import module_ids
 from rolloutd.columns.batch import Batch, concat, flat
 from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Layout, Struct
 from rolloutd.errors import DatasetError
@@ -44,7 +45,7 @@ def _batches(entry: Entry, layouts: Mapping[str, Layout], unwanted: Collection[s
     batches, budget = {}, Budget()
     try:
         for name, raw in entry.decode(unwanted).policies.items():
-            if (policy := fitting.module_id(name)) in layouts:
+            if (policy := module_ids.of_policy(name)) in layouts:
                 wanted = {column: values for column, values in raw.items() if column not in unwanted}
                 if columns := fitting.prepared(policy, wanted, layouts[policy], budget):
                     batches[policy] = fitting.encode(layouts[policy], columns)

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rolloutd import names
+from rolloutd.columns import module_ids
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.layout import Layout, difference
+from rolloutd.columns.module_ids import DEFAULT_POLICY
 from rolloutd.errors import UsageError
 from rolloutd.formats import parquet
 from rolloutd.formats.footers import MAGIC
@@ -17,7 +19,6 @@ from rolloutd.rllib.formats import fitting, lines
 from rolloutd.rllib.formats.entries import MALFORMED, Entry, Position, Problem, Source
 from rolloutd.rllib.formats.tables import Tables
 from rolloutd.rllib.formats.values import Budget
-from rolloutd.rllib.formats.writing import DEFAULT_POLICY
 
 SUFFIXES = (parquet.SUFFIX, *lines.SUFFIXES)
 
@@ -133,7 +134,7 @@ class Survey:
         try:
             record = entry.decode(())
             for name, raw in record.policies.items():
-                policy = fitting.module_id(name)
+                policy = module_ids.of_policy(name)
                 if not raw:
                     raise ValueError("it has no columns")
                 if columns := fitting.prepared(policy, raw, self.layouts.get(policy), budget):

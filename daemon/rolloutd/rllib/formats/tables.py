@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from rolloutd.columns import tagged
 from rolloutd.columns.decode import select
+from rolloutd.columns.module_ids import DEFAULT_POLICY
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.footers import column_chunks, open_parquet, read_footer
 from rolloutd.formats.metadata import ForeignFileError
@@ -20,7 +21,6 @@ from rolloutd.rllib.formats.entries import Entry, Position, Problem, Record
 from rolloutd.rllib.formats.episode_states import decode_episode
 from rolloutd.rllib.formats.export_notes import note_in
 from rolloutd.rllib.formats.values import MAX_RECORD_BYTES, Budget
-from rolloutd.rllib.formats.writing import DEFAULT_POLICY
 
 _Decoder: TypeAlias = Callable[[Any, Collection[str]], Record]
 

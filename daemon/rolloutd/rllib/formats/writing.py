@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Mapping
 import msgspec
 
 from rolloutd.columns.batch import Batch
+from rolloutd.columns.module_ids import DEFAULT_POLICY
 from rolloutd.rllib.formats import cells
 
-DEFAULT_POLICY = "default_policy"
 DEFAULT_PACKED = ("obs", "new_obs")
 
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
