@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -13,6 +14,19 @@ def test_the_examples_record_and_read(tmp_path):
     assert cli("run", "--", sys.executable, "-c", recording, cwd=tmp_path).returncode == 0
     printed = subprocess.check_output([sys.executable, "-c", reading], cwd=tmp_path, text=True)
     assert printed.splitlines() == ["(256, 4) 1.0"] * 3 + ["(232, 4) 1.0"]
+
+
+def test_the_commands_of_getting_started_print_what_it_shows(tmp_path):
+    page = (ROOT / "docs/getting-started.md").read_text()
+    for name, code in re.findall(r"Save this as `(.+?)`.*?```python\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(code)
+    _install, *commands = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    (shown,) = re.findall(r"```text\n(.*?)```", page, re.DOTALL)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    printed = subprocess.check_output(
+        ["sh", "-ec", "".join(commands)], cwd=tmp_path, env=os.environ | {"PATH": path}, text=True
+    )
+    assert printed.endswith(shown)
 
 
 def test_every_page_is_listed_and_every_link_leads_somewhere():
