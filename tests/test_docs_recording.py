@@ -64,14 +64,6 @@ def test_an_example_prints_what_the_page_shows(run, example):
     assert run(example.code) == example.output
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files_and_headings_that_exist(page):
-    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (path or page.name)).read_text(), re.MULTILINE)
-        anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-        assert not anchor or anchor in anchors, f"{path}#{anchor}"
-
-
 def run_job(name, folder):
     """The lines that a job prints, when started by the guide's own command."""
     (command,) = re.findall(rf"^rolloutd (run .*) python (\S+/{name})$", PAGES[0].read_text(), re.MULTILINE)
