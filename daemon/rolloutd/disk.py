@@ -105,6 +105,9 @@ class Disk:
         try:
             self.write(fd, 0, parts)
             self.sync(fd)
+        except OSError:
+            self.unlink(temporary)  # A partial copy would keep a full disk full.
+            raise
         finally:
             os.close(fd)
         self.rename(temporary, path)

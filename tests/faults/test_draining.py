@@ -11,7 +11,7 @@ import pytest
 
 import rolloutd
 from tests.faults.test_no_room import NOISE, size_of
-from tests.support.daemons import cli, patched, wait_for
+from tests.support.daemons import cli, http_get, patched, wait_for
 from tests.support.samples import assert_numbered, assert_same, numbered
 
 # No test waits out the pauses between attempts at their real length.
@@ -115,6 +115,7 @@ def test_a_log_that_cannot_be_recovered_stops_no_other_stream_and_is_tried_again
     daemon.start(command=patched(IMPATIENT))
     assert "its log cannot be recovered" in daemon.stream("bad")["error"]
     assert daemon.metric("rolloutd_backpressure", stream="bad") == 1
+    assert daemon.stream("bad")["spool_bytes"] == size_of(daemon.spool / "streams/bad") > 0
     with daemon.writer("good") as writer:
         writer.write(numbered(5, 10))
     assert_numbered(daemon.dataset("good").read(), {0: 10})
@@ -219,3 +220,32 @@ def test_a_writer_that_gives_up_names_the_limit_and_the_stream_that_holds_it(mak
             writer.flush(timeout=0.5)
         (daemon.output / "s").unlink()
     assert_same(daemon.dataset("s").read()["obs"], NOISE[:300])
+
+
+def test_a_folder_that_is_slower_than_the_timeout_still_gets_its_files(make_daemon):
+    slow = """
+    import time
+    from rolloutd.output.destination import Destination
+    choose = Destination.choose
+    Destination.choose = lambda *arguments: time.sleep(0.3) or choose(*arguments)
+    """
+    daemon = make_daemon(output={"timeout": "0.1s"}).start(command=patched(IMPATIENT + slow))
+    with daemon.writer("s") as writer:
+        writer.write(numbered(0, 5))
+    assert_numbered(daemon.dataset("s").read(), {0: 5})
+    assert "has not answered for 0.1 s" in daemon.log
+
+
+def test_one_log_that_cannot_be_written_is_no_ill_health_while_others_are(make_daemon):
+    daemon = make_daemon().start()
+    health = daemon.status().metrics.replace("/metrics", "/healthz")
+    (daemon.spool / "streams").mkdir()
+    (obstacle := daemon.spool / "streams/bad").touch()
+    with daemon.writer("bad", on_full="drop") as bad:
+        bad.write(numbered(0, 5))
+        wait_for(lambda: http_get(health)[0] == 503, "the failure")
+        with daemon.writer("good") as good:
+            good.write(numbered(0, 5))
+        assert http_get(health)[0] == 200
+        obstacle.unlink()
+    assert_numbered(daemon.dataset("bad").read(), {0: 5})

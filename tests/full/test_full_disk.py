@@ -18,7 +18,7 @@ def cramp(make_daemon):
     """Starts a daemon with its spool on a 4 MiB disk, which outlives it. Returns that disk's path as we see it."""
     holders = {}
 
-    def start(daemon, contents=None):
+    def start(daemon, contents=None, code=""):
         if daemon not in holders:
             daemon.spool.mkdir(exist_ok=True)
             mount = 'mount -t tmpfs -o size=4m tmpfs "$0" && echo && exec cat'
@@ -30,7 +30,7 @@ def cramp(make_daemon):
         if contents:
             shutil.copytree(contents, disk, dirs_exist_ok=True)
         enter = ["nsenter", f"--target={pid}", "--user", "--mount", "--preserve-credentials"]
-        daemon.start(command=[*enter, *patched(IMPATIENT)])
+        daemon.start(command=[*enter, *patched(IMPATIENT + code)])
         return disk
 
     yield start
@@ -106,3 +106,41 @@ def test_a_row_that_could_never_become_a_file_is_not_acknowledged(cramped):
         client.join("s", {"x": BYTES}).send(batch(cells(NOISE[:600].tobytes())))
         wait_for(lambda: "the spool's disk is full" in (daemon.stream("s")["error"] or ""))
     assert daemon.stream("s")["samples"] == 0
+
+
+def test_damage_that_is_larger_than_the_free_space_does_not_keep_the_rest_from_draining(make_daemon, cramp):
+    daemon = make_daemon().start()
+    with daemon.writer("s") as writer:
+        for start in range(0, 700, 100):
+            writer.write({"obs": NOISE[start : start + 100]})
+            writer.flush()
+    daemon.kill()
+    shutil.rmtree(daemon.spool / "staging")
+    (segment,) = (daemon.spool / "streams/s").glob("*.seg")
+    with open(segment, "r+b") as file:
+        file.seek(10_000)
+        file.write(bytes(490 * NOISE[0].nbytes))
+    cramp(daemon, contents=daemon.spool)
+    assert_same(daemon.dataset("s").read()["obs"], NOISE[500:700])
+    assert "the disk has no room for a copy of them" in daemon.log
+
+
+def test_streams_whose_output_answers_and_refuses_files_leave_room_for_another(make_daemon, cramp, tmp_path):
+    refusing = """
+    from rolloutd.output.destination import Destination
+    publish = Destination.publish
+    def refusing(self, file, root, *arguments):
+        if root.endswith("read-only"):
+            raise OSError(30, "Read-only file system")
+        return publish(self, file, root, *arguments)
+    Destination.publish = refusing
+    """
+    daemon = make_daemon(streams={"sick*": {"path": str(tmp_path / "read-only"), "max_file_age": "10ms"}})
+    cramp(daemon, code=refusing)
+    for number in range(40):
+        with RawClient(daemon.address) as client:
+            client.join(name := f"sick{number}", {"x": BYTES}).send(batch(cells(NOISE[:25].tobytes())))
+            wait_for(lambda: daemon.stream(name)["error"], "the stream to fail or to wait")
+    with daemon.writer("healthy") as writer:
+        writer.write({"obs": NOISE[:25]})
+    assert_same(daemon.dataset("healthy").read()["obs"], NOISE[:25])

@@ -21,7 +21,7 @@ from rolloutd.protocol.messages import StreamReport
 from rolloutd.server.commit.committer import Committer
 from rolloutd.server.commit.entries import Declared, Joined, Spaces
 from rolloutd.server.commit.payloads import IncomingBatch
-from rolloutd.server.commit.quota import StreamQuota
+from rolloutd.server.commit.quota import StreamQuota, folder_size
 from rolloutd.server.commit.stream_log import StreamLog
 from rolloutd.server.commit.tail import LogTail
 from rolloutd.server.intake.budget import Budget
@@ -52,7 +52,9 @@ class Stream:
         self.intake = Budget(shared.intake.limit // 4)
         # The stream's folder counts as taken from just before its first table is logged.
         self.has_folder = False
-        self.quota = StreamQuota(shared.quota, name, self._cut_early, lambda: bool(self._publishing_troubles()))
+        self.quota = StreamQuota(
+            shared.quota, name, self._cut_early, self._is_failing, lambda: self.destination.place()
+        )
         self._looks = anyio.CapacityLimiter(1)
         self._declaring = anyio.Lock()
         self._recording: anyio.Event | None = None
@@ -65,7 +67,8 @@ class Stream:
         self.metrics.max_file_age.set_function(lambda: self._output.max_file_age)
 
     def _open_log(self) -> StreamLog:
-        return StreamLog(self._shared.spool.log(self.name, self._shared.quota.segment_size, self._damaged))
+        quota = self._shared.quota
+        return StreamLog(self._shared.spool.log(self.name, quota.segment_size, self._damaged, quota.has_room_for_copy))
 
     async def recover(self) -> bool:
         """Read the log that an earlier daemon has left. If that fails, it can be tried again."""
@@ -79,6 +82,7 @@ class Stream:
             self.metrics.spool_errors.add()
             self.metrics.note_error(self._recovery_trouble)
             if is_first:
+                self.quota.update(await in_thread(self._shared.syncs, partial(folder_size, log.wal.folder)), 0, 0)
                 logger.error("stream %r: %s; its writers wait while we try again", self.name, self._recovery_trouble)
         else:
             self.log, self._recovery_trouble = log, None
@@ -300,6 +304,9 @@ class Stream:
 
     def _publishing_troubles(self) -> list[str]:
         return [trouble for table in self.tables.values() for trouble in table.retries.troubles.values()]
+
+    def _is_failing(self) -> bool:
+        return bool(self._recovery_trouble or self._publishing_troubles())
 
     @property
     def trouble(self) -> str | None:

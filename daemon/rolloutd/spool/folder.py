@@ -203,16 +203,21 @@ class Spool:
         """Logs that are opened from now on get an id of their own."""
         self._newest_log_id = next_log_id(self._newest_log_id)
 
-    def log(self, stream: str, segment_size: int, on_damage: Callable[[], None]) -> Log:
+    def log(
+        self, stream: str, segment_size: int, on_damage: Callable[[], None], has_room: Callable[[int], bool]
+    ) -> Log:
+        """`has_room` tells whether a copy of so many damaged bytes leaves the disk the room to drain."""
         folder = self._folder(stream)
 
         def report(damage: Damage, data: bytes) -> None:
             segment, offset = damage.position
-            kept = self._keep_aside(os.path.join(os.path.basename(folder), f"{segment}@{offset}"), data)
+            name = os.path.join(os.path.basename(folder), f"{segment}@{offset}")
+            path = os.path.join(self.damaged, name)
+            is_kept = os.path.exists(path) or (has_room(len(data)) and self._keep_aside(name, data))
             logger.error(
-                "the spool is damaged: %d bytes at offset %d of %s; they are kept as %s, and every intact "
-                "record is still published",
-                *(len(data), offset, os.path.join(folder, segment), kept),
+                "the spool is damaged: %d bytes at offset %d of %s; %s, and every intact record is still published",
+                *(len(data), offset, os.path.join(folder, segment)),
+                f"they are kept as {path}" if is_kept else "the disk has no room for a copy of them",
             )
             on_damage()
 

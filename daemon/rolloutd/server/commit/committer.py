@@ -141,7 +141,7 @@ class Committer:
         elif monotonic() - refused_at > _PAUSE_SECONDS:
             size = row_size = 0
         fits = total.fits_on_disk(size, row_size)
-        if not (fits and (quota.may_store(size) or await self._can_pass_through())):
+        if not (fits and (quota.may_store(size) or (quota.may_pass_through(size) and await self._can_pass_through()))):
             self._refused = size, row_size, refused_at
             if not fits:
                 self._metrics.spool_errors.add()
@@ -171,11 +171,12 @@ class Committer:
                 self._shared.health.failures.pop(self._stream, None)
                 self._quota.total.found_no_room()
                 return self._quota.total.why_full(is_disk=True, error=error)
-            self._shared.health.failures[self._stream] = trouble = f"the spool cannot be written ({error})"
+            trouble = f"the spool cannot be written ({error})"
+            self._shared.health.failed(self._stream, trouble)
             return trouble
         finally:
             self._note_size()
-        self._shared.health.failures.pop(self._stream, None)
+        self._shared.health.wrote(self._stream)
         for _ in group:
             self._finish(self._batches.popleft())
         del self._changes[: len(changes)]

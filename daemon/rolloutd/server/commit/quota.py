@@ -66,7 +66,7 @@ class SpoolQuota:
         with contextlib.suppress(OSError):
             self.disk_free, self.disk_size = self._disk.free_and_total(self._spool.path)
             if now - self._damage_measured_at > _DAMAGE_SECONDS:
-                self._damage_measured_at, self.damaged_bytes = now, _size_of(self._spool.damaged)
+                self._damage_measured_at, self.damaged_bytes = now, folder_size(self._spool.damaged)
 
     @property
     def is_stale(self) -> bool:
@@ -100,10 +100,18 @@ class SpoolQuota:
         """Room comes back a segment at a time, so a small spool needs small ones."""
         return max(_BLOCK, min(_MAX_SEGMENT_SIZE, self.capacity // 16))
 
+    @property
+    def _reserve(self) -> int:
+        return min(_DRAIN_RESERVE, self.disk_size // 4)
+
+    def has_room_for_copy(self, size: int) -> bool:
+        """Whether damaged bytes can be copied aside and leave half of the reserve. It blocks."""
+        self.measure()
+        return self._free - size > self._reserve // 2
+
     def _log_ceiling(self, row_size: int = 0) -> int:
         """Logs never pass this. The rest of the disk is kept for draining, and holds a file of the largest row."""
-        reserve = min(_DRAIN_RESERVE, self.disk_size // 4)
-        return self._volume - max(reserve, self._volume // 8, 2 * max(row_size, self.largest_row))
+        return self._volume - max(self._reserve, self._volume // 8, 2 * max(row_size, self.largest_row))
 
     @property
     def _log_limits(self) -> tuple[int, int]:
@@ -171,15 +179,24 @@ class SpoolQuota:
 
 
 class StreamQuota:
-    """One stream's part. `cut_early` ends its open files, and `is_failing` tells whether publishing is stuck."""
+    """One stream's part of the quota.
+
+    `cut_early` ends its open files, `is_failing` tells whether publishing is stuck, and `place` names its output.
+    """
 
     def __init__(
-        self, total: SpoolQuota, stream: str, cut_early: Callable[[], None], is_failing: Callable[[], bool]
+        self,
+        total: SpoolQuota,
+        stream: str,
+        cut_early: Callable[[], None],
+        is_failing: Callable[[], bool],
+        place: Callable[[], int],
     ) -> None:
         self.total = total
         self.stream = stream
         self.cut_early = cut_early
         self.is_failing = is_failing
+        self.place = place
         self.log_bytes = self.staged_bytes = self._checkpoint_bytes = 0
         # How many of its staged files are cut, and so give their room back once they are published.
         self.leaving_files = 0
@@ -192,6 +209,12 @@ class StreamQuota:
         """Any stream may fill the logs to 12/13 of their limit. Those that can publish share the rest."""
         left = self.total.log_room - size
         return left > max(self.total.log_limit // 13, 0) or (self.log_bytes < left // 2 and not self.is_failing())
+
+    def may_pass_through(self, size: int) -> bool:
+        """An output can answer and still refuse files, so streams beside a failing one leave half of the last room."""
+        total = self.total
+        is_suspect = any(other.is_failing() and other.place() == self.place() for other in total.holders)
+        return not is_suspect or total.fits_on_disk(size + total.log_limit // 14, 0)
 
     def reserve(self, size: int) -> None:
         """Count a commit before it is written, since other streams commit at the same time."""
@@ -234,5 +257,11 @@ class StreamQuota:
         return self.total.is_short or not self.staging_allowance()
 
 
-def _size_of(folder: str) -> int:
-    return sum(os.path.getsize(os.path.join(parent, name)) for parent, _, names in os.walk(folder) for name in names)
+def folder_size(folder: str) -> int:
+    """The bytes of the files in a folder, as far as they can be seen."""
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                size += os.path.getsize(os.path.join(parent, name))
+    return size

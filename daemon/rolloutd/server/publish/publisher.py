@@ -42,6 +42,8 @@ class Publisher:
         self._staged: list[StagedFile] = []
         self._furthest_byte = 0
         self._moved_at = 0.0
+        # A folder may only be slow, so each call that hangs doubles the time that the file's next calls get.
+        self._hung_calls = 0
         self._has_failed = False
         # The table has one call under way at each `Destination.place`, also where that call has hung.
         self._calls: defaultdict[int, anyio.CapacityLimiter] = defaultdict(lambda: anyio.CapacityLimiter(1))
@@ -90,7 +92,7 @@ class Publisher:
             self._context.metrics.note_error(f"{lost} acknowledged rows are lost to damage in the spool")
             logger.error("%s: %d acknowledged rows are lost to damage in the spool", self._retries.title, lost)
         await self._context.record(Published(self._name, stop, self.last_file))
-        self.published, self.cut, self._furthest_byte = stop, None, 0
+        self.published, self.cut, self._furthest_byte, self._hung_calls = stop, None, 0, 0
         self._shared.progress()
         self._shared.published.notify()
 
@@ -131,16 +133,18 @@ class Publisher:
             raise Evicted
         destination = self._context.destination  # a reload may have mended it since the last attempt
         place, patience = destination.place(root), destination.patience(root)
+        is_free = self._calls[place].available_tokens > 0
         try:
-            if not self._calls[place].available_tokens:
+            if not is_free:
                 raise HungError
             async with self._context.uploads, self._shared.uploads[place]:
                 self._moved_at = monotonic()
-                call = partial(work, destination)
-                return await in_thread(self._calls[place], call, True, lambda: self._moved_at + patience)
+                call, seconds = partial(work, destination), patience * 2**self._hung_calls
+                return await in_thread(self._calls[place], call, True, lambda: self._moved_at + seconds)
         except Exception as error:
             self._has_failed = True
             if isinstance(error, HungError):
+                self._hung_calls += is_free
                 where = root or destination.root
                 raise StoreError(f"{where} has not answered for {patience:g} s (output.timeout)") from None
             raise
