@@ -12,7 +12,7 @@ from tests.support.samples import numbered
 # Publishing fails as a careless driver might: a warning, a library's own log line, and an error with the secret.
 LEAKY = patched("""
     import logging, threading, warnings
-    from rolloutd.output import local
+    from rolloutd.output.stores import local
 
     only_once = threading.Lock()
 

@@ -29,7 +29,7 @@ STORIES = {
         root, world, "rolloutd.spool.log", stride(6)
     ),
     "a failed sync of a file": lambda root, world: power_cuts.fail_a_sync(
-        root, world, "rolloutd.output.local", stride(9)
+        root, world, "rolloutd.output.stores.local", stride(9)
     ),
     "a failed sync of a checkpoint": lambda root, world: power_cuts.fail_a_sync(
         root, world, "rolloutd.disk", stride(9)

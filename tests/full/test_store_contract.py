@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from rolloutd.errors import StoreError
-from rolloutd.output.drivers.upload import PART_SIZE
+from rolloutd.output.stores.upload import PART_SIZE
 from tests.output.test_contract import SIZES, Place, ignore, stage
 from tests.output.test_contract import TestStoreContract as TestStoreContract
 from tests.support.daemons import wait_for

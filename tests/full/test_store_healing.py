@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 import rolloutd
 from rolloutd.errors import StoreError
-from rolloutd.output import driver_thread, drivers
-from rolloutd.output.drivers.base import Settings
+from rolloutd.output.stores import driver_thread, drivers
+from rolloutd.output.stores.base import Settings
 from tests.full.test_store_daemons import record, says
 from tests.output.test_contract import Place
 from tests.support.daemons import patched, wait_for
@@ -23,7 +23,7 @@ from tests.support.proxy import answer
 from tests.support.samples import assert_numbered
 from tests.support.stores import ENVIRONMENT, SECRET, WRONG_SECRET, store_threads
 
-NO_PAUSE = patched("from rolloutd.output import driver_thread; driver_thread._MIN_DRIVER_SECONDS = 0")
+NO_PAUSE = patched("from rolloutd.output.stores import driver_thread; driver_thread._MIN_DRIVER_SECONDS = 0")
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import fsspec
 import pytest
 
 from rolloutd.errors import StoreError
-from rolloutd.output.drivers.upload import PART_SIZE
+from rolloutd.output.stores.upload import PART_SIZE
 from tests.output.test_contract import SIZES, Place, ignore, stage
 from tests.support.proxy import answer
 from tests.support.stores import SECRET

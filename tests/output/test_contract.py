@@ -11,8 +11,8 @@ import fsspec
 import pytest
 
 from rolloutd.disk import Disk
-from rolloutd.output.drivers.upload import PART_SIZE
 from rolloutd.output.opening import open_store
+from rolloutd.output.stores.upload import PART_SIZE
 
 SIZES = pytest.mark.parametrize("size", [1000, 2 * PART_SIZE + 1000], ids=["small", "in parts"])
 

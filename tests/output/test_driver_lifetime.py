@@ -13,8 +13,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from rolloutd.disk import Disk
 from rolloutd.errors import StoreError
-from rolloutd.output import driver_thread, drivers
 from rolloutd.output.opening import open_store
+from rolloutd.output.stores import driver_thread, drivers
 from tests.output.test_contract import ignore, stage
 from tests.support.daemons import wait_for
 from tests.support.stores import store_threads

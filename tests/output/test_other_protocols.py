@@ -13,8 +13,8 @@ from rolloutd.config import Output
 from rolloutd.errors import ConfigError, StoreError
 from rolloutd.output.causes import Causes
 from rolloutd.output.opening import check_output, options_for
-from rolloutd.output.remote import RemoteStore
 from rolloutd.output.store import StagedFileError
+from rolloutd.output.stores.remote import RemoteStore
 from tests.output.test_contract import ignore, stage
 from tests.support.daemons import wait_for
 

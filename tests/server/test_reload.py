@@ -92,7 +92,7 @@ def test_a_bad_file_changes_nothing(make_daemon, text, cause):
 
 
 def test_an_unexpected_error_in_a_reload_leaves_the_daemon_running(make_daemon):
-    broken = patched("from rolloutd.output import drivers; drivers.check_driver = lambda path: 1 / 0")
+    broken = patched("from rolloutd.output.stores import drivers; drivers.check_driver = lambda path: 1 / 0")
     daemon = make_daemon().start(command=broken)
     output = daemon.output
     assert "cannot reload" in daemon.reload(output={"path": "memory://bucket"})

@@ -15,7 +15,7 @@ from unittest import mock
 import anyio
 
 from rolloutd.config import Config, Output, SpoolSettings
-from rolloutd.output.local import LocalStore
+from rolloutd.output.stores.local import LocalStore
 from rolloutd.server.shared import DaemonContext
 from rolloutd.server.streams import open_streams
 from rolloutd.spool.folder import Spool
@@ -178,7 +178,7 @@ def tell(root, seed):
     rng, world = random.Random(seed), World(Platter())
     sizes, lives = SIZES[seed % len(SIZES)], []
     for _ in range(rng.randrange(3)):
-        failing_sync = rng.choice(["rolloutd.spool.log", "rolloutd.output.local", None]), rng.randint(2, 60)
+        failing_sync = rng.choice(["rolloutd.spool.log", "rolloutd.output.stores.local", None]), rng.randint(2, 60)
         lives.append(life := Life(root, world, sizes, failing_sync))
         life.run(lambda life: _suffer(life, rng))
         last = rng.choice([len(life.disk.events) - 1, rng.randrange(len(life.disk.events))])

@@ -10,9 +10,9 @@ from pathlib import Path, PurePosixPath
 
 from rolloutd.config import Output, redact_url
 from rolloutd.errors import StoreError, UsageError
-from rolloutd.export.folder import LocalFolder
 from rolloutd.names import shorten
 from rolloutd.output.store import StagedFileError, Store
+from rolloutd.output.stores.portable import LocalFolder
 from rolloutd.table.listing import stream_folder
 from rolloutd.table.location import Place
 
@@ -92,7 +92,7 @@ class Target:
 
 
 def _object_store(output: Output) -> Store:
-    from rolloutd.output.remote import RemoteStore
+    from rolloutd.output.stores.remote import RemoteStore
 
     return RemoteStore(output.path, output.storage_options, output.timeout, secrets.token_hex(8))
 

@@ -16,9 +16,9 @@ from rolloutd.formats import json_lines, parquet
 from rolloutd.formats.metadata import FileMetadata, ForeignFileError
 from rolloutd.formats.readers import open_reader
 from rolloutd.output.file import StagedFile
-from rolloutd.output.local import LocalStore
 from rolloutd.output.opening import open_store, options_for
 from rolloutd.output.store import StagedFileError, Store
+from rolloutd.output.stores.local import LocalStore
 
 logger = getLogger(__name__)
 

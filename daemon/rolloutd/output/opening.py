@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 from rolloutd.config import Output
 from rolloutd.disk import Disk
 from rolloutd.errors import ConfigError
-from rolloutd.output.local import LocalStore
 from rolloutd.output.store import Store
+from rolloutd.output.stores.local import LocalStore
 from rolloutd.output.threads import detach
 
 logger = getLogger(__name__)
@@ -30,7 +30,7 @@ _opening = threading.Lock()
 def open_store(root: str, storage_options: dict[str, Any], timeout: float, owner: str, disk: Disk) -> Store:
     if "://" not in root:
         return LocalStore(root, owner, disk)
-    from rolloutd.output.remote import RemoteStore
+    from rolloutd.output.stores.remote import RemoteStore
 
     key = repr((root, storage_options, timeout, owner))
     with _opening:
@@ -48,7 +48,7 @@ def options_for(root: str, output: Output) -> dict[str, Any]:
         return {}
     if root == output.path or "://" not in output.path:
         return output.storage_options
-    from rolloutd.output.drivers import kind
+    from rolloutd.output.stores.drivers import kind
 
     return output.storage_options if kind(root) == kind(output.path) else {}
 
@@ -56,7 +56,7 @@ def options_for(root: str, output: Output) -> dict[str, Any]:
 def check_output(output: Output) -> None:
     """Refuse at the start what no waiting can mend: a missing driver, or a folder that we may not write to."""
     if "://" in output.path:
-        from rolloutd.output.drivers import check_driver
+        from rolloutd.output.stores.drivers import check_driver
 
         check_driver(output.path)
         return

@@ -19,9 +19,9 @@ from rolloutd.formats.metadata import FileMetadata
 from rolloutd.formats.readers import open_reader
 from rolloutd.output.destination import Destination
 from rolloutd.output.file import StagedFile
-from rolloutd.output.local import INCOMING
 from rolloutd.output.opening import check_output, open_store, options_for
 from rolloutd.output.store import StagedFileError
+from rolloutd.output.stores.local import INCOMING
 
 # On an object store each footer is a round trip.
 _FOOTER_THREADS = 16

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import fsspec
 
 from rolloutd.errors import ConfigError
-from rolloutd.output.drivers import azure, gcs, other, s3
-from rolloutd.output.drivers.base import Driver, Settings
+from rolloutd.output.stores import azure, gcs, other, s3
+from rolloutd.output.stores.base import Driver, Settings
 
 
 class _Cloud(NamedTuple):

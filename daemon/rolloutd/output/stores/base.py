@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import fsspec
 
-from rolloutd.output.drivers.upload import Upload
+from rolloutd.output.stores.upload import Upload
 
 
 def content_type(url: str) -> str:

@@ -8,8 +8,8 @@ from logging import getLogger
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from rolloutd.output.drivers.base import Driver, Settings, Taken, content_type
-from rolloutd.output.drivers.upload import Upload
+from rolloutd.output.stores.base import Driver, Settings, Taken, content_type
+from rolloutd.output.stores.upload import Upload
 
 logger = getLogger(__name__)
 

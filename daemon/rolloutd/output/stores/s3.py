@@ -7,8 +7,8 @@ from functools import partial
 from logging import getLogger
 from typing import Any
 
-from rolloutd.output.drivers.base import Driver, Settings, Taken, content_type
-from rolloutd.output.drivers.upload import Part, Upload
+from rolloutd.output.stores.base import Driver, Settings, Taken, content_type
+from rolloutd.output.stores.upload import Part, Upload
 
 logger = getLogger(__name__)
 

@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 from rolloutd.config import redact_url
 from rolloutd.errors import StoreError
 from rolloutd.output.causes import Causes
-from rolloutd.output.driver_thread import DriverThread
-from rolloutd.output.drivers.base import Driver, Settings, Taken
-from rolloutd.output.drivers.upload import Upload
 from rolloutd.output.store import Listing, StagedFileError
+from rolloutd.output.stores.base import Driver, Settings, Taken
+from rolloutd.output.stores.driver_thread import DriverThread
+from rolloutd.output.stores.upload import Upload
 
 _T = TypeVar("_T")
 

@@ -9,9 +9,9 @@ from logging import getLogger
 from time import monotonic
 from typing import Any, TypeVar
 
-from rolloutd.output import drivers
-from rolloutd.output.drivers.base import Driver, Settings, Taken
 from rolloutd.output.store import StagedFileError
+from rolloutd.output.stores import drivers
+from rolloutd.output.stores.base import Driver, Settings, Taken
 from rolloutd.output.threads import DetachedExecutor
 
 logger = getLogger(__name__)

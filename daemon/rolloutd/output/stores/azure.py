@@ -6,8 +6,8 @@ import weakref
 from collections.abc import AsyncIterator
 from typing import Any
 
-from rolloutd.output.drivers.base import Driver, Settings, Taken, content_type
-from rolloutd.output.drivers.upload import Part, Upload
+from rolloutd.output.stores.base import Driver, Settings, Taken, content_type
+from rolloutd.output.stores.upload import Part, Upload
 
 
 async def connect(settings: Settings) -> Driver:

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 from fsspec import FSMap
 from fsspec.callbacks import Callback
 
-from rolloutd.output.drivers.base import Driver, Settings, Taken
-from rolloutd.output.drivers.upload import Upload
-from rolloutd.output.local import INCOMING
+from rolloutd.output.stores.base import Driver, Settings, Taken
+from rolloutd.output.stores.local import INCOMING
+from rolloutd.output.stores.upload import Upload
 from rolloutd.output.threads import detach
 
 logger = getLogger(__name__)

@@ -1,0 +1,1 @@
+from rolloutd.output.stores.drivers import kind as kind  # TRANSITIONAL: the whole file
