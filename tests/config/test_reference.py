@@ -8,7 +8,7 @@ import yaml
 
 from rolloutd.addresses import SYSTEM_SOCKET
 from rolloutd.config import Config, Listen, Output, SpoolSettings, load
-from rolloutd.config.values import READERS
+from rolloutd.config.rules import READERS
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = ROOT / "config/rolloutd.yaml"

@@ -3,8 +3,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rolloutd.config import format_duration, format_size, parse_duration, parse_size
-from rolloutd.config.units import exact_duration, exact_size
 from rolloutd.errors import ConfigError
+from rolloutd.units import exact_duration, exact_size
 
 
 @pytest.mark.parametrize(

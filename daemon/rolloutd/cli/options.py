@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from rolloutd.config import Config, load, parse_duration
-from rolloutd.config.units import RuleError
+from rolloutd.units import RuleError
 
 # Each flag's setting, its metavar and its help.
 _SHARED = {

@@ -3,10 +3,10 @@
 from rolloutd.config.describing import describe
 from rolloutd.config.loading import load
 from rolloutd.config.places import split_host_port
-from rolloutd.config.redaction import redact_url, secrets_in
 from rolloutd.config.reloading import reloaded
 from rolloutd.config.settings import Config, Limits, Listen, Metrics, Output, SpoolSettings
-from rolloutd.config.units import format_duration, format_size, parse_duration, parse_size
+from rolloutd.redaction import redact_url, secrets_in
+from rolloutd.units import format_duration, format_size, parse_duration, parse_size
 
 __all__ = [
     "Config",

@@ -7,9 +7,9 @@ from typing import Any
 import yaml
 from msgspec import Struct, structs
 
-from rolloutd.config.redaction import redact_options, redact_url
 from rolloutd.config.settings import Config
-from rolloutd.config.units import exact_duration, exact_size
+from rolloutd.redaction import redact_options, redact_url
+from rolloutd.units import exact_duration, exact_size
 
 _SPELLINGS: dict[str, Callable[[Any], Any]] = {
     "socket_mode": lambda mode: f"{mode:04o}",

@@ -10,8 +10,8 @@ import msgspec
 
 from rolloutd.config import document, places
 from rolloutd.config.document import Node
+from rolloutd.config.rules import READERS
 from rolloutd.config.settings import Config, Listen, Output, SpoolSettings
-from rolloutd.config.values import READERS
 
 _SECTIONS = tuple(dict.fromkeys(name.partition(".")[0] for name in READERS if "." in name))
 _NAMES = (*_SECTIONS, "streams", *READERS)

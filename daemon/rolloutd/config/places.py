@@ -6,8 +6,8 @@ import re
 from pathlib import PurePath
 
 from rolloutd.addresses import MAX_SOCKET_PATH
-from rolloutd.config.redaction import redact_url
-from rolloutd.config.units import RuleError
+from rolloutd.redaction import redact_url
+from rolloutd.units import RuleError
 
 _LOOPBACK = "127.0.0.1"
 

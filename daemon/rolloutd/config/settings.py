@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct, field, structs
 
 from rolloutd import addresses, system
-from rolloutd.config.units import GIB, MIB
+from rolloutd.units import GIB, MIB
 
 
 def automatic_workers() -> int:

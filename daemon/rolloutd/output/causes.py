@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
-from rolloutd.config.redaction import MASK, looks_secret, redact_url
+from rolloutd.redaction import MASK, looks_secret, redact_url
 
 _MAX_LENGTH = 400
 _URL = re.compile(r"""[a-z][\w+.-]*://[^\s'"<>]+""", re.IGNORECASE)

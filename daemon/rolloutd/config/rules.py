@@ -7,9 +7,9 @@ from typing import Any
 
 from rolloutd.config import places
 from rolloutd.config.document import Node
-from rolloutd.config.redaction import looks_secret, redact_url
 from rolloutd.config.settings import Metrics, automatic_workers
-from rolloutd.config.units import (
+from rolloutd.redaction import looks_secret, redact_url
+from rolloutd.units import (
     GIB,
     KIB,
     MIB,
