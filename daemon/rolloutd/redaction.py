@@ -1,26 +1,27 @@
 """Keeps credentials out of logs, messages and printed settings."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
-from urllib.parse import quote
-
-from rolloutd.config.settings import Config
+from urllib.parse import quote, unquote
 
 MASK = "***"
-# A shorter value under a secret's name is a word such as `anon`, and masking it would garble other text.
-_MIN_SECRET_LENGTH = 8
+# A shorter secret is masked only as a whole word, or it would blot out the rest of the message.
+_SHORT = 8
 
 _SECRET_NAME = re.compile(
     r"secret|token|passw|passphrase|pwd|credential|auth|cookie|private|sas"
     r"|key(?!s)|signature(?!_version)|conn(ection)?_?str",
     re.IGNORECASE,
 )
-# Up to the last `@`, because people paste passwords that hold `/` and `@` without escaping them.
+_URL = re.compile(r"""(?<![\w+.-])[\w+.-]+://[^\s'"<>]+""")
+# A password reaches to the last `@`, because people paste passwords that hold `/` and `@` without escaping them.
 # A port and then a path is no password, whatever `@` follows: `hdfs://host:8020/cartpole@labels`.
-_PASSWORD = re.compile(r"(://?[^/:?\[]*:)(?![0-9]{1,5}/).*@", re.DOTALL)
+_PASSWORD = re.compile(r"(://?(?!\[)[^/:?]*:)(?![0-9]{1,5}/).*@", re.DOTALL)
 # Over HTTP a user with no password is a token. Elsewhere it is a login, or Azure's container.
 _TOKEN = re.compile(r"(https?://)[^/:?@]+@", re.IGNORECASE)
+# A connection string or a signed query holds secret fields beside harmless ones, and a driver may quote one alone.
+_FIELD = re.compile(r"(\w+)=(?=([^;&]+))")
 
 
 def looks_secret(name: str) -> bool:
@@ -43,41 +44,54 @@ def redact_url(url: str) -> str:
     return f"{head}?{MASK}" if query else head
 
 
-def redact_options(value: Any, secret: bool = False) -> Any:
-    """A copy of `storage_options` with every value below a secret-looking key masked."""
-    if isinstance(value, Mapping):
-        return {key: redact_options(item, secret or looks_secret(str(key))) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [redact_options(item, secret) for item in value]
-    if value is None or isinstance(value, bool):
-        return value
-    if secret:
-        return MASK
-    return redact_url(value) if isinstance(value, str) else value
+def map_options(change: Callable[[Any, bool], Any], options: Any, is_secret: bool = False) -> Any:
+    """A copy of nested options. `change` gets each single value, and whether a key above it looks secret."""
+    if isinstance(options, Mapping):
+        return {key: map_options(change, item, is_secret or looks_secret(str(key))) for key, item in options.items()}
+    if isinstance(options, list | tuple):
+        return [map_options(change, item, is_secret) for item in options]
+    return change(options, is_secret)
 
 
-def secrets_in(config: Config) -> set[str]:
-    """The credentials in the settings, in the spellings that a driver's error may repeat."""
-    found = {secret for output in config.outputs() for secret in _secrets([output.path, output.storage_options], False)}
-    return {
-        spelling for secret in found if len(secret) >= _MIN_SECRET_LENGTH for spelling in (secret, quote(secret, ""))
-    }
+def redact_options(options: Mapping[str, Any]) -> Any:
+    """A copy of `storage_options` with its URLs redacted, and every value below a secret-looking key masked."""
+
+    def redact(value: Any, is_secret: bool) -> Any:
+        if is_secret and not isinstance(value, bool | None):
+            return MASK
+        return redact_url(value) if isinstance(value, str) else value
+
+    return map_options(redact, options)
 
 
-def _secrets(value: Any, secret: bool) -> Iterator[str]:
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _secrets(item, secret or looks_secret(str(key)))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _secrets(item, secret)
-    elif isinstance(value, str) and secret:
-        yield value
-        # A connection string or a shared access signature holds its key beside harmless parts.
-        yield from (
-            part[2] for part in re.finditer(r"(\w+)=([^;&]+)", value) if looks_secret(part[1]) or part[1] == "sig"
-        )
-    elif isinstance(value, str) and ":/" in value:
-        yield value.partition("?")[2]
-        for credential in filter(None, (_PASSWORD.search(value), _TOKEN.search(value))):
-            yield value[credential.end(1) : credential.end() - 1]
+def find_secrets(path: str, options: Mapping[str, Any]) -> set[str]:
+    """The credentials in a store's URL and options, in each spelling that a driver's error may repeat."""
+    found: set[str] = set()
+
+    def search(value: Any, is_secret: bool) -> None:
+        if isinstance(value, str):
+            found.update(_within(value, is_secret))
+
+    map_options(search, [path, options] if ":/" in path else options)
+    return {spelling for secret in found if secret for spelling in (secret, quote(secret, ""), unquote(secret))}
+
+
+def _within(text: str, is_secret: bool) -> Iterator[str]:
+    if is_secret:
+        yield text
+    if ":/" in text:
+        yield text.partition("?")[2]
+        for credential in filter(None, (_PASSWORD.search(text), _TOKEN.search(text))):
+            yield text[credential.end(1) : credential.end() - 1]
+    for name, value in _FIELD.findall(text):
+        if looks_secret(name) or name.lower().endswith("sig"):
+            yield value
+
+
+def redact_text(text: str, secrets: Iterable[str]) -> str:
+    """`text` with these secrets masked, and with every URL in it redacted."""
+    # The longest goes first, since one secret may hold another.
+    for secret in sorted((secret for secret in secrets if secret in text), key=len, reverse=True):
+        pattern = re.escape(secret) if len(secret) >= _SHORT else rf"(?<!\w){re.escape(secret)}(?!\w)"
+        text = re.sub(pattern, MASK, text)
+    return _URL.sub(lambda url: redact_url(url[0]), text)

@@ -16,7 +16,7 @@ def read(path: str) -> dict[str, str]:
         with open(path, encoding="utf-8-sig") as file:
             text = file.read(_MAX_FILE_SIZE + 1)
     except (OSError, UnicodeDecodeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is no UTF-8 text"
+        cause = error.strerror if isinstance(error, OSError) else "it is no UTF-8 text; save it as UTF-8"
         raise AccessError(f"cannot read the token file {path}: {cause}") from None
     if len(text) > _MAX_FILE_SIZE:
         raise AccessError(f"{path} is too large to be a token file")

@@ -75,11 +75,10 @@ def test_the_level_hides_what_is_below_it(make_daemon):
 
 def test_secrets_are_found_wherever_settings_hold_them():
     options = {
-        "token": "anon",
         "connection_string": "AccountName=experiments;AccountKey=a/b+c/d+e==",
         "region": "eu-central-1",
     }
     config = Config(output=Output(path="ftp://me:in-the-url@host/x"), streams={"s": {"storage_options": options}})
     found = secrets_in(config)
     assert {"in-the-url", "a/b+c/d+e==", "a%2Fb%2Bc%2Fd%2Be%3D%3D"} <= found
-    assert not {"anon", "experiments", "eu-central-1"} & found
+    assert not {"experiments", "eu-central-1"} & found

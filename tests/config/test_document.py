@@ -6,15 +6,25 @@ from rolloutd.config import load
 from rolloutd.errors import ConfigError
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"), [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")]
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_encoding_and_line_ends_make_no_difference(loads, encoding, newline):
-    assert loads(f"output:{newline}  path: /données{newline}".encode(encoding)).output.path == "/données"
+def test_encoding_and_line_ends_make_no_difference(loads, refusal, mark, encoding, newline):
+    assert loads(f"{mark}output:{newline}  path: /données{newline}".encode(encoding)).output.path == "/données"
+    assert "line 2: this is not valid YAML" in (message := refusal(f"{mark}output:{newline}\tpath: x".encode(encoding)))
+    assert "not tabs" in message
 
 
-def test_a_stray_byte_is_harmless_in_a_comment_and_refused_in_a_value(loads, refusal):
-    assert loads("# données\nworkers: 3".encode("latin-1")).workers == 3
-    assert "line 2: this line is not valid UTF-8" in refusal("output:\n  path: /données".encode("latin-1"))
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("path", ["/data", "/données"])
+def test_other_encodings_are_refused_with_the_way_out(refusal, encoding, path):
+    assert refusal(f"output:\n  path: {path}".encode(encoding)).endswith("save the file as UTF-8")
+
+
+@pytest.mark.parametrize("text", ["workers: 3\n# données", "output:\n  path: /données"])
+def test_a_stray_byte_is_refused_with_its_line(refusal, text):
+    assert refusal(text.encode("latin-1")) == "c.yaml, line 2: this line is not valid UTF-8; save the file as UTF-8"
 
 
 @pytest.mark.parametrize("text", ["", "# nothing\n", "---\n", "{}", "output:\nstreams:\nmetrics:\nlimits: {}"])
@@ -22,8 +32,23 @@ def test_an_empty_file_or_section_means_the_defaults(loads, text):
     assert loads(text) == load(None)
 
 
-def test_no_break_spaces_from_a_web_page_count_as_spaces_outside_values(loads):
-    assert loads("output:\xa0\n\xa0\xa0path:\xa0/a\xa0b").output.path == "/a\xa0b"
+@pytest.mark.parametrize(
+    "text",
+    [
+        "output:\xa0\n\xa0\xa0path:\xa0/a",
+        "output:\n\xa0\xa0path: /a",
+        "output:\n  path:\xa0/a\n  format: json",
+        "output:\n  path: /a\xa0# a comment",
+        "output:\n  storage_options:\n    \xa0region: eu",
+        "output:\n  storage_options:\n    secret: \xa0abc",
+    ],
+)
+def test_a_no_break_space_in_place_of_a_space_is_refused(refusal, text):
+    assert "no-break spaces" in refusal(text)
+
+
+def test_a_no_break_space_inside_a_value_is_kept(loads):
+    assert loads("output:\n  path: /a\xa0b").output.path == "/a\xa0b"
 
 
 def test_variables_are_replaced_once_and_never_parsed(loads, monkeypatch):
@@ -79,6 +104,9 @@ def test_nothing_is_executed(refusal):
         ("output:\n  path: ${DATA/x", "line 2: output.path has a ${"),
         ("output: {path:data}", "path must be followed by a colon and a space"),
         ("workers: 2\n\x01", "line 2: YAML allows no control characters"),
+        ("# éééééééééééééééé\n\n\x01", "line 3: YAML allows no control characters"),
+        (r'workers: "\UFFFFFFFF"', "single quotes around text with a backslash"),
+        (r'workers: "\U00110000"', "single quotes around text with a backslash"),
         ("```yaml\nworkers: 2\n```", "remove the Markdown fence"),
         ("- workers: 2", "not a list"),
         ("output: data", "output must hold lines of the form `path: ...`"),

@@ -8,7 +8,8 @@ import yaml
 
 from rolloutd.addresses import SYSTEM_SOCKET
 from rolloutd.config import Config, Listen, Output, SpoolSettings, load
-from rolloutd.config.rules import READERS
+from rolloutd.config.settings import SETTINGS as DECLARED
+from rolloutd.formats.registry import FORMATS
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = ROOT / "config/rolloutd.yaml"
@@ -26,7 +27,14 @@ SETTINGS = dotted_keys(msgspec.to_builtins(Config()))
 
 
 def test_every_setting_has_a_rule():
-    assert {*READERS, "streams"} == set(SETTINGS)
+    assert {*DECLARED, "streams"} == set(SETTINGS)
+
+
+def test_the_setting_of_the_format_offers_every_format(loads, refusal):
+    assert [loads(f"output: {{format: {name}}}").output.format for name in FORMATS] == list(FORMATS)
+    assert re.findall(r"\w+", re.search("must be (.*);", refusal("output: {format: x}"))[1].replace(" or", "")) == [
+        *FORMATS
+    ]
 
 
 def test_the_reference_file_has_every_setting():

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection
 from datetime import UTC, datetime
 
-from rolloutd.redaction import MASK
+from rolloutd.redaction import redact_text
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _PRIORITIES = {"CRITICAL": 2, "ERROR": 3, "WARNING": 4, "INFO": 6}
@@ -17,7 +17,7 @@ _MAX_JOURNAL_LINE = 10_000
 
 
 def printable(text: str) -> str:
-    """Text from a client, a file or a store can neither start a line nor steer a terminal."""
+    """Escape control characters, so that text from outside can neither start a line nor steer a terminal."""
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
@@ -28,13 +28,10 @@ class _OneLine(logging.Formatter):
         super().__init__()
         self.form = "text"
         self.prefix: str | None = None
-        # Longest first, since one may hold another.
-        self.secrets: list[str] = []
+        self.secrets: frozenset[str] = frozenset()
 
     def format(self, record: logging.LogRecord) -> str:
-        message = super().format(record)
-        for secret in self.secrets:
-            message = message.replace(secret, MASK)
+        message = redact_text(super().format(record), self.secrets)
         if self.form == "journal":
             return f"<{_PRIORITIES.get(record.levelname, 7)}>{printable(message)[:_MAX_JOURNAL_LINE]}"
         time = datetime.fromtimestamp(record.created, UTC)
@@ -52,7 +49,7 @@ _handler.setFormatter(_formatter)
 
 
 def log_to_stderr(level: int | str, form: str = "auto", prefix: str | None = None) -> str:
-    """It can be repeated. Libraries' warnings take the same form. Returns the form that `auto` has come to."""
+    """Set up the log, or change it. Libraries' warnings go there too. Returns the form, with `auto` resolved."""
     _formatter.form = form if form != "auto" else "journal" if _is_journal() else "text"
     _formatter.prefix = prefix
     logging.getLogger().addHandler(_handler)
@@ -63,7 +60,7 @@ def log_to_stderr(level: int | str, form: str = "auto", prefix: str | None = Non
 
 def hide(secrets: Collection[str]) -> None:
     """Mask these in every line from now on, as a store's own error may repeat one."""
-    _formatter.secrets = sorted({*_formatter.secrets, *secrets}, key=len, reverse=True)
+    _formatter.secrets |= frozenset(secrets)
 
 
 def _is_journal() -> bool:

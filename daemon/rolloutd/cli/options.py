@@ -7,32 +7,11 @@ from typing import Any
 import click
 
 from rolloutd.config import Config, load, parse_duration
+from rolloutd.config.settings import SETTINGS
 from rolloutd.units import RuleError
 
-# Each flag's setting, its metavar and its help.
-_SHARED = {
-    "socket": ("listen.socket", "PATH", "The socket to listen on."),
-    "spool": ("spool.path", "PATH", "Where acknowledged samples wait.  [default: ./.rolloutd]"),
-    "output": ("output.path", "PATH", "A folder or URL for the files.  [default: ./rollouts]"),
-    "format": ("output.format", "FORMAT", "parquet, or json for RLlib's JSON lines.  [default: parquet]"),
-    "max_num_samples_per_file": (
-        "output.max_num_samples_per_file",
-        "N",
-        "Rows in a full file.  [default: 100000]",
-    ),
-    "max_file_size": ("output.max_file_size", "SIZE", "Cut a file at this size.  [default: 512MiB]"),
-    "max_file_age": ("output.max_file_age", "TIME", "Cut a file at this age.  [default: 5m]"),
-    "compression": ("output.compression", "CODEC", "auto, lz4, zstd or none.  [default: auto]"),
-    "new_obs": ("output.new_obs", "FORM", "full or sparse.  [default: full]"),
-    "metrics": ("metrics.listen", "ADDRESS", "HOST:PORT for Prometheus, or off."),
-}
-# With those that only `serve` has.
-_SETTINGS = _SHARED | {
-    "tcp": ("listen.tcp", "ADDRESS", "HOST:PORT for writers over TCP. Off loopback it needs TLS, in the file."),
-    "token_file": ("listen.token_file", "FILE", "The tokens that writers over TCP may show."),
-    "log_format": ("log.format", "FORMAT", "auto, text, journal or json.  [default: auto]"),
-    "log_level": ("log.level", "LEVEL", "debug, info, warning or error.  [default: info]"),
-}
+_FLAGS = {setting.flag.name: (setting, setting.flag) for setting in SETTINGS.values() if setting.flag}
+_SHARED = [name for name, (_, flag) in _FLAGS.items() if not flag.serve_only]
 
 Command = Callable[..., None]
 
@@ -44,7 +23,7 @@ address = click.option(
 
 
 def duration(flag: str, default: str, text: str) -> Callable[[Command], Command]:
-    """An option that gives its verb seconds."""
+    """An option that takes a duration, and passes it to the verb in seconds."""
 
     def seconds(context: click.Context, parameter: click.Parameter, given: str) -> float:
         try:
@@ -56,7 +35,10 @@ def duration(flag: str, default: str, text: str) -> Callable[[Command], Command]
 
 
 def settings(*left_out: str, only: Collection[str] = _SHARED, **fallbacks: str) -> Callable[[Command], Command]:
-    """Add `--config` and the flags that override it. The verb gets the result as `config`."""
+    """Add `--config` and the flags that override it. The verb gets the result as `config`.
+
+    `fallbacks` are values for flags that the user leaves out.
+    """
 
     def decorate(verb: Command) -> Command:
         @functools.wraps(verb)
@@ -68,21 +50,27 @@ def settings(*left_out: str, only: Collection[str] = _SHARED, **fallbacks: str) 
     return decorate
 
 
-def loader(only: Collection[str] = _SETTINGS, **fallbacks: str) -> Callable[[Command], Command]:
+def loader(only: Collection[str] = _FLAGS, **fallbacks: str) -> Callable[[Command], Command]:
     """The same options, for a verb that reads its settings itself by calling `load`."""
-    flags = [flag for flag in _SETTINGS if flag in only]
+    flags = [flag for flag in _FLAGS if flag in only]
 
     def decorate(verb: Command) -> Command:
         @functools.wraps(verb)
         def with_loader(config: str | None, **arguments: Any) -> None:
             given = {flag: value for flag in flags if (value := arguments.pop(flag)) is not None}
-            overrides = {_SETTINGS[flag][0]: value for flag, value in (fallbacks | given).items()}
+            overrides = {_FLAGS[flag][0].name: value for flag, value in (fallbacks | given).items()}
             verb(load=functools.partial(load, config, overrides), **arguments)
 
         result: Command = with_loader
         for flag in reversed(flags):
-            _, metavar, text = _SETTINGS[flag]
-            result = click.option("--" + flag.replace("_", "-"), metavar=metavar, help=text)(result)
+            result = _option(flag, fallbacks.get(flag))(result)
         return click.option("--config", "-c", metavar="FILE", help="A YAML file of settings.")(result)
 
     return decorate
+
+
+def _option(name: str, fallback: str | None) -> Callable[[Command], Command]:
+    setting, flag = _FLAGS[name]
+    default = fallback or (setting.default and str(setting.rule.show(setting.default)).replace(" ", ""))
+    text = f"{flag.help}  [default: {default}]" if default else flag.help
+    return click.option("--" + name.replace("_", "-"), metavar=flag.metavar, help=text)

@@ -1,11 +1,10 @@
 """The daemon's settings: what they are, how a file and flags set them, and how they are shown."""
 
-from rolloutd.config.describing import describe
-from rolloutd.config.loading import load
-from rolloutd.config.places import split_host_port
-from rolloutd.config.reloading import reloaded
-from rolloutd.config.settings import Config, Limits, Listen, Metrics, Output, SpoolSettings
-from rolloutd.redaction import redact_url, secrets_in
+from rolloutd.config.loading import describe, load, reloaded
+from rolloutd.config.rules import split_host_port
+from rolloutd.config.settings import Config, Limits, Listen, Output, SpoolSettings, secrets_in
+from rolloutd.config.settings import MetricsSettings as Metrics
+from rolloutd.redaction import redact_url
 from rolloutd.units import format_duration, format_size, parse_duration, parse_size
 
 __all__ = [

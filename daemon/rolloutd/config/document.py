@@ -1,10 +1,9 @@
-"""A YAML file as a tree of raw text with line numbers.
+"""A YAML file as a tree of raw text with line numbers, and values as YAML again.
 
 Nothing is constructed from the YAML. What a scalar means depends on its setting, and PyYAML's own guesses
 (`0660` is 432, `1:30` is 90, `1e5` is text, the last duplicate wins) would be made before that is known.
 """
 
-import codecs
 import os
 import re
 from collections.abc import Mapping
@@ -14,8 +13,9 @@ import yaml
 from msgspec import Struct
 
 from rolloutd.errors import ConfigError
+from rolloutd.redaction import map_options
 
-# Far beyond any real configuration, and small enough that a wrong file or nested aliases fail at once.
+# These are far beyond any real configuration, and small enough that a wrong file or nested aliases fail at once.
 _MAX_FILE_SIZE = 1 << 20
 _MAX_EXPANDED_SIZE = 2 * _MAX_FILE_SIZE
 _NODE_SIZE = 32
@@ -25,25 +25,17 @@ _UNTAGGED = "?"
 _CORE = "tag:yaml.org,2002:"
 _TAGS = {_UNTAGGED} | {_CORE + name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?::-(?P<fallback>[^{}]*))?\})?")
-# A line's indentation, key and colon. Pasted from a web page, they hold no-break spaces that nobody can see.
-_LAYOUT = re.compile(r"^[ \xa0]*(?:[\w./*-]+:[ \xa0]*)?", re.MULTILINE)
-_CURLY_QUOTES = ("\u201c", "\u201d", "\u201e", "\u2018", "\u2019")
+# Text from a web page or a word processor has these where YAML needs a space or a quote, and YAML takes them for text.
+_FALSE_SYNTAX = re.compile(r"^[\xa0\u2018\u2019\u201c-\u201e]|:\xa0|\xa0#")
 
 COMMAND_LINE = "the command line"
 
 
-class Node(Struct, frozen=True):
+class RawValue(Struct, frozen=True):
     """A scalar's text, a list or a mapping, and where it was written."""
 
-    value: "str | list[Node] | dict[str, Node]"
+    value: "str | list[RawValue] | dict[str, RawValue]"
     origin: str
     quoted: bool = False
 
@@ -55,7 +47,7 @@ class Node(Struct, frozen=True):
         return ConfigError(f"{self.origin}: {message}")
 
     def text(self, setting: str) -> str:
-        """A scalar's text with each `${VARIABLE}` replaced. A flag's has been through a shell already."""
+        """A scalar's text with each `${VARIABLE}` replaced. A flag's text is left alone, since a shell has seen it."""
         assert isinstance(self.value, str)
         if self.origin == COMMAND_LINE:
             return self.value
@@ -75,35 +67,37 @@ class Node(Struct, frozen=True):
         return _VARIABLE.sub(replace, self.value)
 
 
-def from_flag(value: Any) -> Node:
+def from_flag(value: Any) -> RawValue:
     """The node for a flag's value."""
     if isinstance(value, Mapping):
-        return Node({str(key): from_flag(item) for key, item in value.items()}, COMMAND_LINE)
+        return RawValue({str(key): from_flag(item) for key, item in value.items()}, COMMAND_LINE)
     if isinstance(value, list | tuple):
-        return Node([from_flag(item) for item in value], COMMAND_LINE)
-    return Node("null" if value is None else str(value), COMMAND_LINE)
+        return RawValue([from_flag(item) for item in value], COMMAND_LINE)
+    return RawValue("null" if value is None else str(value), COMMAND_LINE)
 
 
-def from_file(path: str) -> Node:
+def from_file(path: str) -> RawValue:
     """The root of the file at `path`, with aliases and merge keys resolved."""
-    text = _read(path)
+    data = _read(path)
     try:
-        documents = [root for root in yaml.compose_all(text, _Composer) if root.value != ""]
+        # PyYAML reads UTF-8, and UTF-16 with its mark.
+        documents = [root for root in yaml.compose_all(data, _Composer) if root.value != ""]
     # PyYAML's own messages quote the line, which may hold a secret, so none of them is chained.
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(path, text, error) from None
+        raise _syntax_error(path, error) from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise ConfigError(f"{path}, line {line}: YAML allows no control characters; is this text?") from None
+        raise _text_error(path, data, error) from None
+    except (ValueError, OverflowError):
+        raise ConfigError(f"{path}: this is not valid YAML; put single quotes around text with a backslash") from None
     except RecursionError:
         raise ConfigError(f"{path}: values are nested more than {_MAX_DEPTH} deep") from None
-    tree = _Tree(path)
+    tree = _TreeBuilder(path)
     if len(documents) > 1:
         raise tree.error(documents[1], "a second YAML document starts here; remove the --- above it")
-    return tree.build(documents[0], documents[0], ()) if documents else Node("", path)
+    return tree.build(documents[0], documents[0], ()) if documents else RawValue("", path)
 
 
-def _read(path: str) -> str:
+def _read(path: str) -> bytes:
     try:
         with open(os.path.expanduser(path), "rb") as file:
             data = file.read(_MAX_FILE_SIZE + 1)
@@ -111,31 +105,33 @@ def _read(path: str) -> str:
         raise ConfigError(f"cannot read the configuration file {path}: {error.strerror}") from error
     if len(data) > _MAX_FILE_SIZE:
         raise ConfigError(f"{path} is larger than 1 MiB, which is too much for a configuration file")
-    # A stray byte in a comment does no harm. One in a value is refused where that value is read.
-    text = data.decode(_encoding(data), errors="replace")
-    return _LAYOUT.sub(lambda match: match[0].replace("\N{NO-BREAK SPACE}", " "), text)
+    return data
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if b"\0" in data[:2]:
-        return "utf-16-le" if data[0] else "utf-16-be"
-    return "utf-8-sig"
+def _text_error(path: str, data: bytes, error: yaml.reader.ReaderError) -> ConfigError:
+    if error.encoding == "unicode":
+        # Here PyYAML's position counts characters, so the character itself is looked for.
+        offset = data.find(chr(error.character).encode())
+        problem = f"YAML allows no control characters (U+{error.character:04X}); remove it, or save the file as UTF-8"
+    else:
+        offset, problem = error.position, f"this line is not valid {error.encoding.upper()}; save the file as UTF-8"
+    line = data.count(b"\n", 0, offset) + 1
+    return ConfigError(f"{path}, line {line}: {problem}")
 
 
-def _syntax_error(path: str, text: str, error: yaml.MarkedYAMLError) -> ConfigError:
+def _syntax_error(path: str, error: yaml.MarkedYAMLError) -> ConfigError:
     problem = error.problem or "it cannot be parsed"
     mark = error.problem_mark
     if error.context_mark and re.search("quoted scalar|simple key", error.context or ""):
         mark = error.context_mark
-    number = mark.line if mark else 0
-    line = "".join(text.splitlines()[number : number + 1])
+    number, lines = (mark.line, (mark.buffer or "").splitlines()) if mark else (0, [])
+    line = "".join(lines[number : number + 1])
     # An unquoted password that starts with `*`, `&` or `!` would be quoted back as a name.
     problem = re.sub(r"(alias|anchor|handle) ['\"].*", r"\1", problem)
     if "\t" in line:
         problem += "; use spaces, not tabs"
+    elif "\N{NO-BREAK SPACE}" in "".join(lines[max(0, number - 1) : number + 1]):
+        problem += "; use plain spaces, not no-break spaces"
     elif line.startswith("```"):
         problem += "; remove the Markdown fence"
     elif re.search(r"[*\[@%]|\$\{", line):
@@ -152,7 +148,7 @@ class _Composer(yaml.BaseLoader):
         return _UNTAGGED
 
 
-class _Tree:
+class _TreeBuilder:
     """Copies PyYAML's graph, in which aliases share nodes, into a tree of bounded size."""
 
     def __init__(self, path: str) -> None:
@@ -165,7 +161,7 @@ class _Tree:
     def error(self, node: yaml.Node, message: str) -> ConfigError:
         return ConfigError(f"{self._origin(node)}: {message}")
 
-    def build(self, node: yaml.Node, place: yaml.Node, parents: tuple[yaml.Node, ...]) -> Node:
+    def build(self, node: yaml.Node, place: yaml.Node, parents: tuple[yaml.Node, ...]) -> RawValue:
         """The tree of `node`, which reports the line of `place`: its key, where it has one."""
         self._size += _NODE_SIZE + len(node.value)
         if self._size > _MAX_EXPANDED_SIZE:
@@ -178,23 +174,21 @@ class _Tree:
             raise self.error(place, "YAML tags are not supported; put quotes around text that starts with !")
         parents = (*parents, node)
         if isinstance(node, yaml.MappingNode):
-            return Node(self._mapping(node, parents), self._origin(place))
+            return RawValue(self._mapping(node, parents), self._origin(place))
         if isinstance(node, yaml.SequenceNode):
-            return Node([self.build(item, item, parents) for item in node.value], self._origin(place))
+            return RawValue([self.build(item, item, parents) for item in node.value], self._origin(place))
         assert isinstance(node, yaml.ScalarNode)
         return self._scalar(node, place)
 
-    def _scalar(self, node: yaml.ScalarNode, place: yaml.Node) -> Node:
+    def _scalar(self, node: yaml.ScalarNode, place: yaml.Node) -> RawValue:
         quoted = node.style is not None if node.tag == _UNTAGGED else node.tag == _CORE + "str"
-        if "\N{REPLACEMENT CHARACTER}" in node.value:
-            raise self.error(place, "this line is not valid UTF-8; save the file as UTF-8")
-        if not quoted and node.value.startswith(_CURLY_QUOTES):
-            raise self.error(place, 'YAML does not know curly quotes; use straight ones (")')
-        return Node(node.value, self._origin(place), quoted)
+        if not quoted and _FALSE_SYNTAX.search(node.value):
+            raise self.error(place, 'YAML does not know curly quotes or no-break spaces; type plain ones (" and space)')
+        return RawValue(node.value, self._origin(place), quoted)
 
-    def _mapping(self, node: yaml.MappingNode, parents: tuple[yaml.Node, ...]) -> dict[str, Node]:
-        merged: dict[str, Node] = {}
-        own: dict[str, Node] = {}
+    def _mapping(self, node: yaml.MappingNode, parents: tuple[yaml.Node, ...]) -> dict[str, RawValue]:
+        merged: dict[str, RawValue] = {}
+        own: dict[str, RawValue] = {}
         lines: dict[str, int] = {}
         for key, value in node.value:
             name = self.build(key, key, parents).value
@@ -213,11 +207,34 @@ class _Tree:
         return {name: child for name, child in merged.items() if name not in own} | own
 
 
-def _merge(sources: Node) -> dict[str, Node]:
-    merged: dict[str, Node] = {}
+def _merge(sources: RawValue) -> dict[str, RawValue]:
+    merged: dict[str, RawValue] = {}
     for source in sources.value if isinstance(sources.value, list) else [sources]:
         if not isinstance(source.value, dict):
             raise sources.error("<< must be followed by a mapping or a list of mappings")
         for name, child in source.value.items():
             merged.setdefault(name, child)
     return merged
+
+
+def escape(text: str) -> str:
+    """Keep a literal `${` from being read as a variable."""
+    return text.replace("${", "$${")
+
+
+def dump(tree: Mapping[str, Any]) -> str:
+    """YAML that `from_file` reads back as these values."""
+    escaped = map_options(lambda value, _: escape(value) if isinstance(value, str) else value, tree)
+    return yaml.dump(escaped, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=4096)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text such as `1e5` and `oN`, which is a number or a switch to `load` but not to PyYAML."""
+
+
+def _represent_text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
+    ambiguous = re.fullmatch(r"[0-9_.+-]+e[0-9+-]+|true|false|yes|no|on|off", text, re.IGNORECASE)
+    return dumper.represent_scalar(_CORE + "str", text, style="'" if ambiguous else None)
+
+
+_Dumper.add_representer(str, _represent_text)

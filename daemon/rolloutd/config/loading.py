@@ -1,20 +1,24 @@
-"""From a file and flags to a `Config`: which keys exist, which source wins and what must agree."""
+"""From a file and flags to a `Config`, from a running one to the next, and from a `Config` back to YAML."""
 
+import ipaddress
 import os
 import re
 from collections.abc import Iterator, Mapping
 from difflib import SequenceMatcher
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
+from msgspec import structs
 
-from rolloutd.config import document, places
-from rolloutd.config.document import Node
-from rolloutd.config.rules import READERS
-from rolloutd.config.settings import Config, Listen, Output, SpoolSettings
+from rolloutd.config import document
+from rolloutd.config.document import RawValue
+from rolloutd.config.rules import split_host_port
+from rolloutd.config.settings import SETTINGS, Config, Listen
+from rolloutd.errors import ConfigError
 
-_SECTIONS = tuple(dict.fromkeys(name.partition(".")[0] for name in READERS if "." in name))
-_NAMES = (*_SECTIONS, "streams", *READERS)
+_SECTIONS = tuple(dict.fromkeys(name.partition(".")[0] for name in SETTINGS if "." in name))
+_NAMES = (*_SECTIONS, "streams", *SETTINGS)
 
 _STREAM_PART = r"[A-Za-z0-9*?\[][A-Za-z0-9_.*?\[\]!-]*"
 _STREAM_PATTERN = re.compile(rf"{_STREAM_PART}(?:/{_STREAM_PART})*")
@@ -28,31 +32,28 @@ def load(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | Non
 
     Every local path in the result is absolute. Anything wrong raises `ConfigError`.
     """
-    # The default paths go through the same rules as any other.
-    defaults = {
-        "listen.socket": Listen().socket,
-        "spool.path": SpoolSettings().path,
-        "output.path": Output().path,
-    }
-    nodes = {name: Node(text.replace("${", "$${"), "the defaults") for name, text in defaults.items()}
-    given: dict[str, Node] = {}
+    given: dict[str, RawValue] = {}
     if path is not None:
         for key, node in _entries(document.from_file(os.fspath(path)), "the file", "output").items():
             given.update(_settings("", key, node))
     for name, value in (overrides or {}).items():
         section, _, key = name.rpartition(".")
         given.update(_settings(section, key, document.from_flag(value)))
-    nodes |= given
+    # A default that is text goes through its rule too, which makes the default paths absolute.
+    nodes, defaults = dict(given), Config()
+    for name, setting in SETTINGS.items():
+        if isinstance(default := setting.value_in(defaults), str):
+            nodes.setdefault(name, RawValue(document.escape(default), "the defaults"))
 
     streams = _entries(nodes.pop("streams"), "streams", "cartpole") if "streams" in nodes else {}
     fields: dict[str, Any] = {section: {} for section in _SECTIONS}
     for name, node in nodes.items():
         section, _, key = name.rpartition(".")
-        (fields[section] if section else fields)[key] = READERS[name](node, name)
+        (fields[section] if section else fields)[key] = SETTINGS[name].rule.read(node, name)
     fields["streams"] = {pattern: _stream(pattern, node) for pattern, node in streams.items()}
     config = msgspec.convert(fields, Config)
 
-    _check_guards(config.listen, given)
+    _check_tcp(config.listen, given)
     culprit = given.get("output.path") or nodes["spool.path"]
     _keep_apart(config.spool.path, config.output.path, "output.path", culprit)
     for pattern, changes in config.streams.items():
@@ -61,7 +62,40 @@ def load(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | Non
     return config
 
 
-def _entries(node: Node, what: str, example: str) -> dict[str, Node]:
+def reloaded(running: Config, wanted: Config) -> tuple[Config, list[str]]:
+    """The settings to go on with, and the names of those that differ and need a restart."""
+    pending = [name for name, s in SETTINGS.items() if s.needs_restart and s.value_in(running) != s.value_in(wanted)]
+    # The token and TLS files were checked for the wanted address, and may not do for the running one.
+    guards = ["listen.token_file", "listen.tls_certificate", "listen.tls_key"] if "listen.tcp" in pending else []
+    config = wanted
+    for name in pending + guards:
+        section, _, key = name.rpartition(".")
+        change = {key: SETTINGS[name].value_in(running)}
+        if section:
+            change = {section: structs.replace(getattr(config, section), **change)}
+        config = structs.replace(config, **change)
+    for output in config.outputs():
+        if reason := _overlap(config.spool.path, output.path):
+            raise ConfigError(f"the running spool {config.spool.path} and {output.path} must be apart, but {reason}")
+    return config, pending
+
+
+def describe(config: Config) -> str:
+    """`config` as YAML in human units, with secrets masked."""
+
+    def shown(section: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: SETTINGS[f"{section}.{key}"].rule.show(value) for key, value in values.items()}
+
+    tree = structs.asdict(config)
+    for name, value in tree.items():
+        if name == "streams":
+            tree[name] = {pattern: shown("output", changes) for pattern, changes in value.items()}
+        else:
+            tree[name] = shown(name, structs.asdict(value)) if name in _SECTIONS else SETTINGS[name].rule.show(value)
+    return document.dump(tree)
+
+
+def _entries(node: RawValue, what: str, example: str) -> dict[str, RawValue]:
     if node.is_null:
         return {}
     if not isinstance(node.value, dict):
@@ -71,7 +105,7 @@ def _entries(node: Node, what: str, example: str) -> dict[str, Node]:
     return node.value
 
 
-def _settings(section: str, key: str, node: Node) -> Iterator[tuple[str, Node]]:
+def _settings(section: str, key: str, node: RawValue) -> Iterator[tuple[str, RawValue]]:
     """Each setting at or below `key`, by its dotted name."""
     name = f"{section}.{key}" if section else key
     if "." in key or name not in _NAMES:
@@ -85,29 +119,29 @@ def _settings(section: str, key: str, node: Node) -> Iterator[tuple[str, Node]]:
             yield from _settings(name, child_key, child)
 
 
-def _stream(pattern: str, node: Node) -> dict[str, Any]:
+def _stream(pattern: str, node: RawValue) -> dict[str, Any]:
     if not _STREAM_PATTERN.fullmatch(pattern):
         raise node.error(
             f"streams has the key {pattern!r}, which no stream can match; a name is /-separated parts of "
             "letters, digits, _, . and -, each starting with a letter or digit, and a glob adds *, ? and [ ]"
         )
-    if f"output.{pattern}" in READERS and isinstance(node.value, str):
+    if f"output.{pattern}" in SETTINGS and isinstance(node.value, str):
         raise node.error(f"streams.{pattern} lacks a stream; put it under a stream's name, or under output")
     changes = {}
     for key, child in _entries(node, f"streams.{pattern}", "new_obs").items():
         setting = f"streams.{pattern}.{key}"
-        if f"output.{key}" not in READERS:
+        if f"output.{key}" not in SETTINGS:
             advice = _advice("output", key)
             raise child.error(f"unknown setting {setting}; a stream takes the settings of output; {advice}")
         if key == "per_user":
             raise child.error(
                 f"{setting} cannot differ between streams, since it decides their names; set output.{key}"
             )
-        changes[key] = READERS[f"output.{key}"](child, setting)
+        changes[key] = SETTINGS[f"output.{key}"].rule.read(child, setting)
     return changes
 
 
-def _check_guards(listen: Listen, given: dict[str, Node]) -> None:
+def _check_tcp(listen: Listen, given: dict[str, RawValue]) -> None:
     if bool(listen.tls_certificate) != bool(listen.tls_key):
         node = given["listen.tls_key" if listen.tls_key else "listen.tls_certificate"]
         raise node.error("listen.tls_certificate and listen.tls_key go together; set both or neither")
@@ -115,14 +149,36 @@ def _check_guards(listen: Listen, given: dict[str, Node]) -> None:
         raise given["listen.tcp"].error(
             "listen.tcp needs listen.token_file, since anyone can reach a port; make one with `openssl rand -hex 32`"
         )
-    if listen.tcp and not (listen.tls_key or places.is_loopback(places.split_host_port(listen.tcp)[0])):
+    if listen.tcp and not (listen.tls_key or _is_loopback(split_host_port(listen.tcp)[0])):
         raise given["listen.tcp"].error(
             f"listen.tcp ({listen.tcp}) is not on loopback, so it needs listen.tls_certificate and listen.tls_key"
         )
 
 
-def _keep_apart(spool: str, output: str, setting: str, node: Node) -> None:
-    if reason := places.overlap(spool, output):
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _overlap(spool: str, output: str) -> str | None:
+    """Why this spool and this output path cannot be used together, if they cannot."""
+    if "://" in output:
+        return None
+    real_spool, real_output = PurePath(os.path.realpath(spool)), PurePath(os.path.realpath(output))
+    if real_spool == real_output:
+        return "they are the same folder"
+    if real_output.is_relative_to(real_spool):
+        return "the output path lies inside the spool"
+    # A stream's name starts with a letter or a digit, so a folder that starts otherwise can be no stream's.
+    if real_spool.is_relative_to(real_output) and str(real_spool.relative_to(real_output))[0].isalnum():
+        return "the spool lies where a stream's folder could be"
+    return None
+
+
+def _keep_apart(spool: str, output: str, setting: str, node: RawValue) -> None:
+    if reason := _overlap(spool, output):
         raise node.error(f"spool.path ({spool}) and {setting} ({output}) must be apart, but {reason}; move one of them")
 
 
@@ -139,7 +195,7 @@ def _advice(section: str, key: str) -> str:
     def likeness(name: str) -> float:
         home, _, candidate = name.rpartition(".")
         ratio = max(SequenceMatcher(None, typed, spelling).ratio() for spelling in (candidate, name))
-        # A slip of the fingers is likelier than a slip of both the fingers and the section.
+        # A misspelt key is likelier than one that is both misspelt and in the wrong section.
         return ratio + (0.05 if home == section else 0)
 
     best = max(map(likeness, _NAMES))

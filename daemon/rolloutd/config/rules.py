@@ -1,27 +1,17 @@
-"""The rule for each setting: from a node of the file to the value that the daemon uses."""
+"""The kinds of value that settings have. A `Rule` reads one kind from a file or a flag, and shows it again."""
 
+import ipaddress
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
-from rolloutd.config import places
-from rolloutd.config.document import Node
-from rolloutd.config.settings import Metrics, automatic_workers
-from rolloutd.redaction import looks_secret, redact_url
-from rolloutd.units import (
-    GIB,
-    KIB,
-    MIB,
-    RuleError,
-    format_size,
-    parse_count,
-    parse_duration,
-    parse_size,
-)
-
-# Takes the node and the setting's full name, for messages.
-Reader = Callable[[Node, str], Any]
+from rolloutd import system
+from rolloutd.addresses import MAX_SOCKET_PATH
+from rolloutd.config.document import RawValue
+from rolloutd.redaction import looks_secret, redact_options, redact_url
+from rolloutd.units import RuleError, exact_duration, exact_size, format_size, parse_count, parse_duration, parse_size
 
 # Counts and sizes end up in 64-bit fields.
 _MAX_COUNT = 2**63 - 1
@@ -34,10 +24,23 @@ _MAX_SHOWN = 200
 _TRUE = ("true", "yes", "on")
 _FALSE = ("false", "no", "off")
 _NULL = ("", "~", "null")
-_OFF = (*_FALSE, *_NULL, "none")
+OFF = (*_FALSE, *_NULL, "none")
+
+_LOOPBACK = "127.0.0.1"
+_FILE_URL = re.compile(r"(?:file|local):(?://(?:localhost(?=/))?|(?=/))", re.IGNORECASE)
+_URL = re.compile(r"((?:[\w+.-]+::)*[a-z][\w+.-]*)://(.*)", re.IGNORECASE)
+_BROKEN_URL = re.compile(r"[a-z][a-z0-9+]+:[/\\]|.*://", re.IGNORECASE)
+_HOST_PORT = re.compile(r"(?:(?:\[(?P<v6>[^\]]+)\]|(?P<host>[\w.-]*)):)?(?P<port>[0-9]{1,5})")
 
 
-def shown(node: Node, setting: str) -> str:
+class Rule(NamedTuple):
+    """`read` takes what was written, and the setting's name for messages. `show` gives what `read` would take back."""
+
+    read: Callable[[RawValue, str], Any]
+    show: Callable[[Any], Any] = lambda value: value
+
+
+def _shown(node: RawValue, setting: str) -> str:
     """The value as a message may show it."""
     if not isinstance(node.value, str):
         return "a list" if isinstance(node.value, list) else "a mapping"
@@ -50,30 +53,18 @@ def shown(node: Node, setting: str) -> str:
     return repr(text if len(text) <= _MAX_SHOWN else f"{text[:_MAX_SHOWN]}...")
 
 
-def _scalar(parse: Callable[[str], Any]) -> Reader:
-    def read(node: Node, setting: str) -> Any:
+def _scalar(parse: Callable[[str], Any], show: Callable[[Any], Any] = lambda value: value) -> Rule:
+    """The rule for a single value. `parse` raises `RuleError`, to which this adds the setting and its place."""
+
+    def read(node: RawValue, setting: str) -> Any:
         if not isinstance(node.value, str):
-            raise node.error(f"{setting} must be a single value, not {shown(node, setting)}")
+            raise node.error(f"{setting} must be a single value, not {_shown(node, setting)}")
         try:
             return parse(node.text(setting).strip())
         except RuleError as error:
-            raise node.error(f"{setting} {error.rule}; got {shown(node, setting)}") from None
+            raise node.error(f"{setting} {error.rule}; got {_shown(node, setting)}") from None
 
-    return read
-
-
-def _path(parse: Callable[[str], str]) -> Reader:
-    def read(node: Node, setting: str) -> Any:
-        # A lone `~` is null to YAML, but the home folder to whoever wrote it as a path.
-        if node.is_null and node.value != "~":
-            raise node.error(f"{setting} must be a path; leave the setting out for the default")
-        return _scalar(parse)(node, setting)
-
-    return read
-
-
-def _optional(read: Reader) -> Reader:
-    return lambda node, setting: None if node.is_null else read(node, setting)
+    return Rule(read, show)
 
 
 def _within(value: int, least: int, most: int, show: Callable[[int], str]) -> int:
@@ -84,15 +75,29 @@ def _within(value: int, least: int, most: int, show: Callable[[int], str]) -> in
     return value
 
 
-def _count(most: int = _MAX_COUNT) -> Reader:
+def count(most: int = _MAX_COUNT) -> Rule:
     return _scalar(lambda text: _within(parse_count(text), 1, most, str))
 
 
-def _size(least: int, most: int = _MAX_SIZE) -> Reader:
-    return _scalar(lambda text: _within(parse_size(text), least, most, format_size))
+def size(least: int, most: int = _MAX_SIZE) -> Rule:
+    return _scalar(lambda text: _within(parse_size(text), least, most, format_size), exact_size)
 
 
-@_scalar
+def choice(literal: Any, aliases: Mapping[str, str] | None = None) -> Rule:
+    """One of the values of a `Literal`, in any case. `aliases` are other words for some of them."""
+    choices = get_args(literal)
+    words = {word: word for word in choices} | dict(aliases or {})
+
+    def parse(text: str) -> Any:
+        if text.lower() in words:
+            return words[text.lower()]
+        rule = f"must be {', '.join(choices[:-1])} or {choices[-1]}"
+        nearest = get_close_matches(text.lower(), choices, n=1)
+        raise RuleError(f"{rule} (did you mean {nearest[0]}?)" if nearest else rule)
+
+    return _scalar(parse)
+
+
 def _duration(text: str) -> float:
     seconds = parse_duration(text)
     if not _MIN_SECONDS <= seconds <= _MAX_DAYS * 86400:
@@ -100,25 +105,12 @@ def _duration(text: str) -> float:
     return seconds
 
 
-def _choose(text: str, *choices: str) -> str:
-    if text.lower() in choices:
-        return text.lower()
-    rule = f"must be {', '.join(choices[:-1])} or {choices[-1]}" if choices[1:] else f"must be {choices[0]}"
-    nearest = get_close_matches(text.lower(), choices, n=1)
-    raise RuleError(f"{rule} (did you mean {nearest[0]}?)" if nearest else rule)
+def _switch(text: str) -> bool:
+    if text.lower() not in _TRUE + _FALSE:
+        raise RuleError("must be true or false")
+    return text.lower() in _TRUE
 
 
-@_scalar
-def _format(text: str) -> str:
-    return "json" if text.lower() == "jsonl" else _choose(text, "parquet", "json")
-
-
-@_scalar
-def _compression(text: str) -> str:
-    return "none" if text.lower() in _OFF else _choose(text, "auto", "lz4", "zstd", "none")
-
-
-@_scalar
 def _mode(text: str) -> int:
     digits = re.fullmatch(r"(?:0o?)?([0-7]{3})", text.lower())
     if not digits:
@@ -130,7 +122,11 @@ def _mode(text: str) -> int:
     return mode
 
 
-@_scalar
+def automatic_workers() -> int:
+    """One for each CPU that this process may use, and at least two, so that one long job cannot stop the rest."""
+    return min(max(system.usable_cpus(), 2), 16)
+
+
 def _workers(text: str) -> int:
     if text.lower() in ("auto", *_NULL):
         return automatic_workers()
@@ -140,75 +136,120 @@ def _workers(text: str) -> int:
         raise RuleError("must be auto or a whole number from 1 to 1024") from None
 
 
-@_scalar
-def _metrics_address(text: str) -> str | None:
-    if text.lower() in _OFF:
-        return None
-    if text.lower() in _TRUE:
-        return Metrics().listen
-    return _host_and_port(text)
+def path(parse: Callable[[str], str]) -> Rule:
+    def read(node: RawValue, setting: str) -> Any:
+        # A lone `~` is null to YAML, but the home folder to whoever wrote it as a path.
+        if node.is_null and node.value != "~":
+            raise node.error(f"{setting} must be a path; leave the setting out for the default")
+        return _scalar(parse).read(node, setting)
+
+    return Rule(read, redact_url)
 
 
-@_scalar
-def _tcp_address(text: str) -> str | None:
-    return None if text.lower() in _OFF else _host_and_port(text.removeprefix("tcp://"))
+def local_path(text: str) -> str:
+    """The absolute form of a path or a `file://` URL."""
+    if prefix := _FILE_URL.match(text):
+        text = text[prefix.end() :]
+    if not text:
+        raise RuleError("must be a path")
+    if not text.replace("\N{NO-BREAK SPACE}", " ").isprintable():
+        raise RuleError("must be a path with no line breaks or other control characters")
+    if _BROKEN_URL.match(text):
+        raise RuleError("must be a path on this machine")
+    if variable := re.match(r"\$([A-Za-z_]\w*)", text):
+        raise RuleError(f"must have braces around a variable, as in ${{{variable[1]}}}")
+    full = os.path.expanduser(text)
+    if full.startswith("~"):
+        raise RuleError("must name the home folder of a user who exists")
+    try:
+        return os.path.abspath(full)
+    except FileNotFoundError:
+        raise RuleError("must be absolute, since the working directory has been deleted") from None
+
+
+def socket_path(text: str) -> str:
+    """The absolute path of a Unix socket."""
+    full = local_path(text.removeprefix("unix://"))
+    if (length := len(os.fsencode(full))) > MAX_SOCKET_PATH:
+        raise RuleError(
+            f"must fit in the {MAX_SOCKET_PATH} bytes that a Unix socket allows (its full path has {length})"
+        )
+    return full
+
+
+def output_path(text: str) -> str:
+    """An absolute local path, or a URL with no trailing slash."""
+    if _FILE_URL.match(text) or not _BROKEN_URL.match(text):
+        return local_path(text)
+    url = _URL.fullmatch(text)
+    if not url:
+        raise RuleError("must be a local path or a URL such as s3://bucket/rollouts")
+    folder, mark, query = url[2].partition("?")
+    return f"{url[1].lower()}://{folder.rstrip('/')}{mark}{query}"
+
+
+def split_host_port(text: str) -> tuple[str, int]:
+    """The host and port of `host:port` or `[v6]:port`. With `port` or `:port` the host is loopback."""
+    match = _HOST_PORT.fullmatch(text.strip())
+    if not match or int(match["port"]) > 65535:
+        raise RuleError(
+            "must be host:port, [IPv6 address]:port or a port, with a port from 0 to 65535", redact_url(text)
+        )
+    if match["v6"]:
+        try:
+            ipaddress.IPv6Address(match["v6"])
+        except ValueError:
+            raise RuleError("must have an IPv6 address between its brackets", text) from None
+    return match["v6"] or match["host"] or _LOOPBACK, int(match["port"])
 
 
 def _host_and_port(text: str) -> str:
-    host, port = places.split_host_port(text)
+    host, port = split_host_port(text)
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-@_scalar
-def _switch(text: str) -> bool:
-    if text.lower() not in _TRUE + _FALSE:
-        raise RuleError("must be true or false")
-    return text.lower() in _TRUE
+def address_or_switch(default: str) -> Rule:
+    """A host and port, or on for `default`, or off for None."""
+    switches = dict.fromkeys(OFF) | dict.fromkeys(_TRUE, default)
+    return _scalar(lambda text: switches[text.lower()] if text.lower() in switches else _host_and_port(text))
 
 
-@_scalar
-def _level(text: str) -> str:
-    return "warning" if text.lower() == "warn" else _choose(text, "debug", "info", "warning", "error")
-
-
-@_scalar
 def _admin(text: str) -> str:
     if not text.removeprefix("@") or "," in text:
         raise RuleError('must be a list of users and groups, such as [ops, "@wheel"]')
     return text
 
 
-def _admins(node: Node, setting: str) -> Any:
-    return tuple(_admin(item, setting) for item in (node.value if isinstance(node.value, list) else [node]))
+def _admins(node: RawValue, setting: str) -> Any:
+    items = node.value if isinstance(node.value, list) else [node]
+    return () if node.is_null else tuple(_scalar(_admin).read(item, setting) for item in items)
 
 
-@_scalar
 def _column(text: str) -> str:
     if not text:
         raise RuleError("must hold no empty column name")
     return text
 
 
-@_scalar
 def _bare_columns(text: str) -> tuple[str, ...]:
     names = tuple(re.findall(r"[^,\s]+", text))
     # As column names these words would match nothing, and so turn compression off unnoticed.
-    if not names or text.lower() in (*_TRUE, *_OFF, "all", "auto", "*"):
+    if not names or text.lower() in (*_TRUE, *OFF, "all", "auto", "*"):
         raise RuleError("must be a list such as [obs, new_obs], or null for every column")
     return names
 
 
-def _columns(node: Node, setting: str) -> Any:
+def _columns(node: RawValue, setting: str) -> Any:
     if node.is_null:
         return None
     if isinstance(node.value, dict):
         raise node.error(f"{setting} must be a list such as [obs, new_obs], not a mapping")
     if isinstance(node.value, list):
-        return tuple(_column(item, setting) for item in node.value)
-    return _bare_columns(node, setting)
+        return tuple(_scalar(_column).read(item, setting) for item in node.value)
+    return _scalar(_bare_columns).read(node, setting)
 
 
-def _storage_options(node: Node, setting: str) -> Any:
+def _storage_options(node: RawValue, setting: str) -> Any:
     if node.is_null:
         return {}
     if not isinstance(node.value, dict):
@@ -216,8 +257,8 @@ def _storage_options(node: Node, setting: str) -> Any:
     return _option(node, setting, secret=False)
 
 
-def _option(node: Node, setting: str, secret: bool) -> Any:
-    """A storage driver's option. Its type is the driver's business, so the spelling has to decide."""
+def _option(node: RawValue, setting: str, secret: bool) -> Any:
+    """A storage driver's option. Only the driver knows its type, so it is taken from the spelling."""
     if isinstance(node.value, dict):
         return {
             key: _option(child, f"{setting}.{key}", secret or looks_secret(key)) for key, child in node.value.items()
@@ -238,38 +279,12 @@ def _option(node: Node, setting: str, secret: bool) -> Any:
     return float(text) if number[1] else int(text)
 
 
-READERS: dict[str, Reader] = {
-    "listen.socket": _path(places.socket_path),
-    "listen.socket_mode": _mode,
-    "listen.admins": lambda node, setting: () if node.is_null else _admins(node, setting),
-    "listen.tcp": _tcp_address,
-    "listen.token_file": _optional(_scalar(places.local_path)),
-    "listen.tls_certificate": _optional(_scalar(places.local_path)),
-    "listen.tls_key": _optional(_scalar(places.local_path)),
-    "spool.path": _path(places.local_path),
-    "spool.max_size": _size(MIB),
-    "output.path": _path(places.output_path),
-    "output.storage_options": _storage_options,
-    "output.format": _format,
-    "output.max_num_samples_per_file": _count(),
-    "output.max_file_size": _size(KIB),
-    "output.max_file_age": _duration,
-    "output.compression": _compression,
-    "output.compress_columns": _columns,
-    "output.new_obs": _scalar(lambda text: _choose(text, "full", "sparse")),
-    "output.timeout": _duration,
-    "output.per_user": _switch,
-    "workers": _workers,
-    "max_memory": _size(MIB),
-    "metrics.listen": _metrics_address,
-    "log.format": _scalar(lambda text: _choose(text, "auto", "text", "journal", "json")),
-    "log.level": _level,
-    "limits.max_frame_size": _size(MIB, GIB),
-    # Parquet that is nested deeper is written without complaint and cannot be read back.
-    "limits.max_nesting": _count(24),
-    "limits.max_columns": _count(),
-    "limits.max_streams": _count(),
-    "limits.max_modules": _count(),
-    "limits.max_connections": _count(),
-    "shutdown_timeout": _duration,
-}
+DURATION = _scalar(_duration, exact_duration)
+SWITCH = _scalar(_switch)
+MODE = _scalar(_mode, lambda mode: f"{mode:04o}")
+WORKERS = _scalar(_workers)
+OPTIONAL_FILE = Rule(lambda node, setting: None if node.is_null else _scalar(local_path).read(node, setting))
+TCP_ADDRESS = _scalar(lambda text: None if text.lower() in OFF else _host_and_port(text.removeprefix("tcp://")))
+ADMINS = Rule(_admins)
+COLUMNS = Rule(_columns)
+STORAGE_OPTIONS = Rule(_storage_options, redact_options)

@@ -1,94 +1,164 @@
-"""The settings and their defaults. Sizes are bytes and durations are seconds.
+"""Every setting, declared once. Sizes are bytes and durations are seconds.
 
-Constructing one checks nothing: the rules belong to `load`.
+A field's annotation holds its `Rule`, which reads and shows its values, then its `Flag` if it has one, and `RESTART` if
+a running daemon cannot take a new value. Constructing a section checks nothing: `load` applies the rules.
 """
 
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from operator import attrgetter
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
-from msgspec import Struct, field, structs
+from msgspec import NODEFAULT, Struct, field, structs
 
-from rolloutd import addresses, system
-from rolloutd.units import GIB, MIB
+from rolloutd import addresses
+from rolloutd.config import rules
+from rolloutd.redaction import find_secrets
+from rolloutd.units import GIB, KIB, MIB
+
+RESTART = "needs a restart"
 
 
-def automatic_workers() -> int:
-    """One for each CPU that this process may use; two at least, so one long job cannot stop the rest."""
-    return min(max(system.usable_cpus(), 2), 16)
+class Flag(NamedTuple):
+    """A setting's option on the command line. Its help gets the default added."""
+
+    name: str
+    metavar: str
+    help: str
+    serve_only: bool = False
 
 
 class Listen(Struct, frozen=True, kw_only=True):
     """Where writers reach the daemon."""
 
-    socket: str = field(default_factory=addresses.user_socket)
-    socket_mode: int = 0o660
-    admins: tuple[str, ...] = ()
-    tcp: str | None = None
-    token_file: str | None = None
-    tls_certificate: str | None = None
-    tls_key: str | None = None
+    socket: Annotated[
+        str,
+        rules.path(rules.socket_path),
+        Flag("socket", "PATH", "The socket to listen on."),
+        RESTART,
+    ] = field(default_factory=addresses.user_socket)
+    socket_mode: Annotated[int, rules.MODE, RESTART] = 0o660
+    admins: Annotated[tuple[str, ...], rules.ADMINS] = ()
+    tcp: Annotated[
+        str | None,
+        rules.TCP_ADDRESS,
+        Flag(
+            "tcp", "ADDRESS", "HOST:PORT for writers over TCP. Off loopback it needs TLS, in the file.", serve_only=True
+        ),
+        RESTART,
+    ] = None
+    token_file: Annotated[
+        str | None,
+        rules.OPTIONAL_FILE,
+        Flag("token_file", "FILE", "The tokens that writers over TCP may show.", serve_only=True),
+    ] = None
+    tls_certificate: Annotated[str | None, rules.OPTIONAL_FILE] = None
+    tls_key: Annotated[str | None, rules.OPTIONAL_FILE] = None
 
 
 class SpoolSettings(Struct, frozen=True, kw_only=True):
     """Where acknowledged samples wait until they are published."""
 
-    path: str = "./.rolloutd"
-    max_size: int = 10 * GIB
+    path: Annotated[
+        str, rules.path(rules.local_path), Flag("spool", "PATH", "Where acknowledged samples wait."), RESTART
+    ] = "./.rolloutd"
+    max_size: Annotated[int, rules.size(MIB), RESTART] = 10 * GIB
+
+
+# These are the names in formats/registry.py, which is not imported because it loads Arrow.
+_FileFormat = Literal["parquet", "json"]
+_Codec = Literal["auto", "lz4", "zstd", "none"]
+_NewObs = Literal["full", "sparse"]
 
 
 class Output(Struct, frozen=True, kw_only=True):
     """Where a stream's files go, when they are cut and how they are encoded."""
 
-    path: str = "./rollouts"
-    storage_options: dict[str, Any] = field(default_factory=dict)
-    format: Literal["parquet", "json"] = "parquet"
-    max_num_samples_per_file: int = 100_000
-    max_file_size: int = 512 * MIB
-    max_file_age: float = 300.0
-    compression: Literal["auto", "lz4", "zstd", "none"] = "auto"
-    compress_columns: tuple[str, ...] | None = None
-    new_obs: Literal["full", "sparse"] = "full"
-    timeout: float = 60.0
-    per_user: bool = False
+    path: Annotated[str, rules.path(rules.output_path), Flag("output", "PATH", "A folder or URL for the files.")] = (
+        "./rollouts"
+    )
+    storage_options: Annotated[dict[str, Any], rules.STORAGE_OPTIONS] = field(default_factory=dict)
+    format: Annotated[
+        _FileFormat,
+        rules.choice(_FileFormat, {"jsonl": "json"}),
+        Flag("format", "FORMAT", "parquet, or json for RLlib's JSON lines."),
+    ] = "parquet"
+    max_num_samples_per_file: Annotated[
+        int, rules.count(), Flag("max_num_samples_per_file", "N", "Rows in a full file.")
+    ] = 100_000
+    max_file_size: Annotated[int, rules.size(KIB), Flag("max_file_size", "SIZE", "Cut a file at this size.")] = (
+        512 * MIB
+    )
+    max_file_age: Annotated[float, rules.DURATION, Flag("max_file_age", "TIME", "Cut a file at this age.")] = 300.0
+    compression: Annotated[
+        _Codec,
+        rules.choice(_Codec, dict.fromkeys(rules.OFF, "none")),
+        Flag("compression", "CODEC", "auto, lz4, zstd or none."),
+    ] = "auto"
+    compress_columns: Annotated[tuple[str, ...] | None, rules.COLUMNS] = None
+    new_obs: Annotated[_NewObs, rules.choice(_NewObs), Flag("new_obs", "FORM", "full or sparse.")] = "full"
+    timeout: Annotated[float, rules.DURATION] = 60.0
+    per_user: Annotated[bool, rules.SWITCH] = False
 
 
-class Metrics(Struct, frozen=True, kw_only=True):
+_METRICS_ADDRESS = "127.0.0.1:9733"
+
+
+class MetricsSettings(Struct, frozen=True, kw_only=True):
     """Where Prometheus scrapes. `None` is nowhere."""
 
-    listen: str | None = "127.0.0.1:9733"
+    listen: Annotated[
+        str | None,
+        rules.address_or_switch(_METRICS_ADDRESS),
+        Flag("metrics", "ADDRESS", "HOST:PORT for Prometheus, or off."),
+        RESTART,
+    ] = _METRICS_ADDRESS
 
 
-class Log(Struct, frozen=True, kw_only=True):
+_LogFormat = Literal["auto", "text", "journal", "json"]
+_LogLevel = Literal["debug", "info", "warning", "error"]
+
+
+class LogSettings(Struct, frozen=True, kw_only=True):
     """What goes to standard error, and in which form."""
 
-    format: Literal["auto", "text", "journal", "json"] = "auto"
-    level: Literal["debug", "info", "warning", "error"] = "info"
+    format: Annotated[
+        _LogFormat,
+        rules.choice(_LogFormat),
+        Flag("log_format", "FORMAT", "auto, text, journal or json.", serve_only=True),
+    ] = "auto"
+    level: Annotated[
+        _LogLevel,
+        rules.choice(_LogLevel, {"warn": "warning"}),
+        Flag("log_level", "LEVEL", "debug, info, warning or error.", serve_only=True),
+    ] = "info"
 
 
 class Limits(Struct, frozen=True, kw_only=True):
     """The most that writers may ask of the daemon."""
 
-    max_frame_size: int = 128 * MIB
-    max_nesting: int = 16
-    max_columns: int = 1024
-    max_streams: int = 10_000
-    max_modules: int = 1024
-    max_connections: int = 4096
+    max_frame_size: Annotated[int, rules.size(MIB, GIB)] = 128 * MIB
+    # Parquet that is nested deeper than 24 is written without complaint and cannot be read back.
+    max_nesting: Annotated[int, rules.count(24)] = 16
+    max_columns: Annotated[int, rules.count()] = 1024
+    max_streams: Annotated[int, rules.count()] = 10_000
+    max_modules: Annotated[int, rules.count()] = 1024
+    max_connections: Annotated[int, rules.count()] = 4096
 
 
 class Config(Struct, frozen=True, kw_only=True):
-    """All of a daemon's settings."""
+    """All of a daemon's settings. `streams` holds settings of `output`, by a stream's name or a glob."""
 
     listen: Listen = field(default_factory=Listen)
     spool: SpoolSettings = field(default_factory=SpoolSettings)
     output: Output = field(default_factory=Output)
     streams: dict[str, dict[str, Any]] = field(default_factory=dict)
-    workers: int = field(default_factory=automatic_workers)
-    max_memory: int = 256 * MIB
-    metrics: Metrics = field(default_factory=Metrics)
-    log: Log = field(default_factory=Log)
+    workers: Annotated[int, rules.WORKERS, RESTART] = field(default_factory=rules.automatic_workers)
+    max_memory: Annotated[int, rules.size(MIB), RESTART] = 256 * MIB
+    metrics: MetricsSettings = field(default_factory=MetricsSettings)
+    log: LogSettings = field(default_factory=LogSettings)
     limits: Limits = field(default_factory=Limits)
-    shutdown_timeout: float = 20.0
+    shutdown_timeout: Annotated[float, rules.DURATION] = 20.0
 
     def output_for(self, stream: str) -> Output:
         """`output` with the overrides of each matching glob, in order, and then those of the exact name.
@@ -105,5 +175,37 @@ class Config(Struct, frozen=True, kw_only=True):
         return structs.replace(self.output, **changes)
 
     def outputs(self) -> list[Output]:
-        """One for each override, and the plain one."""
+        """The output settings of each entry in `streams`, and then those of all other streams."""
         return [*map(self.output_for, self.streams), self.output]
+
+
+def secrets_in(config: Config) -> set[str]:
+    """The credentials in the settings, in each spelling that a driver's error may repeat."""
+    return {secret for output in config.outputs() for secret in find_secrets(output.path, output.storage_options)}
+
+
+class Setting(NamedTuple):
+    """What the sections above declare of one setting. `default` is None where it depends on the machine."""
+
+    name: str
+    default: Any
+    rule: rules.Rule
+    flag: Flag | None
+    needs_restart: bool
+
+    def value_in(self, config: Config) -> Any:
+        return attrgetter(self.name)(config)
+
+
+def _declared(section: type[Struct], prefix: str) -> Iterator[Setting]:
+    for member in structs.fields(section):
+        if isinstance(member.type, type):
+            yield from _declared(member.type, f"{member.name}.")
+        elif member.name != "streams":
+            _, rule, *marks = get_args(member.type)
+            flag = next((mark for mark in marks if isinstance(mark, Flag)), None)
+            default = None if member.default is NODEFAULT else member.default
+            yield Setting(prefix + member.name, default, rule, flag, RESTART in marks)
+
+
+SETTINGS = {setting.name: setting for setting in _declared(Config, "")}

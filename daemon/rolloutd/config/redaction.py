@@ -1,0 +1,1 @@
+from rolloutd.redaction import looks_secret as looks_secret  # TRANSITIONAL: the whole file

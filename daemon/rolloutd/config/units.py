@@ -1,0 +1,1 @@
+from rolloutd.units import RuleError as RuleError  # TRANSITIONAL: the whole file
