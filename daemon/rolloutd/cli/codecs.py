@@ -13,13 +13,13 @@ from rolloutd.cli.workloads import Workload
 from rolloutd.errors import Error
 from rolloutd.rllib.formats.packed import pack, unpack
 
-# The size of a Parquet page, which is what a codec gets at a time.
+# A codec gets this much at a time, as it does with a Parquet page.
 _PIECE_SIZE = 1 << 20
-# For each codec and round: enough for the fastest to outlast the clock's noise.
+# Each codec gets this much in a round, so that even the fastest outlasts the clock's noise.
 _TOTAL_SIZE = 64 << 20
 
 Encode = Callable[[NDArray[Any]], Any]
-# From what was encoded, and its size in bytes before that.
+# A decoder takes what was encoded, and its size in bytes before encoding.
 Decode = Callable[[Any, int], Any]
 
 

@@ -17,7 +17,7 @@ from rolloutd.cli.words import counted
 from rolloutd.config import Config, redact_url
 
 if TYPE_CHECKING:
-    from rolloutd.rllib.importing.importer import Outcome
+    from rolloutd.rllib.importing.importer import ImportOutcome
 
 
 @click.command("import")
@@ -50,7 +50,7 @@ def command(
     output = msgspec.structs.replace(output, format="parquet", storage_options=output.storage_options | given)
     places = []
     for source in sources:
-        # The settings' options are for the output's kind of store.
+        # The options in the settings are meant for the output's driver, so other drivers do not get them.
         shared = output.storage_options if _scheme(source) == _scheme(output.path) else given
         places += resolve(source, dict(map(parse_option, source_option)) or shared)
     with plain_messages(), progress() as stages:
@@ -67,11 +67,11 @@ def _scheme(path: str) -> str:
 
 
 def _tell(message: str) -> None:
-    # The progress bar stands in for `sys.stderr`, to keep lines clear of itself.
+    # The progress bar replaces `sys.stderr` while it shows, and prints these lines above itself.
     print(f"Warning: {printable(message)}", file=sys.stderr)
 
 
-def _lines(outcome: "Outcome", folder: str) -> list[str]:
+def _lines(outcome: "ImportOutcome", folder: str) -> list[str]:
     samples, sources = counted(outcome.samples, "sample"), counted(outcome.sources, "source file")
     lines = [f"Imported {samples} from {sources} into {counted(outcome.files, 'file')} in {folder}."]
     lines += [f"Modules: {', '.join(outcome.modules)}."] if outcome.modules else []

@@ -32,7 +32,7 @@ def command(load: Callable[[], Config]) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     asked = (click.get_current_context().params["log_format"] or "").lower()
     form = logs.log_to_stderr(logging.INFO, asked if asked in ("text", "journal", "json") else "auto")
-    load = partial(_load_lasting, load)
+    load = partial(_load_checked, load)
     try:
         config = load()
         form = _set_up_log(config)
@@ -47,7 +47,7 @@ def command(load: Callable[[], Config]) -> None:
         sys.exit(1)
 
 
-def _load_lasting(load: Callable[[], Config]) -> Config:
+def _load_checked(load: Callable[[], Config]) -> Config:
     config = load()
     refuse_private_tmp(config)
     return config
@@ -59,41 +59,41 @@ def _set_up_log(config: Config) -> str:
 
 
 async def _serve(config: Config, load: Callable[[], Config]) -> None:
-    # From here on, so that a signal during the imports or the recovery is not lost.
+    # Signals are caught from here on, so that one during the imports or the recovery is not lost.
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         from rolloutd.server.daemon import Daemon, serve, take_over_process
         from rolloutd.server.service import systemd
 
-        def follow(daemon: Daemon) -> None:
+        def update_log(daemon: Daemon) -> None:
             logs.hide(daemon.shared.guard.secrets)
             _set_up_log(daemon.shared.config)
 
-        async def reload(daemon: Daemon, turn: anyio.Lock) -> str | None:
-            async with turn:
+        async def reload(daemon: Daemon, lock: anyio.Lock) -> str | None:
+            async with lock:
                 if daemon.stopping.is_set():
                     return "it is stopping"
-                return await daemon.reload(load, partial(follow, daemon))
+                return await daemon.reload(load, partial(update_log, daemon))
 
-        async def own(daemon: Daemon) -> None:
-            follow(daemon)
-            report, turn = daemon.report(), anyio.Lock()
+        async def supervise(daemon: Daemon) -> None:
+            update_log(daemon)
+            report, lock = daemon.report(), anyio.Lock()
             logger.info(
                 "rolloutd %s is listening on %s (output %s, spool %s, metrics %s)",
                 *(report.version, " and ".join(filter(None, (report.socket, report.tcp)))),
                 *(redact_url(config.output.path), report.spool, report.metrics or "off"),
             )
             async with anyio.create_task_group() as reloads:
-                reloads.start_soon(requests.serve, partial(reload, daemon, turn))
+                reloads.start_soon(requests.serve, partial(reload, daemon, lock))
                 async for signum in signals:
                     is_stopping = daemon.stopping.is_set()
                     if signum != signal.SIGHUP:
                         logger.info("stopping now" if is_stopping else "stopping: publishing the open files")
                         daemon.stop()
                     elif not is_stopping:
-                        reloads.start_soon(reload, daemon, turn)
+                        reloads.start_soon(reload, daemon, lock)
 
         take_over_process()
         inherited = systemd.inherited_socket()
         with closing(ReloadSocket()) as requests:
-            await serve(config, own, inherited, systemd.Notifier.from_environment())
+            await serve(config, supervise, inherited, systemd.Notifier.from_environment())
         logger.info("stopped")

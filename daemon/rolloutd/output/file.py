@@ -1,10 +1,16 @@
-"""A file in the making, in the spool's staging folder, and the limits at which it is cut."""
+"""Writing a table's rows into files of any format, and the limits at which a file is cut.
+
+`FileSeries` is for a caller that has its rows at hand, such as an import. The daemon drives each `OpenFile` itself,
+because it also cuts files by age and by the room in its spool.
+"""
 
 import contextlib
 import hashlib
 import os
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import BinaryIO
 
@@ -15,43 +21,45 @@ from numpy.typing import NDArray
 from rolloutd import names
 from rolloutd.columns import sparse
 from rolloutd.columns.arrow import allocate
-from rolloutd.columns.batch import Batch, concat, flat
+from rolloutd.columns.batch import Batch, concat, flat, split
 from rolloutd.columns.layout import Layout, buffer_count, fingerprint
 from rolloutd.config import Output
 from rolloutd.formats.metadata import FORMAT_VERSION, FileMetadata, RowRange, Run, stored_layout
 from rolloutd.formats.registry import FORMATS
+from rolloutd.table.names import FileName
 
-# Raw bytes. Large enough to compress well, small enough to stay in cache and to read at random.
+# This many raw bytes compress well, and are still few enough to stay in cache and to be read at random.
 ROW_GROUP_BYTES = 4 << 20
 
 # Run entries go in the footer and wait in memory until then, so many short runs cut a file too.
 _MAX_RUN_BYTES = 2 << 20
-# A reader keeps about a kilobyte for each column of each row group.
+# A reader keeps about a kilobyte for each column of each row group, so many of those cut a file too.
 _MAX_COLUMN_CHUNKS = 32_000
 # From this size, joining a piece with others costs more than giving it to the writer apart.
 _APART_BYTES = 512 << 10
-# Writes below this size are gathered, since each costs a turn of the GIL.
+# Writes below this size are gathered, since each one has to take the GIL again.
 _SMALL_WRITES = 64 << 10
+# A file's pages are given back to the kernel each time that it has grown by this much.
 _RELEASE_BYTES = 2 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """Consecutive rows of one log record. `record` tells that record from every other."""
+    """Consecutive rows of one log record. `run` is a `Run` as JSON, and `record` identifies the record."""
 
     batch: Batch
     log: str
     first_row: int
     run_id: int
     run: bytes
-    # One time for all its rows, or one for each.
+    # This is one time for all the rows, or one for each.
     written_at: int | NDArray[np.int64]
     record: bytes
 
 
 @dataclass(frozen=True, slots=True)
-class Encoded:
-    """A row group that is ready to be added. `data` is the writer's own."""
+class EncodedGroup:
+    """A row group that is ready to be added. `data` is what the format's writer has made of it."""
 
     pieces: list[Piece]
     data: object
@@ -65,7 +73,7 @@ class StagedFile:
     name: str
     size: int
     metadata: FileMetadata
-    # What its rows take as arrays.
+    # The rows take this many bytes as arrays.
     raw_size: int
 
     @property
@@ -73,9 +81,8 @@ class StagedFile:
         return self.name.rpartition(".")[2]
 
 
-def file_name(metadata: FileMetadata, file_format: str) -> str:
-    first = metadata.ranges[0]
-    return f"{first.log}-{first.start:012d}.{file_format}"
+def file_name(metadata: FileMetadata, file_format: str) -> str:  # TRANSITIONAL
+    return str(FileName.of(metadata, file_format))
 
 
 def is_sparse(layout: Layout, output: Output) -> bool:
@@ -107,7 +114,7 @@ class OpenFile:
 
     @property
     def log(self) -> str | None:
-        """A file holds the rows of one log, because its name has that log's id."""
+        """The log of the first row, whose id is in the file's name. The daemon adds no other log's rows."""
         return self._ranges[0].log if self._ranges else None
 
     @property
@@ -132,17 +139,17 @@ class OpenFile:
         limit, growth = self._output.max_file_size, self._format.max_growth
         return growth is not None and limit - self.size - growth * raw_size > max(ROW_GROUP_BYTES, limit // 16)
 
-    def encode(self, pieces: list[Piece]) -> Encoded:
-        """One row group. Other threads may be encoding too, or adding."""
+    def encode(self, pieces: list[Piece]) -> EncodedGroup:
+        """Encode one row group. Other threads may be encoding or adding theirs meanwhile."""
         is_large = sum(piece.batch.nbytes for piece in pieces) >= _APART_BYTES * len(pieces)
         parts = [self._joined([piece]) for piece in pieces] if is_large else [self._joined(pieces)]
         rows, raw_size = sum(part.rows for part in parts), sum(part.nbytes for part in parts)
         if self.is_sparse:
             stored = sum(len(buffer) for part in parts for buffer in part.columns()[sparse.NEW_OBS])
             raw_size += rows * sparse.observation_bytes(self._layout) - stored
-        return Encoded(pieces, self._writer.encode(*parts), rows, raw_size)
+        return EncodedGroup(pieces, self._writer.encode(*parts), rows, raw_size)
 
-    def add(self, group: Encoded) -> None:
+    def add(self, group: EncodedGroup) -> None:
         if self._sink is None:
             self._sink = open(self._path, "wb", _SMALL_WRITES)  # noqa: SIM115
         self._writer.add(self._sink, group.data)
@@ -157,7 +164,7 @@ class OpenFile:
         self._chunks += buffer_count(self._stored)
         self._raw_size += group.raw_size
         for piece in group.pieces:
-            self._note(piece)
+            self._account(piece)
 
     def _joined(self, pieces: list[Piece]) -> Batch:
         batches = [piece.batch for piece in pieces]
@@ -172,13 +179,13 @@ class OpenFile:
         return Batch(self._stored, joined.rows, [*joined.buffers, flat(run_ids), flat(times)])
 
     def _convert(self, batch: Batch) -> Batch:
-        """Producers send either form, whatever the file's."""
+        """Make a batch sparse or full, as the file is. Producers send both kinds."""
         is_sparse = batch.layout != self._layout
         if is_sparse == self.is_sparse:
             return batch
         return sparse.restore(batch, self._layout, allocate) if is_sparse else sparse.elide(batch)
 
-    def _note(self, piece: Piece) -> None:
+    def _account(self, piece: Piece) -> None:
         start, stop = piece.first_row, piece.first_row + piece.batch.rows
         if self._ranges and (self._ranges[-1].log, self._ranges[-1].stop) == (piece.log, start):
             start = self._ranges.pop().start
@@ -186,7 +193,7 @@ class OpenFile:
         if piece.run_id not in self._runs:
             self._runs[piece.run_id] = piece.run
             self._run_bytes += len(piece.run)
-        # Once a record, so that the digest does not depend on where row groups end.
+        # Each record is hashed once, so that the digest does not depend on where row groups end.
         if piece.record != self._last_record:
             self._digest.update(piece.record)
             self._last_record = piece.record
@@ -211,7 +218,8 @@ class OpenFile:
         self._writer.finish(self._sink, metadata.to_pairs())
         size = self._sink.tell()
         self._sink.close()
-        return StagedFile(self._path, file_name(metadata, self._output.format), size, metadata, self._raw_size)
+        name = FileName.of(metadata, self._format.name)
+        return StagedFile(self._path, str(name), size, metadata, self._raw_size)
 
     def discard(self) -> None:
         if self._sink is not None:
@@ -220,3 +228,73 @@ class OpenFile:
                 self._sink.close()
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._path)
+
+
+class FileSeries:
+    """Writes one table's rows, from any number of logs, into files of full size.
+
+    Each file is staged at `path`, and removed after `publish` has returned. The caller ends the series with `finish`,
+    and in any case with `discard`.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        layout: Layout,
+        output: Output,
+        stream: str,
+        table: str,
+        spaces: dict[str, dict[str, object]],
+        publish: Callable[[StagedFile], None],
+    ) -> None:
+        self._open = partial(OpenFile, path, layout, output, table)
+        self._file = self._open()
+        self._stream = stream
+        self._table = table
+        self._spaces = spaces
+        self._publish = publish
+        self._waiting: list[Piece] = []
+        self._rows = self._bytes = 0
+        self._last: StagedFile | None = None
+        self.files = 0
+
+    def add(self, piece: Piece) -> None:
+        row = piece.first_row
+        for batch in split(piece.batch, self._file.group_bytes):
+            done = 0
+            while done < batch.rows:
+                count = min(batch.rows - done, self._file.rows_left - self._rows)
+                self._hold(replace(piece, batch=batch.select(slice(done, done + count)), first_row=row))
+                done, row = done + count, row + count
+
+    def _hold(self, piece: Piece) -> None:
+        self._waiting.append(piece)
+        self._rows += piece.batch.rows
+        self._bytes += piece.batch.nbytes + len(piece.run)
+        # Half a row group is written already, since the next piece may be as large as a whole one.
+        if self._rows >= self._file.rows_left or 2 * self._bytes >= self._file.group_bytes:
+            self._write()
+            if self._file.is_full:
+                self.finish()
+
+    def _write(self) -> None:
+        if self._waiting:
+            self._file.add(self._file.encode(self._waiting))
+            self._waiting, self._rows, self._bytes = [], 0, 0
+
+    def finish(self) -> None:
+        """Publish the open file, if it has rows."""
+        self._write()
+        if not self._file.rows:
+            return
+        # `verify` looks in `previous` for the earlier rows of a file's first log, so another log's file is not named.
+        follows = self._last is not None and self._last.metadata.ranges[0].log == self._file.log
+        previous = self._last.name if self._last and follows else None
+        self._last = self._file.finish(self._stream, self._table, self._spaces, previous)
+        self._publish(self._last)
+        os.unlink(self._last.path)
+        self.files += 1
+        self._file = self._open()
+
+    def discard(self) -> None:
+        self._file.discard()

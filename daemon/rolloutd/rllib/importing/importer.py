@@ -1,4 +1,4 @@
-"""An import reads its sources twice: to check all of them and settle the columns' types, and then to write."""
+"""An import reads its sources twice: to check all of them and decide the columns' types, and then to write."""
 
 import os
 from collections import Counter
@@ -9,25 +9,24 @@ from functools import partial
 
 import msgspec
 
-from rolloutd.config import redact_url
 from rolloutd.dataset.foreign import index_of, run_of
 from rolloutd.dataset.inspect.statistics import Stages
 from rolloutd.dataset.searching import search
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.metadata import RowRange, Run
 from rolloutd.formats.parquet import check_round_trip
-from rolloutd.output.file import Piece
+from rolloutd.output.file import FileSeries, Piece
+from rolloutd.redaction import redact_url
 from rolloutd.rllib.formats.entries import Problem
 from rolloutd.rllib.formats.reading import read_group
 from rolloutd.rllib.formats.survey import Group, Index, Survey, open_source
 from rolloutd.rllib.importing.history import History
-from rolloutd.rllib.importing.rotation import Rotation
 from rolloutd.rllib.importing.target import Target
 from rolloutd.table.location import Place
 
 
 @dataclass
-class Outcome:
+class ImportOutcome:
     """`samples` were added, in `files`. `present` samples were in the stream already, or in two of the sources."""
 
     sources: int = 0
@@ -40,8 +39,8 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class _Job:
-    """A source, and for each of its groups that has new rows, by policy: its first row's number, and those rows."""
+class _SourcePlan:
+    """What is new in one source. A group comes with each policy's first row number there and the ranges to add."""
 
     place: Place
     run: Run
@@ -56,9 +55,9 @@ class Importer:
         self._skip_bad = skip_bad
         self._tell = tell
         self._stages = stages
-        self._outcome = Outcome()
+        self._outcome = ImportOutcome()
 
-    def run(self, sources: Sequence[Place]) -> Outcome:
+    def run(self, sources: Sequence[Place]) -> ImportOutcome:
         places = _files(sources)
         with self._target.staging() as folder:
             history = History(self._target.footers())
@@ -66,18 +65,21 @@ class Importer:
             indexes = self._survey(places, survey)
             if not any(index.groups for index in indexes.values()):
                 raise DatasetError(f"there are no samples to import in {', '.join(map(str, sources[:3]))}")
-            jobs = [self._plan(place, index, survey, history) for place, index in indexes.items() if index.groups]
+            plans = [self._plan(place, index, survey, history) for place, index in indexes.items() if index.groups]
             with ExitStack() as stack:
-                rotations = {}
+                series = {}
                 for number, policy in enumerate(dict.fromkeys(p for index in indexes.values() for p in index.raw)):
                     table, layout = survey.table(policy), survey.layouts[policy]
                     self._target.check(table)
                     check_round_trip(layout)
                     spaces = next((i.spaces[policy] for i in indexes.values() if i.spaces.get(policy)), {})
-                    rotations[policy] = Rotation(self._target, table, layout, spaces, os.path.join(folder, str(number)))
-                    stack.callback(rotations[policy].discard)
-                self._write(jobs, survey, rotations)
-        self._outcome.modules = sorted(filter(None, map(survey.table, rotations)))
+                    path, target = os.path.join(folder, str(number)), self._target
+                    series[policy] = FileSeries(
+                        path, layout, target.output, target.stream, table, spaces, target.publish
+                    )
+                    stack.callback(series[policy].discard)
+                self._write(plans, survey, series)
+        self._outcome.modules = sorted(filter(None, map(survey.table, series)))
         return self._outcome
 
     def _survey(self, places: dict[Place, bool], survey: Survey) -> dict[Place, Index]:
@@ -106,9 +108,9 @@ class Importer:
         else:
             raise DatasetError(f"{problem}. Nothing was imported; --skip-bad leaves bad records out")
 
-    def _plan(self, place: Place, index: Index, survey: Survey, history: History) -> _Job:
+    def _plan(self, place: Place, index: Index, survey: Survey, history: History) -> _SourcePlan:
         version = history.admit(redact_url(str(place)).encode(errors="backslashreplace").decode(), index)
-        job = _Job(place, run_of(place, index, version.metadata()), [])
+        plan = _SourcePlan(place, run_of(place, index, version.metadata()), [])
         rows: Counter[str] = Counter()
         for group in index.groups:
             new = {}
@@ -120,24 +122,24 @@ class Importer:
                 self._outcome.samples += added
                 self._outcome.present += count - added
             rows += group.rows
-            job.groups.extend([(group, new)] if new else [])
+            plan.groups.extend([(group, new)] if new else [])
         for policy, count in rows.items():
             history.add(survey.table(policy), RowRange(version.log, 0, count))
-        return job
+        return plan
 
-    def _write(self, jobs: list[_Job], survey: Survey, rotations: dict[str, Rotation]) -> None:
+    def _write(self, plans: list[_SourcePlan], survey: Survey, series: dict[str, FileSeries]) -> None:
         advance = self._stages("Importing", self._outcome.samples)
-        for job in jobs:
-            for policy, piece in _pieces(job, survey) if job.groups else ():
-                rotations[policy].add(piece)
+        for plan in plans:
+            for policy, piece in _pieces(plan, survey) if plan.groups else ():
+                series[policy].add(piece)
                 advance(piece.batch.rows)
-        for rotation in rotations.values():
-            rotation.finish()
-            self._outcome.files += rotation.files
+        for each in series.values():
+            each.finish()
+            self._outcome.files += each.files
 
 
 def _files(sources: Sequence[Place]) -> dict[Place, bool]:
-    """With whether the caller named each."""
+    """The files in these sources, and for each whether the caller named it."""
     places: dict[Place, bool] = {}
     for source in sources:
         found = search(source)
@@ -149,12 +151,12 @@ def _files(sources: Sequence[Place]) -> dict[Place, bool]:
     return places
 
 
-def _pieces(job: _Job, survey: Survey) -> Iterator[tuple[str, Piece]]:
-    run, name = job.run, str(job.place)
+def _pieces(plan: _SourcePlan, survey: Survey) -> Iterator[tuple[str, Piece]]:
+    run, name = plan.run, str(plan.place)
     entry = msgspec.json.encode(run)
-    with job.place.open() as file, job.place.reaching():
+    with plan.place.open() as file, plan.place.reaching():
         source = open_source(file, name)
-        for group, new in job.groups:
+        for group, new in plan.groups:
             batches = read_group(source, name, group, {policy: survey.layouts[policy] for policy in new})
             for policy, (first, spans) in new.items():
                 for span in spans:

@@ -38,7 +38,7 @@ _ROOM_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Finished:
-    """The rows before `stop`. There is no file if damage took them all, and a cut if one was logged already."""
+    """The rows before `stop` are encoded. `file` is None if damage took them all. `cut` is set if it is logged."""
 
     file: StagedFile | None
     stop: int
@@ -46,7 +46,7 @@ class Finished:
 
 
 class FileEncoder:
-    """Its marks are `cut <= encoded <= acknowledged`. Only the last is on disk."""
+    """It keeps three row numbers, `cut <= encoded <= acknowledged`, of which only the last is durable."""
 
     def __init__(self, name: str, state: TableState, context: StreamContext) -> None:
         self.name = name
@@ -65,7 +65,7 @@ class FileEncoder:
         self._may_split = False
         self._unencoded_size = 0
         self._opened_at: float | None = None
-        # A file is cut as soon as it reaches one of these rows: for its age, and for a request.
+        # A file is cut as soon as it reaches either of these rows. Its age sets the first, and a request the second.
         self._aged, self.requested = 0, state.next_row
         self._wake = Signal()
         self._encoded = self._cut = Cursor(state.published, START)
@@ -83,16 +83,16 @@ class FileEncoder:
         self._wake.notify()
 
     def reconfigure(self) -> None:
-        """A file that has rows keeps its settings, but for its age."""
+        """A file that has rows keeps its settings, except for `max_file_age`."""
         self._size_limit = self._context.output.max_file_size
         self._wake.notify()
 
-    def stored(self, arrival: IncomingBatch) -> None:
-        assert arrival.position is not None
-        self._context.tail.add(self.name, arrival.position)
-        self.acknowledged += arrival.message.rows
+    def stored(self, batch: IncomingBatch) -> None:
+        assert batch.position is not None
+        self._context.tail.add(self.name, batch.position)
+        self.acknowledged += batch.message.rows
         stays_sparse = is_sparse(self.layout, self._context.output)
-        self._unencoded_size += payloads.encoded_size(arrival.message, self.layout, stays_sparse) + BATCH_OVERHEAD
+        self._unencoded_size += payloads.encoded_size(batch.message, self.layout, stays_sparse) + BATCH_OVERHEAD
         if self._opened_at is None:
             self._opened_at = monotonic()
         self._wake.notify()
@@ -160,7 +160,7 @@ class FileEncoder:
             self._quota.total.released.notify()
 
     def _output(self, cut: Cut | None) -> Output:
-        """A cut that is in the log has its rows and its format, whatever the settings say by now."""
+        """The next file's settings. A logged cut fixes its rows and its format, whatever the settings say by now."""
         output = self._context.output
         if cut is not None:
             size = _UNLIMITED if self._must_be_whole else self._size_limit
@@ -173,7 +173,7 @@ class FileEncoder:
         return _UNLIMITED if self._must_be_whole and file.rows else self._quota.staging_allowance()
 
     async def _until_room(self, file: OpenFile) -> bool:
-        """False if the file is to be cut instead, since only that can make room."""
+        """Wait for room to stage more. Returns False if only cutting this file can make room."""
         quota = self._quota
         while True:
             if quota.total.is_stale:
@@ -188,7 +188,7 @@ class FileEncoder:
             await quota.total.released.wait(_ROOM_SECONDS)
 
     async def _until_work(self, file: OpenFile, output: Output) -> bool:
-        """False if the settings have changed from `output` before the file has any rows."""
+        """Wait for rows to encode. Returns False if the settings change from `output` while the file is empty."""
         while file.rows or output is self._context.output:
             deadline = math.inf if self._opened_at is None else self._opened_at + self._context.output.max_file_age
             if monotonic() >= deadline:
@@ -203,7 +203,7 @@ class FileEncoder:
         return min((row for row in (self.requested, self._aged) if row > self._cut.row), default=None)
 
     async def _add_groups(self, file: OpenFile, stop: int) -> PendingGroup:
-        """With as many threads as there are whole row groups, if so many are idle."""
+        """Encode the next row groups, with one thread for each whole group as far as threads are idle."""
         pool, size = self._shared.encoders, self._unencoded_size
         encode = ParallelEncode(
             self._reader, file, self._encoded, stop, size, partial(self._allowance, file), self._quota.stage
@@ -215,8 +215,8 @@ class FileEncoder:
 
     def _advance(self, group: PendingGroup) -> None:
         self._encoded = group.cursor
-        is_level = self._encoded.row == self.acknowledged
-        self._unencoded_size = 0 if is_level else max(0, self._unencoded_size - group.size)
+        is_caught_up = self._encoded.row == self.acknowledged
+        self._unencoded_size = 0 if is_caught_up else max(0, self._unencoded_size - group.size)
         if self._encoded.row > self._furthest_row:
             self._furthest_row = self._encoded.row
             self._shared.progress()

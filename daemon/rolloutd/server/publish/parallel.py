@@ -1,4 +1,4 @@
-"""An encoder's turn at the worker threads: a row group, and more while whole ones wait.
+"""One round of an encoder's work on the worker threads: a row group, and more of them while whole ones wait.
 
 Threads read groups one after the other, encode them side by side, and add them in the order of reading.
 """
@@ -8,11 +8,12 @@ import threading
 from collections.abc import Callable
 from time import monotonic
 
-from rolloutd.output.file import Encoded, OpenFile
+from rolloutd.output.file import EncodedGroup, OpenFile
 from rolloutd.server.commit.tail import Cursor
 from rolloutd.server.publish.row_groups import GroupBounds, PendingGroup, RowGroupReader
 
-# Each turn costs a wait for the loop, and a long one keeps other tables from a thread.
+# A round takes up no more groups after this time. Short rounds wait often for the loop, and long ones keep the
+# threads from other tables.
 _SECONDS = 0.1
 
 
@@ -42,14 +43,14 @@ class ParallelEncode:
         self._reading = threading.Lock()
         self._sum = PendingGroup([], cursor)
         self._is_over = False
-        # The sizes of the groups that have been read, and how many are added. The condition guards the file.
+        # These are the sizes of the groups that were read, and the number that were added. `_adding` guards the file.
         self._sizes: list[int] = []
         self._added = 0
         self._adding = threading.Condition()
         self._error: BaseException | None = None
 
     def work(self) -> None:
-        """What goes wrong ends the turn for all its threads, and `result` raises it."""
+        """An error ends the round for all its threads, and `result` raises it."""
         try:
             while taken := self._take():
                 number, group = taken
@@ -72,7 +73,7 @@ class ParallelEncode:
     def _take(self) -> tuple[int, PendingGroup] | None:
         with self._reading:
             allowance = self._allowance()
-            if not allowance or (self._sizes and not self._goes_on(allowance)):
+            if not allowance or (self._sizes and not self._may_take_more(allowance)):
                 return None
             self._deadline = self._deadline or monotonic() + _SECONDS
             bounds = dataclasses.replace(self._bounds, size=min(self._file.group_bytes, allowance))
@@ -86,17 +87,17 @@ class ParallelEncode:
             self._sizes.append(group.size)
             return len(self._sizes) - 1, group
 
-    def _goes_on(self, allowance: int) -> bool:
+    def _may_take_more(self, allowance: int) -> bool:
         file = self._file
         with self._adding:
             unadded = self._sizes[self._added :]
-            # Close to the size limit, a group's bounds depend on what the last one came to.
+            # Close to the size limit, a group's bounds depend on the encoded size of the one before it.
             has_room = not file.is_full and (not unadded or file.has_room_beyond(sum(unadded)))
             has_room &= allowance > sum(unadded)
             is_whole = self._available - self._sum.size >= file.group_bytes
         return has_room and is_whole and not (self._is_over or self._error) and monotonic() < self._deadline
 
-    def _add(self, number: int, encoded: Encoded | None) -> None:
+    def _add(self, number: int, encoded: EncodedGroup | None) -> None:
         with self._adding:
             self._adding.wait_for(lambda: self._added == number or self._error)
             if encoded and not self._error:

@@ -33,13 +33,13 @@ class PendingGroup:
 
 @dataclass(frozen=True, slots=True)
 class GroupBounds:
-    """What a row group may hold: rows before `stop`, of `log` if one is named, up to two sizes."""
+    """A row group may hold rows before `stop`, of `log` if one is named, up to `rows` rows and `size` raw bytes."""
 
     stop: int
     log: str | None
     rows: int
     size: int
-    # Whether the file leaves out what a sparse batch has left out.
+    # Whether the file is sparse, so that a sparse batch keeps its size in it.
     is_sparse: bool = False
 
 
@@ -52,7 +52,7 @@ class RowGroupReader:
         self._cache = cache
 
     def read(self, cursor: Cursor, bounds: GroupBounds) -> PendingGroup:
-        """The next rows. Those that damage has taken are passed over, so there may be none. It blocks."""
+        """Read the next rows, which blocks. Damaged records are skipped, so the group may be empty."""
         group = PendingGroup([], cursor)
         rows_left, log = bounds.rows, bounds.log
         for reader, record, entry in self._tail.batches(self._table, cursor):
