@@ -95,7 +95,7 @@ def assert_arrays_read_without_arrow(path, layout, rows):
     """`rows` are the first row group's."""
     group, columns = pq.read_metadata(path).row_group(0), batch_of(layout, rows).columns()
     with pa.OSFile(str(path)) as source:
-        for key, place in arrays.places(layout).items():
+        for key, place in arrays.stored_columns(layout).items():
             stored = [(Fetched(source).pages(chunk), chunk.compression) for chunk in map(group.column, place.leaves)]
             if not place.arrays:
                 continue

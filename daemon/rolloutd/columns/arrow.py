@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rolloutd.columns.batch import LENGTH, Batch, Flat, flat, is_weightless
+from rolloutd.columns.batch import LENGTH, Batch, Flat, flat, has_no_elements
 from rolloutd.columns.layout import (
     Array,
     Bytes,
@@ -40,7 +40,7 @@ def allocate(size: int) -> Flat:
 
 def stored_fields(node: Struct) -> list[Field]:
     """Parquet cannot read back an array or a struct with no elements, so those are in the layout alone."""
-    return [field for field in node.fields if not is_weightless(field.node)]
+    return [field for field in node.fields if not has_no_elements(field.node)]
 
 
 @lru_cache(maxsize=1024)
@@ -48,29 +48,29 @@ def schema(layout: Layout) -> pa.Schema:
     return pa.schema([_field(str(field.key), field.node, False) for field in stored_fields(layout)])
 
 
-def _field(name: str, node: Node, loose: bool) -> pa.Field:
-    return pa.field(name, _type(node, loose), nullable=isinstance(node, Optional | Json))
+def _field(name: str, node: Node, under_optional: bool) -> pa.Field:
+    return pa.field(name, _type(node, under_optional), nullable=isinstance(node, Optional | Json))
 
 
 @lru_cache(maxsize=4096)
-def _type(node: Node, loose: bool) -> pa.DataType:
-    """A `loose` node lies in an optional one. It gets a variable-size type, whose nulls take no room."""
-    if is_weightless(node):
+def _type(node: Node, under_optional: bool) -> pa.DataType:
+    """A `under_optional` node lies in an optional one. It gets a variable-size type, whose nulls take no room."""
+    if has_no_elements(node):
         return pa.bool_()  # a placeholder, so that a list keeps its length and an optional its presence
     match node:
         case Struct():
-            return pa.struct([_field(str(field.key), field.node, loose) for field in stored_fields(node)])
+            return pa.struct([_field(str(field.key), field.node, under_optional) for field in stored_fields(node)])
         case Optional(item):
             return _type(item, True)
         case Ragged(item):
             return pa.list_(_field("element", item, False))
         case Array(cell=True):
-            return pa.binary() if loose else pa.binary(node.nbytes)
+            return pa.binary() if under_optional else pa.binary(node.nbytes)
         case Array(dtype, ()):
             return pa.from_numpy_dtype(np.dtype(dtype))
         case Array(dtype, shape):
             element = _field("element", Array(dtype), False)
-            if loose:
+            if under_optional:
                 return pa.list_(element)
             return pa.list_(element, shape[0]) if len(shape) == 1 else pa.fixed_shape_tensor(element.type, shape)
     return pa.binary() if isinstance(node, Bytes) else pa.string()
@@ -80,7 +80,7 @@ def from_arrow(layout: Layout, table: pa.Table) -> Batch:
     """The buffers are read-only views of the table's where they can be. Raises `ValueError` on a mismatch."""
     buffers: list[Flat] = []
     for field in layout.fields:
-        if is_weightless(field.node):
+        if has_no_elements(field.node):
             buffers += [_NOTHING] * buffer_count(field.node)
         else:
             column = table.column(str(field.key))
@@ -89,7 +89,7 @@ def from_arrow(layout: Layout, table: pa.Table) -> Batch:
 
 
 def _buffers(node: Node, array: pa.Array) -> list[Flat]:
-    if is_weightless(node):
+    if has_no_elements(node):
         return [_NOTHING] * buffer_count(node)
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
@@ -102,7 +102,7 @@ def _buffers(node: Node, array: pa.Array) -> list[Flat]:
     if array.null_count and not isinstance(node, Json):
         raise ValueError("a column that is not optional has nulls")
     if isinstance(node, Struct):
-        fields = ((f.node, None if is_weightless(f.node) else array.field(str(f.key))) for f in node.fields)
+        fields = ((f.node, None if has_no_elements(f.node) else array.field(str(f.key))) for f in node.fields)
         return [buffer for inner, child in fields for buffer in _buffers(inner, child)]
     if isinstance(node, Array):
         data = _values(_elements(array) if node.shape and not node.cell else array)

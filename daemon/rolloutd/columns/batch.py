@@ -62,7 +62,7 @@ _JSON_AT_ONCE = 1 << 9
 _YIELD_SECONDS = 0.001
 
 # What may be a tag that readers refuse. The NumPy scalars that fill the infos of simulators are sound at a glance.
-_DOUBTFUL_TAGS = (
+_UNCHECKED_TAGS = (
     re.compile(
         rb'"\$(?!(?:float64":[-+.e0-9]{1,30}|float32":-?\d{1,30}\.\d+(?:e-\d+)?'
         rb'|int64":-?\d{1,18}|int32":-?\d{1,9}|bool":(?:true|false))\})'
@@ -208,7 +208,7 @@ def _validate(node: Node, buffers: Iterator[Flat], count: int) -> None:
         lengths = _sized(next(buffers), count * LENGTH.itemsize).view(LENGTH)
         total = int(lengths.sum(dtype=np.uint64))
         if isinstance(node, Ragged):
-            if total > (most := max_empty_items(count) if is_weightless(node.item) else _MAX_ITEMS):
+            if total > (most := max_empty_items(count) if has_no_elements(node.item) else _MAX_ITEMS):
                 raise LimitError(f"{count} lists of a batch claim {total} items, and the most for them is {most}")
             _validate(node.item, buffers, total)
         else:
@@ -222,10 +222,10 @@ def max_empty_items(lists: int) -> int:
     return min(_MAX_EMPTY_ITEMS, lists * _MAX_EMPTY_ITEMS_A_LIST)
 
 
-def is_weightless(node: Node) -> bool:
+def has_no_elements(node: Node) -> bool:
     """Whether a node's values have no elements, so that the layout alone tells them."""
     if isinstance(node, Struct):
-        return all(is_weightless(field.node) for field in node.fields)
+        return all(has_no_elements(field.node) for field in node.fields)
     return isinstance(node, Array) and node.size == 0
 
 
@@ -256,26 +256,26 @@ def _validate_text(data: Flat, lengths: NDArray[Any], is_json: bool) -> None:
 def _validate_json(data: Flat, bounds: NDArray[np.int64]) -> None:
     """Every value is parsed. Only those that a reader might still refuse are loaded as it would, which is slow."""
     view, edges = data.data, bounds.tolist()
-    doubtful: set[int] = set()
-    for pattern in _DOUBTFUL_TAGS:
+    unchecked: set[int] = set()
+    for pattern in _UNCHECKED_TAGS:
         position = 0
         while found := pattern.search(view, position):
             value = bisect_right(edges, found.start()) - 1
-            doubtful.add(value)
+            unchecked.add(value)
             position = edges[value + 1]
     for value, (start, stop) in enumerate(pairwise(edges)):
         text = view[start:stop]
-        if value in doubtful or stop - start > 2 * tagged.MAX_DEPTH:
-            _validate_long_json(text.tobytes(), value in doubtful)
+        if value in unchecked or stop - start > 2 * tagged.MAX_DEPTH:
+            _validate_long_json(text.tobytes(), value in unchecked)
         elif text:
             _parse_json(text)
 
 
-def _validate_long_json(text: bytes, is_doubtful: bool) -> None:
+def _validate_long_json(text: bytes, needs_loading: bool) -> None:
     containers = text.count(b"[") + text.count(b"{")
     if len(text) > MAX_JSON_PARTS and containers + text.count(b",") > MAX_JSON_PARTS:
         raise LimitError(f"a JSON value has over {MAX_JSON_PARTS} commas and brackets; record long lists as arrays")
-    if is_doubtful or containers > tagged.MAX_DEPTH:
+    if needs_loading or containers > tagged.MAX_DEPTH:
         tagged.loads(text)
     else:
         _parse_json(text)

@@ -60,7 +60,7 @@ def from_json(
     if (normalize_actions or clip_actions) and action_space is None:
         raise UsageError("normalize_actions and clip_actions need an action_space")
     known = _policies(policies, observation_space, action_space)
-    result, budget = PolicyBatches(), values.Budget()
+    result, budget = PolicyBatches(), values.UnpackBudget()
     try:
         parsed = _parsed(record)
         is_single = parsing.type_of(parsed) == parsing.SINGLE

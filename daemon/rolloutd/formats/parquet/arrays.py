@@ -9,12 +9,12 @@ import pyarrow as pa
 from zlib_ng.zlib_ng import crc32
 
 from rolloutd.columns.arrow import allocate, stored_fields
-from rolloutd.columns.batch import Flat, flat, is_weightless
+from rolloutd.columns.batch import Flat, flat, has_no_elements
 from rolloutd.columns.layout import Array, Layout, Node, Optional, Ragged, Struct, fixed_arrays, walk
 from rolloutd.formats.parquet.chunks import StoredPage
 
 
-class Place(NamedTuple):
+class StoredColumn(NamedTuple):
     """A column's leaves by their numbers in the file, and their nodes if it has nothing but arrays."""
 
     leaves: range
@@ -22,12 +22,12 @@ class Place(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def places(layout: Layout) -> dict[str | int, Place]:
+def stored_columns(layout: Layout) -> dict[str | int, StoredColumn]:
     found, first = {}, 0
     for field in stored_fields(layout):
         leaves = range(first, first + leaf_count(field.node))
-        lacks_leaves = any(map(is_weightless, walk(field.node)))
-        found[field.key] = Place(leaves, None if lacks_leaves else fixed_arrays(field.node))
+        lacks_leaves = any(map(has_no_elements, walk(field.node)))
+        found[field.key] = StoredColumn(leaves, None if lacks_leaves else fixed_arrays(field.node))
         first = leaves.stop
     return found
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.columns.batch import LENGTH, Batch, Flat, flat, is_weightless, offsets
+from rolloutd.columns.batch import LENGTH, Batch, Flat, flat, has_no_elements, offsets
 from rolloutd.columns.layout import Array, Json, Node, Optional, Ragged, Struct, Text, buffer_count
 from rolloutd.errors import LimitError
 from rolloutd.formats.parquet.levels import Levels
@@ -39,23 +39,23 @@ class Page(NamedTuple):
         return self.data if self.node.cell else _numbers(self.data.view(self.node.dtype))
 
 
-def pages(node: Node, buffers: Iterator[Flat], levels: Levels, loose: bool = False) -> Iterator[Page]:
-    """One for each leaf of the node's Arrow type. `loose` is as it is there."""
-    if is_weightless(node):
+def pages(node: Node, buffers: Iterator[Flat], levels: Levels, under_optional: bool = False) -> Iterator[Page]:
+    """One for each leaf of the node's Arrow type. `under_optional` is as it is there."""
+    if has_no_elements(node):
         _skip(node, buffers)
         yield Page(_PLACEHOLDER, levels, np.zeros(levels.values, np.uint8))
     elif isinstance(node, Struct):
         for field in node.fields:
-            if is_weightless(field.node):
+            if has_no_elements(field.node):
                 _skip(field.node, buffers)
             else:
-                yield from pages(field.node, buffers, levels, loose)
+                yield from pages(field.node, buffers, levels, under_optional)
     elif isinstance(node, Optional):
         yield from pages(node.item, buffers, levels.optional(next(buffers).view(bool)), True)
     elif isinstance(node, Ragged):
         yield from pages(node.item, buffers, levels.lists(next(buffers).view(LENGTH)))
     elif isinstance(node, Array):
-        yield _of_array(node, next(buffers), levels, loose)
+        yield _of_array(node, next(buffers), levels, under_optional)
     else:
         lengths = next(buffers).view(LENGTH)
         if isinstance(node, Json):
@@ -93,13 +93,15 @@ def _skip(node: Node, buffers: Iterator[Flat]) -> None:
         next(buffers)
 
 
-def _of_array(node: Array, data: Flat, levels: Levels, loose: bool) -> Page:
+def _of_array(node: Array, data: Flat, levels: Levels, under_optional: bool) -> Page:
     if node.cell:
-        return Page(node, levels, data, np.full(len(data) // node.nbytes, node.nbytes, LENGTH) if loose else None)
+        return Page(
+            node, levels, data, np.full(len(data) // node.nbytes, node.nbytes, LENGTH) if under_optional else None
+        )
     if node.shape:
         levels = levels.lists(node.size)
     # Arrow declares that a tensor's elements may be null.
-    return Page(node, levels.optional(None) if len(node.shape) > 1 and not loose else levels, data)
+    return Page(node, levels.optional(None) if len(node.shape) > 1 and not under_optional else levels, data)
 
 
 def _numbers(values: NDArray[Any]) -> Flat:

@@ -67,15 +67,15 @@ class ParquetReader:
 
     def _read_sealed(self, fetched: Fetched, group: int, layout: Layout) -> Iterator[tuple[str | int, list[Flat]]]:
         """Check the page headers of all these columns, and give those of nothing but arrays."""
-        places = arrays.places(stored_layout(self.metadata.layout, self.metadata.sparse))
-        wanted = {field.key: places[field.key] for field in arrow.stored_fields(layout)}
-        leaves = [leaf for place in wanted.values() for leaf in place.leaves]
+        by_name = arrays.stored_columns(stored_layout(self.metadata.layout, self.metadata.sparse))
+        wanted = {field.key: by_name[field.key] for field in arrow.stored_fields(layout)}
+        leaves = [leaf for column in wanted.values() for leaf in column.leaves]
         chunks = dict(zip(leaves, column_chunks(self._file, group, leaves), strict=True))
         fetched.fetch(chunks.values())
-        for key, place in wanted.items():
-            found = [(fetched.pages(chunks[leaf]), chunks[leaf].compression) for leaf in place.leaves]
-            if place.arrays:
-                pairs = zip(found, place.arrays, strict=True)
+        for key, column in wanted.items():
+            found = [(fetched.pages(chunks[leaf]), chunks[leaf].compression) for leaf in column.leaves]
+            if column.arrays:
+                pairs = zip(found, column.arrays, strict=True)
                 yield key, [arrays.read_array(*stored, node, self.group_rows[group]) for stored, node in pairs]
 
     def _read_with_arrow(self, group: int, layout: Layout) -> Batch:

@@ -27,30 +27,32 @@ _PLAIN_TYPES = {
 }
 
 
-class Leaf(NamedTuple):
+class SchemaLeaf(NamedTuple):
     """What each row group's footer repeats of a column."""
 
     physical_type: Value
     path: Value
 
 
-class Schema(NamedTuple):
+class ParquetSchema(NamedTuple):
     elements: Value
-    leaves: list[Leaf]
+    leaves: list[SchemaLeaf]
     # For the key `ARROW:schema`, from which Arrow's readers know fixed sizes and tensors.
     for_arrow: bytes
 
 
 @lru_cache(maxsize=1024)
-def schema(layout: Layout) -> Schema:
+def schema(layout: Layout) -> ParquetSchema:
     fields = arrow.schema(layout)
     found = [element for field in fields for element in _elements(field, ())]
     root = _element("schema", _REQUIRED, children=len(fields))
     elements = list_of([root, *(element for element, _ in found)])
-    return Schema(elements, [leaf for _, leaf in found if leaf], base64.b64encode(fields.serialize()))
+    return ParquetSchema(elements, [leaf for _, leaf in found if leaf], base64.b64encode(fields.serialize()))
 
 
-def _elements(field: pa.Field, parent: tuple[str, ...], name: str | None = None) -> Iterator[tuple[Value, Leaf | None]]:
+def _elements(
+    field: pa.Field, parent: tuple[str, ...], name: str | None = None
+) -> Iterator[tuple[Value, SchemaLeaf | None]]:
     """Depth first."""
     name = field.name if name is None else name
     path, repetition = (*parent, name), _OPTIONAL if field.nullable else _REQUIRED
@@ -65,7 +67,7 @@ def _elements(field: pa.Field, parent: tuple[str, ...], name: str | None = None)
         yield from _elements(kind.value_field, (*path, "list"), "element")
     else:
         physical, length, annotation = _primitive(kind)
-        leaf = Leaf(i32(physical), list_of([binary(part.encode()) for part in path]))
+        leaf = SchemaLeaf(i32(physical), list_of([binary(part.encode()) for part in path]))
         yield _element(name, repetition, physical, length, annotation=annotation), leaf
 
 
@@ -95,3 +97,6 @@ def _element(
 
     fields = {1: given(physical), 2: given(length), 3: i32(repetition), 4: binary(name.encode()), 5: given(children)}
     return struct(fields | {6: given(annotation[0]), 10: annotation[1]})
+
+
+Leaf = SchemaLeaf  # TRANSITIONAL

@@ -10,13 +10,13 @@ from rolloutd.columns.decode import select
 from rolloutd.formats.footers import RAY_TYPE
 from rolloutd.names import shorten
 from rolloutd.rllib.formats.unpickle import loads
-from rolloutd.rllib.formats.values import Budget
+from rolloutd.rllib.formats.values import UnpackBudget
 
 _NAME, _PARAMETERS = b"ARROW:extension:name", b"ARROW:extension:metadata"
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
 
 
-def to_column(field: Any, array: Any, budget: Budget) -> Any:
+def to_column(field: Any, array: Any, budget: UnpackBudget) -> Any:
     """An array or list with a value a row, or a dict of such columns."""
     if array.null_count:
         values = to_column(field, array.drop_null(), budget) if array.null_count < len(array) else []
@@ -46,7 +46,7 @@ def row_of(column: Any, row: int) -> Any:
     return {key: row_of(inner, row) for key, inner in column.items()} if isinstance(column, dict) else column[row]
 
 
-def _ray_column(kind: bytes, field: Any, array: Any, budget: Budget) -> Any:
+def _ray_column(kind: bytes, field: Any, array: Any, budget: UnpackBudget) -> Any:
     if kind == b"pickled_object":
         return [budget.charge(loads(data)) for data in array.to_pylist()]
     if kind in (b"tensor", b"tensor_v2") and isinstance(array, _LISTS):

@@ -17,7 +17,7 @@ MALFORMED = (
 )
 
 
-class Position(NamedTuple):
+class EntryPosition(NamedTuple):
     """`number` is that of a line or row, from 1. A line is `offset` bytes into a member of an archive."""
 
     member: int = 0
@@ -26,7 +26,7 @@ class Position(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Record:
+class RllibRecord:
     """Each policy's columns as the file has them, and the spaces by role where it has those."""
 
     policies: Mapping[str, Mapping[str, Any]]
@@ -40,10 +40,10 @@ class Entry:
     `parts` gives one entry a row, to find the bad ones among several.
     """
 
-    start: Position
-    stop: Position
+    start: EntryPosition
+    stop: EntryPosition
     where: str
-    decode: Callable[[Collection[str]], Record]
+    decode: Callable[[Collection[str]], RllibRecord]
     text: bytes = b""
     parts: Callable[[], Iterator["Entry"]] | None = None
 
@@ -60,7 +60,7 @@ class Problem:
         return f"{self.where}: {self.cause}"
 
 
-class Source(Protocol):
+class EntryReader(Protocol):
     """An open file. `stamp` and the entries' texts, between them, change when its contents do."""
 
     stamp: int
@@ -68,7 +68,10 @@ class Source(Protocol):
     def digest(self) -> bytes:
         """Of the contents that the entries' texts leave out."""
 
-    def fraction(self, reached: Position) -> float:
+    def fraction(self, reached: EntryPosition) -> float:
         """About how much of the file has been read."""
 
-    def entries(self, start: Position, stop: Position | None = None) -> Iterator[Entry | Problem]: ...
+    def entries(self, start: EntryPosition, stop: EntryPosition | None = None) -> Iterator[Entry | Problem]: ...
+
+
+Position = EntryPosition  # TRANSITIONAL

@@ -9,23 +9,23 @@ import numpy as np
 from rolloutd.columns.decode import select
 from rolloutd.columns.module_ids import DEFAULT_POLICY
 from rolloutd.names import shorten
-from rolloutd.rllib.formats.entries import Record
+from rolloutd.rllib.formats.entries import RllibRecord
 from rolloutd.rllib.formats.unpickle import loads
-from rolloutd.rllib.formats.values import Budget, stacked
+from rolloutd.rllib.formats.values import UnpackBudget, stacked
 
 _NEEDED = ("id_", "observations", "actions", "rewards")
 
 
-def decode_episode(item: object) -> Record:
+def decode_episode(item: object) -> RllibRecord:
     if not isinstance(item, bytes):
         raise ValueError(f"an episode is msgpack; got {shorten(item, 40)}")
-    state = _restored(msgspec.msgpack.decode(item), Budget())
+    state = _restored(msgspec.msgpack.decode(item), UnpackBudget())
     if lacking := [key for key in _NEEDED if not isinstance(state, dict) or key not in state]:
         raise ValueError(f"it is no single-agent episode of RLlib's, since it lacks {lacking}")
     spaces = {role: state.get(f"_{role}_space") for role in ("observation", "action")}
     rewards = _buffer(state["rewards"])
     if not (steps := len(rewards)):
-        return Record({})
+        return RllibRecord({})
     first = int(state.get("t_started") or 0)
     observations = stacked(_buffer(state["observations"], spaces["observation"]))
     last = np.arange(steps) == steps - 1
@@ -48,7 +48,7 @@ def decode_episode(item: object) -> Record:
             raise ValueError(f"its model output {shorten(name)} has the name of one of its columns")
         columns[name] = _buffer(buffer)
     policy = DEFAULT_POLICY if state.get("module_id") is None else str(state["module_id"])
-    return Record({policy: columns}, {role: space for role, space in spaces.items() if space})
+    return RllibRecord({policy: columns}, {role: space for role, space in spaces.items() if space})
 
 
 def _buffer(buffer: Any, space: Any = None) -> Any:
@@ -77,7 +77,7 @@ def _nested(value: Any, space: Any) -> Any:
     return value
 
 
-def _restored(value: Any, budget: Budget) -> Any:
+def _restored(value: Any, budget: UnpackBudget) -> Any:
     """With the maps that msgpack-numpy writes as the arrays and scalars that they stand for."""
     if isinstance(value, list):
         return [_restored(item, budget) for item in value]

@@ -21,14 +21,14 @@ _MAX_COLUMNS = 4096
 _REWARDS = ("rewards", "prev_rewards")
 _FLAGS = ("terminateds", "truncateds")
 # A record in which one of these has another shape is damaged, or from another environment.
-_STEADY = ("obs", "new_obs", "actions", *_REWARDS, *_FLAGS)
+_FIXED_SHAPE = ("obs", "new_obs", "actions", *_REWARDS, *_FLAGS)
 # Older files lack these, which says as much as False or {}.
 _DEFAULTS: dict[str, Any] = {"truncateds": False} | {name: {} for name in INFO_COLUMNS}
 _AGENT, _AGENT_INDEX = "agent_id", "agent_index"
 _COUNTS = ("t", "eps_id", _AGENT_INDEX)
 
 
-def prepared(policy: str, raw: Mapping[str, Any], known: Layout | None, budget: values.Budget) -> dict[str, Any]:
+def prepared(policy: str, raw: Mapping[str, Any], known: Layout | None, budget: values.UnpackBudget) -> dict[str, Any]:
     """A policy's columns as its table takes them. `known` is that table's layout so far."""
     nodes = known.nodes() if known else {}
     columns = values.arrays(values.unpacked(raw, budget), nodes)
@@ -46,7 +46,7 @@ def prepared(policy: str, raw: Mapping[str, Any], known: Layout | None, budget: 
         if name in columns:
             columns[name] = _typed(name, columns[name])
     for name in columns.keys() & _COUNTS:
-        columns[name] = _whole(columns[name])
+        columns[name] = _as_integers(columns[name])
     _spread_sequences(columns)
     # Episodes and replays tell agents apart by `agent_id`, and the old stack only numbers them.
     index = columns.get(_AGENT_INDEX)
@@ -71,7 +71,7 @@ def _typed(name: str, column: Any) -> Any:
         raise ValueError(f"column {name!r} holds {wanted}; got {str(came).partition(';')[0]}") from None
 
 
-def _whole(column: Any) -> Any:
+def _as_integers(column: Any) -> Any:
     """Some tools write 3 as 3.0, and steps are linked only by integers."""
     if not isinstance(column, np.ndarray) or column.dtype != np.float64:
         return column
@@ -94,7 +94,7 @@ def _spread_sequences(columns: dict[str, Any]) -> None:
 def layout_of(columns: Mapping[str, Any]) -> Layout:
     layout = _checked(infer(columns, {}))
     for name, node in layout.nodes().items():
-        if name in _STEADY and isinstance(node, Ragged) and isinstance(columns[str(name)][0], list):
+        if name in _FIXED_SHAPE and isinstance(node, Ragged) and isinstance(columns[str(name)][0], list):
             raise ValueError(f"the rows of column {name!r} differ in length")
     return layout
 
@@ -128,14 +128,14 @@ def widened(known: Layout, new: Layout) -> Layout:
         one, other = ours.get(name), theirs.get(name)
         if one is None and (name in _DEFAULTS or (name == _AGENT and other == ours.get(_AGENT_INDEX))):
             one = other
-        if one is None or other is None or (node := _joined(one, other, name in _STEADY)) is None:
+        if one is None or other is None or (node := _joined(one, other, name in _FIXED_SHAPE)) is None:
             here, there = ("absent" if node is None else layouts.describe(node) for node in (other, one))
             raise ValueError(f"column {shorten(name)} is {here} here and {there}")
         fields.append(Field(name, node))
     return _checked(Struct(tuple(fields)))
 
 
-def _joined(one: Node, other: Node, is_steady: bool) -> Node | None:
+def _joined(one: Node, other: Node, is_fixed: bool) -> Node | None:
     match one, other:
         case _ if one == other:
             return one
@@ -144,17 +144,17 @@ def _joined(one: Node, other: Node, is_steady: bool) -> Node | None:
         case (Optional(), _) | (_, Optional()) | (Json(), _) | (_, Json()):
             # Outside of infos, JSON is what a column of nothing but nulls looks like.
             first, *rest = (n.item if isinstance(n, Optional) else n for n in (one, other) if n != Json())
-            item = _joined(first, rest[0], is_steady) if rest else first
-            return None if item is None or (is_steady and Json() in (one, other)) else Optional(item)
+            item = _joined(first, rest[0], is_fixed) if rest else first
+            return None if item is None or (is_fixed and Json() in (one, other)) else Optional(item)
         case Struct(), Struct() if one.form == other.form and one.nodes().keys() == other.nodes().keys():
             others = other.nodes()
-            nodes = {key: _joined(node, others[key], is_steady) for key, node in one.nodes().items()}
+            nodes = {key: _joined(node, others[key], is_fixed) for key, node in one.nodes().items()}
             fields = tuple(Field(key, node) for key, node in nodes.items() if node is not None)
             return Struct(fields, one.form) if len(fields) == len(nodes) else None
-        case Array(), Array() if is_steady:
+        case Array(), Array() if is_fixed:
             return None
     items = _item(one), _item(other)
-    item = None if items[0] is None or items[1] is None else _joined(items[0], items[1], is_steady)
+    item = None if items[0] is None or items[1] is None else _joined(items[0], items[1], is_fixed)
     return None if item is None else Ragged(item, one.form if isinstance(one, Ragged) else "list")
 
 

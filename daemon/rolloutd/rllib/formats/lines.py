@@ -15,7 +15,7 @@ from typing import Any
 
 from rolloutd.errors import DatasetError
 from rolloutd.rllib.formats import parsing
-from rolloutd.rllib.formats.entries import Entry, Position, Problem, Record
+from rolloutd.rllib.formats.entries import Entry, EntryPosition, Problem, RllibRecord
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".gz", ".zip")
 MAX_LINE_BYTES = 256 << 20
@@ -74,7 +74,7 @@ class Lines:
     def digest(self) -> bytes:
         return b""
 
-    def fraction(self, reached: Position) -> float:
+    def fraction(self, reached: EntryPosition) -> float:
         return self._file.tell() / max(self._size, 1)
 
     def is_unrelated(self) -> bool:
@@ -108,12 +108,12 @@ class Lines:
             stream = io.BufferedReader(self._archive.open(info), _BLOCK)
         return gzip.GzipFile(fileobj=stream, mode="rb") if stream.peek(2).startswith(b"\x1f\x8b") else stream
 
-    def entries(self, start: Position, stop: Position | None = None) -> Iterator[Entry | Problem]:
+    def entries(self, start: EntryPosition, stop: EntryPosition | None = None) -> Iterator[Entry | Problem]:
         for member in range(start.member, len(self._members) if stop is None else stop.member + 1):
             name = self._name + (f" ({self._members[member].filename})" if self._archive else "")
             if stop is None and self._archive and self._is_unrelated(member) and not self.is_unrelated():
                 continue  # such as a README
-            at = start if member == start.member else Position(member)
+            at = start if member == start.member else EntryPosition(member)
             try:
                 for at, found in self._lines(name, at, stop):  # noqa: B007, B020 (the handlers use it)
                     yield found
@@ -122,11 +122,13 @@ class Lines:
             except _UNREADABLE as error:
                 yield Problem(f"{name}, from line {at.number} on", f"it cannot be unpacked: {error}")
 
-    def _lines(self, name: str, at: Position, stop: Position | None) -> Iterator[tuple[Position, Entry | Problem]]:
+    def _lines(
+        self, name: str, at: EntryPosition, stop: EntryPosition | None
+    ) -> Iterator[tuple[EntryPosition, Entry | Problem]]:
         """Each with the position after it."""
         stream = self._stream(at.member, at.offset)
         # Only what follows tells a torn line from a bad one.
-        short: tuple[Position, Entry] | None = None
+        short: tuple[EntryPosition, Entry] | None = None
         while (stop is None or at < stop) and (line := stream.readline(MAX_LINE_BYTES + 1)):
             where, is_long = f"{name}, line {at.number}", len(line) > MAX_LINE_BYTES
             if not at.offset and line.startswith(_WIDE_MARKS):
@@ -134,7 +136,7 @@ class Lines:
                 return
             while is_long and line and not line.endswith(b"\n"):
                 line = stream.readline(_BLOCK)
-            start, at = at, Position(at.member, at.number + 1, stream.tell())
+            start, at = at, EntryPosition(at.member, at.number + 1, stream.tell())
             # Spares nearly every line a second parsing.
             is_whole = line.endswith((b"}\n", b"}\r\n")) and line.count(b"{") == line.count(b"}")
             # Files that were joined have a mark each.
@@ -155,8 +157,8 @@ class Lines:
             yield at, Problem(short[1].where, "the last line is cut short", is_torn=True)
 
 
-def _decode(line: bytes, unwanted: Collection[str]) -> Record:
-    return Record(parsing.policies_of(parsing.parse(line)))
+def _decode(line: bytes, unwanted: Collection[str]) -> RllibRecord:
+    return RllibRecord(parsing.policies_of(parsing.parse(line)))
 
 
 def _is_content(info: zipfile.ZipInfo) -> bool:

@@ -72,9 +72,9 @@ def _decompress(frame: bytes) -> bytes:
     stated = lz4.frame.get_frame_info(frame)["content_size"]
     if stated > MAX_SIZE:
         raise ValueError(f"it holds more than {MAX_SIZE >> 20} MiB")
-    room = min(stated or MAX_SIZE, _MAX_RATIO * len(frame))
-    data, used, ended = lz4.frame.decompress_chunk(lz4.frame.create_decompression_context(), frame, room + 1)
-    if len(data) > room:
+    limit = min(stated or MAX_SIZE, _MAX_RATIO * len(frame))
+    data, used, ended = lz4.frame.decompress_chunk(lz4.frame.create_decompression_context(), frame, limit + 1)
+    if len(data) > limit:
         raise ValueError(f"it holds more than {'it states' if stated else f'{MAX_SIZE >> 20} MiB'}")
     if not ended or used != len(frame):
         raise ValueError("something follows its lz4 frame" if ended else "it is cut short")

@@ -32,7 +32,7 @@ def dumps(value: Any, max_size: int) -> bytes:
     if sum(map(len, parts)) > max_size:
         raise UsageError(f"cannot pack more than {max_size >> 20} MiB in one value: split it")
     data = b"".join(parts)
-    if pickler.is_doubtful or len(parts) > _SURELY_READABLE:
+    if pickler.needs_loading or len(parts) > _SURELY_READABLE:
         try:
             loads(data)
         except PickleError as error:
@@ -44,7 +44,7 @@ class _Pickler:
     def __init__(self) -> None:
         self.parts: list[bytes | memoryview] = []
         # Whether there is something that only the reader can judge.
-        self.is_doubtful = False
+        self.needs_loading = False
         self._memo: dict[object, bytes] = {}
 
     def add(self, value: Any, depth: int) -> None:
@@ -67,7 +67,7 @@ class _Pickler:
             raise UsageError(f"cannot pack a {type(value).__name__}: convert it to plain data or NumPy arrays")
 
     def _note_keys(self, keys: Collection[Any]) -> None:
-        self.is_doubtful |= len(keys) > _SURELY_FEW_KEYS or not all(map(is_simple, keys))
+        self.needs_loading |= len(keys) > _SURELY_FEW_KEYS or not all(map(is_simple, keys))
 
     def _container(self, brackets: tuple[bytes, bytes], items: Iterable[Any], depth: int) -> None:
         if depth >= MAX_DEPTH:
@@ -80,8 +80,8 @@ class _Pickler:
         self.parts.append(brackets[1])
 
     def _array(self, array: NDArray[Any], depth: int) -> None:
-        self.is_doubtful |= array.ndim > 1 and not array.size
-        self.is_doubtful |= array.dtype.kind == "U" or not array.itemsize
+        self.needs_loading |= array.ndim > 1 and not array.size
+        self.needs_loading |= array.dtype.kind == "U" or not array.itemsize
         self._once(_RECONSTRUCT, lambda: _name(*_RECONSTRUCT))
         self._once(np.ndarray, lambda: _name("numpy", "ndarray") + _fixed((0,)) + _bytes(b"b") + OPCODES["TUPLE3"])
         self.parts += [OPCODES["REDUCE"], OPCODES["MARK"], _int(1), _TUPLE[0], *map(_int, array.shape), _TUPLE[1]]

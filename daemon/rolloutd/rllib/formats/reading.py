@@ -13,16 +13,16 @@ from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Layout, Struct
 from rolloutd.errors import DatasetError
 from rolloutd.formats.metadata import FileMetadata, stored_layout
 from rolloutd.rllib.formats import fitting
-from rolloutd.rllib.formats.entries import MALFORMED, Entry, Problem, Source
+from rolloutd.rllib.formats.entries import MALFORMED, Entry, EntryReader, Problem
 from rolloutd.rllib.formats.survey import Group, open_source
-from rolloutd.rllib.formats.values import Budget
+from rolloutd.rllib.formats.values import UnpackBudget
 
 # The only columns that are worth leaving packed, where another tells the number of rows.
 _LARGE = ("obs", "new_obs")
 
 
 def read_group(
-    source: Source, name: str, group: Group, layouts: Mapping[str, Layout], unwanted: Collection[str] = ()
+    source: EntryReader, name: str, group: Group, layouts: Mapping[str, Layout], unwanted: Collection[str] = ()
 ) -> dict[str, Batch]:
     """The rows of the policies in `layouts`, which are without the `unwanted` columns."""
     found: dict[str, list[Batch]] = {policy: [] for policy in layouts if group.rows[policy]}
@@ -42,7 +42,7 @@ def read_group(
 
 
 def _batches(entry: Entry, layouts: Mapping[str, Layout], unwanted: Collection[str]) -> dict[str, Batch]:
-    batches, budget = {}, Budget()
+    batches, budget = {}, UnpackBudget()
     try:
         for name, raw in entry.decode(unwanted).policies.items():
             if (policy := module_ids.of_policy(name)) in layouts:

@@ -48,7 +48,7 @@ class _Reader:
     """Holds all the arrays of one call to one bound."""
 
     def __init__(self) -> None:
-        self._room = MAX_REBUILT_BYTES // 2
+        self._bytes_left = MAX_REBUILT_BYTES // 2
 
     def space(self, d: Any) -> Space[Any]:
         try:
@@ -113,9 +113,9 @@ class _Reader:
         raise ValueError(f"the kind {shorten(kind)} is unknown")
 
     def _array(self, text: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-        array = npy.decode(text, self._room)
-        self._room -= max(array.nbytes, array.size * dtype.itemsize)
-        if self._room < 0:
+        array = npy.decode(text, self._bytes_left)
+        self._bytes_left -= max(array.nbytes, array.size * dtype.itemsize)
+        if self._bytes_left < 0:
             raise ValueError(f"an array of shape {array.shape} is too large")
         with np.errstate(all="ignore"):
             cast = array.astype(dtype, copy=False)

@@ -16,9 +16,9 @@ from rolloutd.errors import UsageError
 from rolloutd.formats import parquet
 from rolloutd.formats.footers import MAGIC
 from rolloutd.rllib.formats import fitting, lines
-from rolloutd.rllib.formats.entries import MALFORMED, Entry, Position, Problem, Source
+from rolloutd.rllib.formats.entries import MALFORMED, Entry, EntryPosition, EntryReader, Problem
 from rolloutd.rllib.formats.tables import Tables
-from rolloutd.rllib.formats.values import Budget
+from rolloutd.rllib.formats.values import UnpackBudget
 
 SUFFIXES = (parquet.SUFFIX, *lines.SUFFIXES)
 
@@ -37,8 +37,8 @@ def open_source(file: Any, name: str) -> Tables | lines.Lines:
 class Group:
     """Consecutive sound records, which are read together. `rows` are by policy."""
 
-    start: Position
-    stop: Position
+    start: EntryPosition
+    stop: EntryPosition
     checksum: int
     rows: Counter[str] = field(default_factory=Counter)
     size: int = 0
@@ -67,7 +67,7 @@ class Index:
         return sum(group.rows[policy] for group in self.groups)
 
 
-class Survey:
+class FileSurvey:
     """Takes the files of one dataset, and widens each policy's layout to hold all of their records.
 
     Args:
@@ -90,11 +90,11 @@ class Survey:
         is_single = names.MAIN in self._fixed or (len(self.layouts) == 1 and not self._fixed)
         return names.MAIN if policy == DEFAULT_POLICY and is_single else policy
 
-    def add(self, source: Source, reached: Callable[[float], None]) -> Index:
+    def add(self, source: EntryReader, reached: Callable[[float], None]) -> Index:
         """`reached` is told now and then what fraction of the file is done."""
         index, digest = Index(), hashlib.sha256(source.digest())
         group = None
-        for entry, batches in self._sound(source.entries(Position()), index):
+        for entry, batches in self._valid_entries(source.entries(EntryPosition()), index):
             if entry is None:
                 group = None
                 continue
@@ -114,7 +114,7 @@ class Survey:
         index.fingerprint = digest.hexdigest()[:32]
         return index
 
-    def _sound(
+    def _valid_entries(
         self, entries: Iterable[Entry | Problem], index: Index
     ) -> Iterator[tuple[Entry | None, dict[str, Batch]]]:
         """With None in the place of each that is not."""
@@ -123,14 +123,14 @@ class Survey:
             if isinstance(entry, Entry) and not isinstance(found, Problem):
                 yield entry, found
             elif isinstance(entry, Entry) and entry.parts:
-                yield from self._sound(entry.parts(), index)
+                yield from self._valid_entries(entry.parts(), index)
             elif isinstance(found, Problem):
                 self.report(found)
                 yield None, {}
 
     def _take(self, entry: Entry, index: Index) -> dict[str, Batch] | Problem:
         """A record counts whole or not at all."""
-        batches, layouts, budget = {}, {}, Budget()
+        batches, layouts, budget = {}, {}, UnpackBudget()
         try:
             record = entry.decode(())
             for name, raw in record.policies.items():
@@ -188,3 +188,6 @@ def _count(index: Index, group: Group, entry: Entry, batches: Mapping[str, Batch
         group.size += batch.nbytes
         sizes = {str(name): sum(map(len, buffers)) for name, buffers in batch.columns().items()}
         index.raw.setdefault(policy, Counter()).update(sizes)
+
+
+Survey = FileSurvey  # TRANSITIONAL

@@ -17,12 +17,12 @@ from rolloutd.formats.footers import column_chunks, open_parquet, read_footer
 from rolloutd.formats.metadata import ForeignFileError
 from rolloutd.rllib.formats import parsing
 from rolloutd.rllib.formats.arrow_values import row_of, to_column
-from rolloutd.rllib.formats.entries import Entry, Position, Problem, Record
+from rolloutd.rllib.formats.entries import Entry, EntryPosition, Problem, RllibRecord
 from rolloutd.rllib.formats.episode_states import decode_episode
 from rolloutd.rllib.formats.export_notes import note_in
-from rolloutd.rllib.formats.values import MAX_RECORD_BYTES, Budget
+from rolloutd.rllib.formats.values import MAX_RECORD_BYTES, UnpackBudget
 
-_Decoder: TypeAlias = Callable[[Any, Collection[str]], Record]
+_Decoder: TypeAlias = Callable[[Any, Collection[str]], RllibRecord]
 
 _BLOCK = 1 << 20
 _BATCH_BYTES = 4 << 20
@@ -54,10 +54,10 @@ class Tables:
             digest.update(block)
         return digest.digest()
 
-    def fraction(self, reached: Position) -> float:
+    def fraction(self, reached: EntryPosition) -> float:
         return reached.number / max(int(self._file.metadata.num_rows), reached.number)
 
-    def entries(self, start: Position, stop: Position | None = None) -> Iterator[Entry | Problem]:
+    def entries(self, start: EntryPosition, stop: EntryPosition | None = None) -> Iterator[Entry | Problem]:
         footer = self._file.metadata
         first, last, row = start.number, footer.num_rows + 1 if stop is None else stop.number, 1
         for group in range(footer.num_row_groups):
@@ -91,20 +91,20 @@ class Tables:
     def _entries(self, batch: Any, first: int, together: bool) -> Iterator[Entry]:
         if together and len(batch) > 1:
             where, apart = f"{self._name}, rows {first} to {first + len(batch) - 1}", (batch, first, False)
-            bounds = Position(0, first), Position(0, first + len(batch))
+            bounds = EntryPosition(0, first), EntryPosition(0, first + len(batch))
             yield Entry(*bounds, where, partial(self._decode, batch), parts=partial(self._entries, *apart))
             return
         for row in range(first, first + len(batch)):
             decode = partial(self._decode, batch.slice(row - first, 1))
-            yield Entry(Position(0, row), Position(0, row + 1), f"{self._name}, row {row}", decode)
+            yield Entry(EntryPosition(0, row), EntryPosition(0, row + 1), f"{self._name}, row {row}", decode)
 
-    def _decode(self, rows: Any, unwanted: Collection[str]) -> Record:
+    def _decode(self, rows: Any, unwanted: Collection[str]) -> RllibRecord:
         record, policies = self._decoder(rows, unwanted), {}
         for policy, columns in record.policies.items():
             restored = {name: _untagged(columns[name]) for name in self._note.tagged if name in columns}
             # Or the modules of an export would run together.
             policies[(self._note.module or policy) if policy == DEFAULT_POLICY else policy] = {**columns, **restored}
-        return Record(policies, record.spaces)
+        return RllibRecord(policies, record.spaces)
 
 
 def _untagged(texts: Any) -> list[Any]:
@@ -133,24 +133,24 @@ def _decoder(schema: Any, name: str) -> _Decoder:
 
 
 def _columns(batch: Any, unwanted: Collection[str]) -> dict[str, Any]:
-    budget = Budget()
+    budget = UnpackBudget()
     pairs = zip(batch.schema, batch.columns, strict=True)
     return {field.name: to_column(field, array, budget) for field, array in pairs if field.name not in unwanted}
 
 
-def _batch(row: Any, unwanted: Collection[str]) -> Record:
+def _batch(row: Any, unwanted: Collection[str]) -> RllibRecord:
     """Where the records of a file differ, each has nulls for the others' columns."""
     record = {name: value for name, value in row_of(_columns(row, unwanted), 0).items() if value is not None}
     if isinstance(policies := record.get("policy_batches"), dict):
         record["policy_batches"] = {policy: batch for policy, batch in policies.items() if batch is not None}
-    return Record(parsing.policies_of(record))
+    return RllibRecord(parsing.policies_of(record))
 
 
-def _episode(row: Any, unwanted: Collection[str]) -> Record:
+def _episode(row: Any, unwanted: Collection[str]) -> RllibRecord:
     return decode_episode(row["item"][0].as_py())
 
 
-def _steps(rows: Any, unwanted: Collection[str]) -> Record:
+def _steps(rows: Any, unwanted: Collection[str]) -> RllibRecord:
     """Single-agent rows have nulls for their agent and module."""
     empty = [
         name
@@ -159,10 +159,10 @@ def _steps(rows: Any, unwanted: Collection[str]) -> Record:
     ]
     columns = _columns(rows, [*unwanted, *empty])
     if "module_id" not in columns:
-        return Record({DEFAULT_POLICY: columns})
+        return RllibRecord({DEFAULT_POLICY: columns})
     modules = np.array([DEFAULT_POLICY if module is None else str(module) for module in columns["module_id"]])
     by_module = {module: np.flatnonzero(modules == module) for module in dict.fromkeys(modules.tolist())}
-    return Record({module: _take(columns, chosen) for module, chosen in by_module.items()})
+    return RllibRecord({module: _take(columns, chosen) for module, chosen in by_module.items()})
 
 
 def _take(column: Any, rows: Any) -> Any:

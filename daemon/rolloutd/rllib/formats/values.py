@@ -23,7 +23,7 @@ _FLAT = ("rewards", "terminateds", "dones", "t", "eps_id")
 _BYTES_AN_OBJECT = 64
 
 
-class Budget:
+class UnpackBudget:
     """Unpacking bounds each value. This bounds what all of one record's take together."""
 
     def __init__(self) -> None:
@@ -46,7 +46,7 @@ class Budget:
         return value
 
 
-def unpacked(columns: Mapping[str, Any], budget: Budget) -> dict[str, Any]:
+def unpacked(columns: Mapping[str, Any], budget: UnpackBudget) -> dict[str, Any]:
     """With nothing packed, and under today's names."""
     result = {}
     for name, values in columns.items():
@@ -59,7 +59,7 @@ def unpacked(columns: Mapping[str, Any], budget: Budget) -> dict[str, Any]:
     return result
 
 
-def _unpack(values: Any, budget: Budget) -> Any:
+def _unpack(values: Any, budget: UnpackBudget) -> Any:
     if isinstance(values, str | bytes) and is_packed(values):
         values = budget.charge(unpack(values))
     is_rows = isinstance(values, list) or (isinstance(values, np.ndarray) and values.ndim == 1)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolloutd.columns.batch import LENGTH, Batch, is_weightless, max_empty_items
+from rolloutd.columns.batch import LENGTH, Batch, has_no_elements, max_empty_items
 from rolloutd.columns.layout import Array, Layout, Node, Optional, Ragged, Struct, buffer_count
 from rolloutd.errors import LimitError
 from rolloutd.formats.parquet.arrays import leaf_count
@@ -72,13 +72,13 @@ def _find(node: Node, buffer: int, is_in_list: bool) -> Iterator[_Gap]:
         yield from _find(node.item, buffer + 1, is_in_list)
     elif isinstance(node, Ragged):
         yield _Gap(buffer, LENGTH, _LEVELS * leaf_count(node.item), False, is_in_list)
-        if is_weightless(node.item):
+        if has_no_elements(node.item):
             yield _Gap(buffer, LENGTH, _slot(node.item), True, True)
         yield from _find(node.item, buffer + 1, True)
 
 
 def _slot(node: Node) -> int:
-    if is_weightless(node):
+    if has_no_elements(node):
         return 1 + _LEVELS
     if isinstance(node, Struct):
         return sum(_slot(field.node) for field in node.fields)
