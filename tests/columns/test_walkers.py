@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
+from hypothesis import given
 
 from rolloutd.columns import layout, trees
 from rolloutd.columns.batch import Batch, flat, validate
 from rolloutd.columns.decode import decode
 from rolloutd.columns.layout import Array, Field, Optional, Ragged, Struct, Text
 from rolloutd.errors import ColumnError
+from tests.formats.test_parquet_writing import LAYOUTS, batch_of, made_up
 
 BYTE = Array("uint8")
 
@@ -90,3 +92,13 @@ def test_a_reordered_batch_has_the_same_values_in_the_same_buffers():
         "obs": {"seen": [[None, {"y": 4, "x": 3}]], "name": ["hi"]},
     }
     assert list(map(id, moved.reorder(ONE).buffers)) == list(map(id, batch.buffers))
+
+
+@given(LAYOUTS)
+def test_reordering_gives_the_buffers_that_the_other_layout_would_have(one):
+    other = layout.rewrite(lambda node: Struct(node.fields[::-1]) if isinstance(node, Struct) else node, one)
+    rng = np.random.default_rng(0)
+    rows = [made_up(one, rng) for _ in range(5)]
+    assert list(map(bytes, batch_of(one, rows).reorder(other).buffers)) == list(
+        map(bytes, batch_of(other, rows).buffers)
+    )

@@ -390,3 +390,9 @@ def test_a_finalized_chunk_gives_its_own_steps_without_the_lookback(tmp_path):
     assert [part.tolist() for part in columns["new_obs"]] == [[2, 3], ["c", "d"]]
     assert [columns[name].tolist() for name in ("t", "actions", "truncateds")] == [[7, 8], [1, 2], [False, True]]
     assert columns["infos"].tolist() == [{"n": 2}, {"n": 3}]
+
+
+def test_two_policies_that_would_share_a_module_are_refused(tmp_path):
+    write(tmp_path / "a.json", by_policy(**{"red  team": batch(0, 3), "red__team-b8bb6eb4": batch(0, 2)}))
+    with pytest.raises(rolloutd.DatasetError, match="'red  team' and 'red__team-b8bb6eb4' would share"):
+        len(rolloutd.Dataset(tmp_path))

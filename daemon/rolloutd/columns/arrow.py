@@ -7,27 +7,17 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rolloutd.columns.batch import LENGTH, Batch, Flat, flat, has_no_elements
-from rolloutd.columns.layout import (
-    Array,
-    Bytes,
-    Field,
-    Json,
-    Layout,
-    Node,
-    Optional,
-    Ragged,
-    Struct,
-    buffer_count,
-)
+from rolloutd.columns import layout as layouts
+from rolloutd.columns.batch import LENGTH, Batch, Flat, flat
+from rolloutd.columns.layout import Array, Bytes, Field, Json, Layout, Node, Optional, Ragged, Struct, has_no_elements
 
 _NOTHING = np.empty(0, np.uint8)
 
 
 def prefer_jemalloc() -> None:
-    """For a process of our own, in which one thread frees what another has allocated.
+    """Use jemalloc in a process of our own, in which one thread frees what another has allocated.
 
-    Arrow's default, mimalloc, keeps such memory for the first thread: with a hundred streams, some 300 MB more.
+    Arrow's default, mimalloc, keeps such memory for the first thread, which costs some 300 MB with a hundred streams.
     """
     if "ARROW_DEFAULT_MEMORY_POOL" not in os.environ and "jemalloc" in pa.supported_memory_backends():
         pa.set_memory_pool(pa.jemalloc_memory_pool())
@@ -54,7 +44,7 @@ def _field(name: str, node: Node, under_optional: bool) -> pa.Field:
 
 @lru_cache(maxsize=4096)
 def _type(node: Node, under_optional: bool) -> pa.DataType:
-    """A `under_optional` node lies in an optional one. It gets a variable-size type, whose nulls take no room."""
+    """A node under an optional one gets a variable-size type, whose nulls take no room."""
     if has_no_elements(node):
         return pa.bool_()  # a placeholder, so that a list keeps its length and an optional its presence
     match node:
@@ -81,7 +71,7 @@ def from_arrow(layout: Layout, table: pa.Table) -> Batch:
     buffers: list[Flat] = []
     for field in layout.fields:
         if has_no_elements(field.node):
-            buffers += [_NOTHING] * buffer_count(field.node)
+            buffers += [_NOTHING] * layouts.buffer_count(field.node)
         else:
             column = table.column(str(field.key))
             buffers += _buffers(field.node, column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
@@ -90,7 +80,7 @@ def from_arrow(layout: Layout, table: pa.Table) -> Batch:
 
 def _buffers(node: Node, array: pa.Array) -> list[Flat]:
     if has_no_elements(node):
-        return [_NOTHING] * buffer_count(node)
+        return [_NOTHING] * layouts.buffer_count(node)
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     if isinstance(node, Optional):
@@ -110,10 +100,7 @@ def _buffers(node: Node, array: pa.Array) -> list[Flat]:
             raise ValueError(f"{len(array)} values of {node.nbytes} bytes take up {len(data)} bytes")
         return [data]
     lengths = flat(np.diff(_bounds(array)).astype(LENGTH))
-    return [
-        lengths,
-        *(_buffers(node.item, array.flatten()) if isinstance(node, Ragged) else [_values(array)]),
-    ]
+    return [lengths, *(_buffers(node.item, array.flatten()) if isinstance(node, Ragged) else [_values(array)])]
 
 
 def _elements(lists: pa.Array) -> pa.Array:

@@ -14,7 +14,7 @@ Nothing holds an offset, so joining batches is joining each buffer.
 import re
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -24,21 +24,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutd.columns import layout as layouts
 from rolloutd.columns import tagged
-from rolloutd.columns.layout import (
-    Array,
-    Bytes,
-    Json,
-    Layout,
-    Node,
-    Optional,
-    Ragged,
-    Struct,
-    buffer_count,
-    merge,
-    own_buffer_count,
-    positions,
-)
+from rolloutd.columns.layout import Array, Bytes, Json, Layout, Node, Optional, Ragged, Struct, buffer_count
 from rolloutd.errors import ColumnError, DatasetError, LimitError
 from rolloutd.names import shorten
 
@@ -61,7 +49,7 @@ _JSON_AT_ONCE = 1 << 9
 # Python takes the GIL from a busy thread only after 5 ms, and an acknowledgement needs it dozens of times.
 _YIELD_SECONDS = 0.001
 
-# What may be a tag that readers refuse. The NumPy scalars that fill the infos of simulators are sound at a glance.
+# These find the tags that a reader might refuse. They skip valid NumPy scalars, which fill the infos of simulators.
 _UNCHECKED_TAGS = (
     re.compile(
         rb'"\$(?!(?:float64":[-+.e0-9]{1,30}|float32":-?\d{1,30}\.\d+(?:e-\d+)?'
@@ -76,6 +64,11 @@ class Batch:
     layout: Layout
     rows: int
     buffers: list[Flat]
+
+    @classmethod
+    def from_columns(cls, layout: Layout, rows: int, columns: Mapping[Any, Sequence[Flat]]) -> "Batch":
+        """The inverse of `columns`. Columns that the layout lacks are left out."""
+        return cls(layout, rows, [buffer for field in layout.fields for buffer in columns[field.key]])
 
     @property
     def nbytes(self) -> int:
@@ -100,12 +93,14 @@ class Batch:
 
 @lru_cache(maxsize=1024)
 def _buffer_order(source: Layout, target: Layout) -> tuple[int, ...]:
-    merge(target, source)
+    layouts.merge(target, source)
     # A list or an optional has the same path as its item, so the depth tells them apart.
-    starts = {(at.path, len(at.above)): at.buffer for at in positions(source)}
-    return tuple(
-        starts[at.path, len(at.above)] + own for at in positions(target) for own in range(own_buffer_count(at.node))
-    )
+    starts = {(at.path, len(at.above)): at.buffer for at in layouts.positions(source)}
+    order: list[int] = []
+    for at in layouts.positions(target):
+        start = starts[at.path, len(at.above)]
+        order += range(start, start + layouts.own_buffer_count(at.node))
+    return tuple(order)
 
 
 def flat(buffer: Any) -> Flat:
@@ -208,7 +203,7 @@ def _validate(node: Node, buffers: Iterator[Flat], count: int) -> None:
         lengths = _sized(next(buffers), count * LENGTH.itemsize).view(LENGTH)
         total = int(lengths.sum(dtype=np.uint64))
         if isinstance(node, Ragged):
-            if total > (most := max_empty_items(count) if has_no_elements(node.item) else _MAX_ITEMS):
+            if total > (most := max_empty_items(count) if layouts.has_no_elements(node.item) else _MAX_ITEMS):
                 raise LimitError(f"{count} lists of a batch claim {total} items, and the most for them is {most}")
             _validate(node.item, buffers, total)
         else:
@@ -220,13 +215,6 @@ def _validate(node: Node, buffers: Iterator[Flat], count: int) -> None:
 def max_empty_items(lists: int) -> int:
     """How many items of no bytes this many lists of one column may hold between them."""
     return min(_MAX_EMPTY_ITEMS, lists * _MAX_EMPTY_ITEMS_A_LIST)
-
-
-def has_no_elements(node: Node) -> bool:
-    """Whether a node's values have no elements, so that the layout alone tells them."""
-    if isinstance(node, Struct):
-        return all(has_no_elements(field.node) for field in node.fields)
-    return isinstance(node, Array) and node.size == 0
 
 
 def _sized(buffer: Flat, expected: int) -> Flat:
@@ -254,7 +242,7 @@ def _validate_text(data: Flat, lengths: NDArray[Any], is_json: bool) -> None:
 
 
 def _validate_json(data: Flat, bounds: NDArray[np.int64]) -> None:
-    """Every value is parsed. Only those that a reader might still refuse are loaded as it would, which is slow."""
+    """Parse every value. Loading its tags is slow, so that is done only for a value that a reader might refuse."""
     view, edges = data.data, bounds.tolist()
     unchecked: set[int] = set()
     for pattern in _UNCHECKED_TAGS:

@@ -54,7 +54,7 @@ class Column:
                 raise UsageError(f'{shorten(self.dtype)} is not a numeric dtype, str, bytes or "json"')
             object.__setattr__(self, "dtype", np.dtype(dtype.name))
 
-    def tells_nothing(self) -> bool:
+    def is_unspecified(self) -> bool:
         return self.dtype is None and self.shape is None and self.cell is None and not self.ragged
 
     def plain_node(self) -> Node | None:
@@ -63,7 +63,7 @@ class Column:
 
 
 def is_space(value: object) -> bool:
-    """Asked of the value's classes, so that a writer without spaces never imports gymnasium."""
+    """This looks at the names of the value's classes, so that a writer without spaces never imports gymnasium."""
     return any(base.__name__ == "Space" and "gym" in base.__module__ for base in type(value).__mro__)
 
 

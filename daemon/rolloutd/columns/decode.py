@@ -14,30 +14,30 @@ from rolloutd.columns.layout import Array, Bytes, Node, Optional, Ragged, Struct
 
 def decode(batch: Batch) -> dict[str, Any]:
     """Each column as an array, or a dict or tuple of them. Arrays of numbers are views of the buffers."""
-    columns: dict[str, Any] = _column(batch.layout, iter(batch.buffers), batch.rows)
+    columns: dict[str, Any] = decode_column(batch.layout, iter(batch.buffers), batch.rows)
     return columns
 
 
-def _column(node: Node, buffers: Iterator[Flat], count: int) -> Any:
+def decode_column(node: Node, buffers: Iterator[Flat], count: int) -> Any:
     if isinstance(node, Struct):
-        return _struct(node, [_column(field.node, buffers, count) for field in node.fields], count)
+        return _struct(node, [decode_column(field.node, buffers, count) for field in node.fields], count)
     own = next(buffers)
     if isinstance(node, Array):
         return own.view(node.dtype).reshape(count, *node.shape)
     if isinstance(node, Optional):
         present = int(np.count_nonzero(own))
-        values = iter(_rows(_column(node.item, buffers, present), present))
-        return _objects((next(values) if there else None for there in own.tolist()), count)
+        values = iter(_rows(decode_column(node.item, buffers, present), present))
+        return objects((next(values) if there else None for there in own.tolist()), count)
     bounds = offsets(own.view(LENGTH)).tolist()
     if isinstance(node, Ragged):
-        return _objects(_lists(node, _column(node.item, buffers, bounds[-1]), bounds), count)
+        return objects(_lists(node, decode_column(node.item, buffers, bounds[-1]), bounds), count)
     data = next(buffers).tobytes()
     cells = (data[start:stop] for start, stop in pairwise(bounds))
     if isinstance(node, Bytes):
-        return _objects(cells, count)
+        return objects(cells, count)
     if isinstance(node, Text):
-        return _objects((cell.decode() for cell in cells), count)
-    return _objects((tagged.loads(cell) if cell else {} for cell in cells), count)
+        return objects((cell.decode() for cell in cells), count)
+    return objects((tagged.loads(cell) if cell else {} for cell in cells), count)
 
 
 def _struct(node: Struct, columns: list[Any], count: int) -> Any:
@@ -47,10 +47,10 @@ def _struct(node: Struct, columns: list[Any], count: int) -> Any:
         return tuple(columns)
     rows = _rows(tuple(columns), count)
     if node.form == "one_of":
-        return _objects(((row[0], row[1 + row[0]]) for row in rows), count)
+        return objects(((row[0], row[1 + row[0]]) for row in rows), count)
     from gymnasium.spaces import GraphInstance
 
-    return _objects((GraphInstance(*row) for row in rows), count)
+    return objects((GraphInstance(*row) for row in rows), count)
 
 
 def _lists(node: Ragged, items: Any, bounds: list[int]) -> Iterator[Any]:
@@ -75,5 +75,5 @@ def _rows(column: Any, count: int) -> list[Any]:
     return list(column) if isinstance(column, np.ndarray) else [select(column, row) for row in range(count)]
 
 
-def _objects(values: Iterable[Any], count: int) -> NDArray[np.object_]:
+def objects(values: Iterable[Any], count: int) -> NDArray[np.object_]:
     return np.fromiter(values, object, count)

@@ -1,4 +1,7 @@
-"""NumPy dtypes and array elements as JSON can hold them, and back from JSON that is not trusted."""
+"""NumPy dtypes and array elements as JSON can hold them, and back from JSON that is not trusted.
+
+The `parse_` functions raise ValueError, TypeError or ArithmeticError for malformed input.
+"""
 
 import math
 import re

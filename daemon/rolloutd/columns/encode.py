@@ -1,7 +1,7 @@
 """Checking the caller's values against a layout, and laying them out as the buffers of a batch.
 
-Each node has an encoder with two ways in. `row` takes one value and gives `bytes`, a copy; it runs once
-a column a step, so its common cases come first. `column` takes many, and may give views of the caller's arrays.
+Each node has an encoder with two methods. `row` copies one value into `bytes`. It runs for every column of every
+step, so its common cases come first. `column` takes many values, and may give views of the caller's arrays.
 """
 
 import struct
@@ -11,39 +11,27 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutd.columns import layout as layouts
 from rolloutd.columns import tagged
 from rolloutd.columns.batch import Batch, flat
-from rolloutd.columns.layout import (
-    Array,
-    Bytes,
-    Json,
-    Layout,
-    Node,
-    Optional,
-    Ragged,
-    Struct,
-    Text,
-    buffer_count,
-    describe,
-    join_path,
-)
+from rolloutd.columns.layout import Array, Bytes, Json, Layout, Node, Optional, Ragged, Struct, Text, join_path
 from rolloutd.columns.numbers import EXACT_IN_FLOAT, Mismatch, as_array, as_numbers, cast, is_scalar, summary
+from rolloutd.columns.tagged import Unstorable
 from rolloutd.errors import ColumnError
 from rolloutd.names import shorten
 
-# Columns in which an object that cannot be stored becomes its repr, and never stops a run.
+# In these columns an object that cannot be stored becomes its repr, so that it never stops a run.
 INFO_COLUMNS = ("infos", "reset_infos")
 
-Unstorable: TypeAlias = Callable[[str, object], None]
-Column: TypeAlias = NDArray[Any] | Mapping[Any, Any] | tuple[Any, ...] | list[Any]
+Values: TypeAlias = NDArray[Any] | Mapping[Any, Any] | tuple[Any, ...] | list[Any]
 
 _pack_length = struct.Struct("<I").pack
 _pack_float = struct.Struct("<d").pack
 _pack_int = struct.Struct("<q").pack
 
 
-def as_column(values: object) -> Column:
-    """One of the four shapes that many values come in: an array, a dict or tuple of columns, or a list."""
+def as_column(values: object) -> Values:
+    """Many values as an array, a dict of columns, a tuple of columns or a list."""
     if isinstance(values, Mapping | tuple | list):
         return values
     array = as_array(values)
@@ -63,11 +51,11 @@ def length_of(columns: Any) -> int:
     try:
         return len(columns)
     except TypeError:
-        return 0  # for the encoder to refuse by name
+        return 0  # the encoder will refuse the column by name
 
 
 class Encoder:
-    """The base of each node's encoder. Both ways in add one entry a buffer to `out`."""
+    """The base of each node's encoder. `row` and `column` both add one entry to `out` for each buffer."""
 
     def __init__(self, node: Node, path: str) -> None:
         self.node = node
@@ -77,26 +65,26 @@ class Encoder:
         raise NotImplementedError
 
     def column(self, values: Any, out: list[Any]) -> int | None:
-        """Returns the number of values, or None where they do not tell: an empty dict or tuple."""
+        """Returns the number of values, or None for an empty dict or tuple, which has no length."""
         try:
             return self._column(as_column(values), out)
         except Mismatch as came:
             raise self.refuse(came) from None
 
-    def _column(self, values: Column, out: list[Any]) -> int | None:
+    def _column(self, values: Values, out: list[Any]) -> int | None:
         if isinstance(values, Mapping):
             raise Mismatch("a dict of columns; give a list with one value a row")
         parts: list[Any] = []
         for value in values:
             self.row(value, parts)
-        width = buffer_count(self.node)
+        width = layouts.buffer_count(self.node)
         out.extend(b"".join(parts[buffer::width]) for buffer in range(width))
         return len(values)
 
     def refuse(self, came: object) -> ColumnError:
         hint = "; declare it optional with columns= on a new stream" if str(came) == "None" else ""
         where = f"column {self.path!r}" if self.path else "the sample"
-        return ColumnError(f"{where}: expected {describe(self.node)}, got {came}{hint}")
+        return ColumnError(f"{where}: expected {layouts.describe(self.node)}, got {came}{hint}")
 
 
 class _ArrayEncoder(Encoder):
@@ -123,7 +111,7 @@ class _ArrayEncoder(Encoder):
         except Mismatch as came:
             raise self.refuse(came) from None
 
-    def _column(self, values: Column, out: list[Any]) -> int | None:
+    def _column(self, values: Values, out: list[Any]) -> int | None:
         if not isinstance(values, np.ndarray):
             if isinstance(values, Mapping) or not values or not set(map(type, values)) <= {bool, int, float}:
                 return super()._column(values, out)
@@ -176,7 +164,7 @@ class _JsonEncoder(Encoder):
         if path in INFO_COLUMNS:
             self._unstorable = lambda key, value: unstorable(join_path(path, key) if key else path, value)
 
-    def _column(self, values: Column, out: list[Any]) -> int | None:
+    def _column(self, values: Values, out: list[Any]) -> int | None:
         if isinstance(values, list) and set(map(type, values)) == {dict} and not any(values):
             out += (bytes(len(_pack_length(0)) * len(values)), b"")
             return len(values)
@@ -215,7 +203,7 @@ class _OptionalEncoder(Encoder):
     def __init__(self, node: Optional, path: str, item: Encoder) -> None:
         super().__init__(node, path)
         self._item = item
-        self._absent = [b"\0"] + [b""] * buffer_count(node.item)
+        self._absent = [b"\0"] + [b""] * layouts.buffer_count(node.item)
         self._is_tuple = isinstance(node.item, Struct) and node.item.form == "tuple"
 
     def row(self, value: Any, out: list[Any]) -> None:
@@ -225,7 +213,7 @@ class _OptionalEncoder(Encoder):
             out.append(b"\1")
             self._item.row(value, out)
 
-    def _column(self, values: Column, out: list[Any]) -> int | None:
+    def _column(self, values: Values, out: list[Any]) -> int | None:
         if isinstance(values, list) or (isinstance(values, tuple) and not self._is_tuple):
             return super()._column(values, out)
         parts: list[Any] = []
@@ -249,7 +237,7 @@ class _StructEncoder(Encoder):
         for key, row in self._rows:
             row(value[key], out)
 
-    def _column(self, values: Column, out: list[Any]) -> int | None:
+    def _column(self, values: Values, out: list[Any]) -> int | None:
         if self._form == "dict" and isinstance(values, Mapping):
             columns = self._complete(values)
         elif self._form == "tuple" and isinstance(values, tuple):
@@ -290,7 +278,7 @@ class _StructEncoder(Encoder):
         for key, encoder in self._fields.items():
             if key not in value and (not _holds_none(encoder.node) or encoder.path in INFO_COLUMNS):
                 raise ColumnError(
-                    f"column {encoder.path!r} is missing: expected {describe(encoder.node)}, "
+                    f"column {encoder.path!r} is missing: expected {layouts.describe(encoder.node)}, "
                     f"got only {shorten(list(value), 400)}; add it, or record to another stream"
                 )
         return {key: value.get(key) for key in self._fields}

@@ -15,7 +15,7 @@ def to_numpy(value: object) -> NDArray[Any] | None:
     The result may share memory with `value` and may be read-only. An array that will not give up its values
     (a meta tensor, a JAX tracer) raises `ColumnError`.
     """
-    # On the type, so that neither an array class nor a proxy that answers to every name passes for an array.
+    # The type is asked, so that neither an array class nor a proxy that has every attribute passes for an array.
     if not hasattr(type(value), "__array__"):
         return None
     # Whoever holds a tensor has imported PyTorch already.
@@ -47,7 +47,7 @@ def widen(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _from_torch(tensor: Any, torch: Any) -> NDArray[Any]:
-    # Moved before it is widened, so that the device allocates nothing and the copy is the small one.
+    # The tensor is moved before it is widened, so that the device allocates nothing and the copy is the small one.
     tensor = tensor.detach().cpu()
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()

@@ -6,26 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from rolloutd.columns import layout as layouts
 from rolloutd.columns.declared import Column, is_space
 from rolloutd.columns.encode import INFO_COLUMNS, as_column
-from rolloutd.columns.layout import (
-    ARROW_DTYPES,
-    CELL_DTYPES,
-    GRAPH_KEYS,
-    MAX_NESTING,
-    Array,
-    Bytes,
-    Field,
-    Json,
-    Layout,
-    Node,
-    Optional,
-    Ragged,
-    Struct,
-    Text,
-    array,
-    join_path,
-)
+from rolloutd.columns.layout import Array, Bytes, Field, Json, Layout, Node, Optional, Ragged, Struct, Text, join_path
 from rolloutd.columns.numbers import Mismatch, as_array, as_numbers, is_scalar, summary
 from rolloutd.errors import ColumnError, LimitError
 from rolloutd.names import shorten
@@ -52,7 +36,7 @@ def infer(columns: Mapping[str, Any], hints: Mapping[str, Any]) -> Layout:
 def _widened(node: Node, other: Node) -> Node:
     """`node`, with dtypes that also hold the values of `other`."""
     if isinstance(node, Array) and isinstance(other, Array):
-        return array(np.result_type(node.dtype, other.dtype), node.shape)
+        return layouts.array(np.result_type(node.dtype, other.dtype), node.shape)
     if isinstance(node, Struct) and isinstance(other, Struct):
         others = other.nodes()
         fields = (Field(key, _widened(own, others.get(key, own))) for key, own in node.nodes().items())
@@ -66,7 +50,7 @@ def _are_python_numbers(values: Any) -> bool:
 
 def _node(values: Any, hint: Any, path: str, depth: int) -> Node:
     """The node for a column of `values`, which may be an empty list where the hint tells all."""
-    if depth > MAX_NESTING + 1:
+    if depth > layouts.MAX_NESTING + 1:
         raise LimitError(f"column {shorten(path)} is nested past limits.max_nesting; flatten it")
     if isinstance(hint, Column) and hint.plain_node() == Json() and not hint.ragged:
         return Json()
@@ -92,7 +76,7 @@ def _node(values: Any, hint: Any, path: str, depth: int) -> Node:
 def _optional(values: Any, hint: Any, path: str, depth: int) -> Node:
     if isinstance(values, list):
         values = [value for value in values if value is not None]
-        if not values and (hint is None or (isinstance(hint, Column) and hint.tells_nothing())):
+        if not values and (hint is None or (isinstance(hint, Column) and hint.is_unspecified())):
             return Json()  # None says nothing of what will follow, and JSON holds anything
     return Optional(_node(values, hint, path, depth + 1))
 
@@ -102,7 +86,7 @@ def _declared(values: Any, hint: Column, path: str, depth: int) -> Node:
         return _ragged(values, replace(hint, ragged=False), path, depth)
     if plain := hint.plain_node():
         return plain
-    if hint.tells_nothing():
+    if hint.is_unspecified():
         return _observed(values, path, depth)
     dtype, shape = hint.dtype, hint.shape
     if dtype is None or shape is None:
@@ -113,7 +97,7 @@ def _declared(values: Any, hint: Column, path: str, depth: int) -> Node:
         else:
             raise _untyped(path)
         dtype, shape = seen if dtype is None else dtype, seen_shape if shape is None else shape
-    return array(dtype, shape, hint.cell)
+    return layouts.array(dtype, shape, hint.cell)
 
 
 def _numbers(values: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:
@@ -123,16 +107,16 @@ def _numbers(values: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:
 
 def _observed(values: Any, path: str, depth: int) -> Node:
     if isinstance(values, np.ndarray):
-        if values.dtype.name not in ARROW_DTYPES | CELL_DTYPES:
+        if values.dtype.name not in layouts.ARROW_DTYPES | layouts.CELL_DTYPES:
             raise Mismatch(f"{summary(values)}; convert it (times to int64)")
-        return array(values.dtype, values.shape[1:])
+        return layouts.array(values.dtype, values.shape[1:])
     if isinstance(values, list) and not values:
         raise _untyped(path)
     first = values[0] if isinstance(values, list) else values
     if isinstance(first, Mapping):
         return _dict(values, {}, path, depth)
     if isinstance(first, tuple):
-        if getattr(first, "_fields", None) == GRAPH_KEYS and isinstance(values, list):
+        if getattr(first, "_fields", None) == layouts.GRAPH_KEYS and isinstance(values, list):
             return _graph(values, None, path, depth)
         return _tuple(values, [None] * len(first), path, depth)
     if isinstance(first, str):
@@ -146,7 +130,7 @@ def _observed(values: Any, path: str, depth: int) -> Node:
         kinds = {(len(row), row.dtype.kind in "OUST") for row in arrays if row is not None}
         if len(kinds) > 1 or kinds.pop()[1]:
             return _ragged(values, None, path, depth)
-    return array(*_numbers(values))
+    return layouts.array(*_numbers(values))
 
 
 def _untyped(path: str) -> ColumnError:
@@ -162,7 +146,7 @@ def _part(values: Any, key: Any) -> Any:
         return values.get(key, [])
     if isinstance(values, tuple):
         return values[key] if isinstance(key, int) and key < len(values) else []
-    # Rows that lack the field are for the encoder to refuse, which says what was expected of them.
+    # The encoder refuses the rows that lack the field, and says what was expected of them.
     return [row[key] for row in values if _has(row, key)]
 
 
@@ -212,16 +196,16 @@ def _stacked(rows: list[Any], space: Any, path: str, depth: int) -> Ragged:
 
 def _graph(values: Any, space: Any, path: str, depth: int) -> Struct:
     node_space, edge_space = (None, None) if space is None else (space.node_space, space.edge_space)
-    nodes, edges, links = (_part(values, i) for i in range(len(GRAPH_KEYS)))
+    nodes, edges, links = (_part(values, i) for i in range(len(layouts.GRAPH_KEYS)))
     if edge_space is None and all(row is None for row in edges):
         edge_space = Column(np.float64)
     link_dtype = next((as_numbers(row).dtype for row in links if row is not None), np.dtype(np.int32))
     fields: tuple[Node, ...] = (
         _stacked(nodes, node_space, join_path(path, "nodes"), depth + 1),
         Optional(_stacked(edges, edge_space, join_path(path, "edges"), depth + 2)),
-        Optional(Ragged(array(link_dtype, (2,)), "stacked")),
+        Optional(Ragged(layouts.array(link_dtype, (2,)), "stacked")),
     )
-    return Struct(tuple(map(Field, GRAPH_KEYS, fields)), "graph")
+    return Struct(tuple(map(Field, layouts.GRAPH_KEYS, fields)), "graph")
 
 
 def _one_of(values: Any, choices: Any, path: str, depth: int) -> Struct:
@@ -260,9 +244,9 @@ def _from_space(values: Any, space: Any, path: str, depth: int) -> Node:
         case "one_of":
             return _one_of(values, space.spaces, path, depth)
     if isinstance(values, list) and not values:
-        known = space.dtype is not None and space.shape is not None and space.dtype.name in ARROW_DTYPES
+        known = space.dtype is not None and space.shape is not None and space.dtype.name in layouts.ARROW_DTYPES
         if known:
-            return array(space.dtype, space.shape)
+            return layouts.array(space.dtype, space.shape)
     return _observed(values, path, depth)
 
 
@@ -276,4 +260,4 @@ def _space_array(values: Any, space: Any) -> Array:
                 dtype = np.result_type(given, dtype)
         if np.prod(seen_shape) == np.prod(shape) == 1:
             shape = seen_shape
-    return array(dtype, shape)
+    return layouts.array(dtype, shape)

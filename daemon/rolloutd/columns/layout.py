@@ -25,7 +25,7 @@ CELL_ELEMENTS = 1024
 MAX_DIMENSIONS = 30
 # No frame can hold a larger sample, and Arrow's offsets are 32 bits wide.
 MAX_ARRAY_BYTES = 1 << 30
-# The most that any daemon may allow: each level takes up to three of the levels that Parquet readers follow.
+# No daemon may allow more nesting, because each level takes up to three of the levels that Parquet readers follow.
 MAX_NESTING = 24
 # A footer repeats a column's whole path for each row group.
 MAX_PATH_LENGTH = 1024
@@ -64,7 +64,7 @@ class Bytes(_Node, frozen=True, tag="bytes"):
 
 
 class Json(_Node, frozen=True, tag="json"):
-    """Any value, as tagged JSON. No text at all stands for the empty dict."""
+    """Any value, as tagged JSON. Empty text stands for the empty dict."""
 
 
 class Ragged(_Node, frozen=True, tag="ragged"):
@@ -184,7 +184,7 @@ def rewrite(function: Callable[[Node], Node], node: Node) -> Node:
 
     def rebuilt(old: Node, inner: list[Node]) -> Node:
         if isinstance(old, Struct):
-            return function(replace(old, fields=tuple(map(Field, old.nodes(), inner))))
+            return function(replace(old, fields=tuple(map(Field, (field.key for field in old.fields), inner))))
         return function(replace(old, item=inner[0]) if isinstance(old, Ragged | Optional) else old)
 
     return fold(rebuilt, node)
@@ -209,6 +209,19 @@ def own_buffer_count(node: Node) -> int:
     return 0 if isinstance(node, Struct) else 2 if isinstance(node, Text | Bytes | Json) else 1
 
 
+@lru_cache(maxsize=4096)
+def has_no_elements(node: Node) -> bool:
+    """Whether a node has only empty arrays and structs, so that the layout alone gives its values."""
+    arrays = fixed_arrays(node)
+    return arrays is not None and not any(array.size for array in arrays)
+
+
+@lru_cache(maxsize=1024)
+def narrow(layout: Layout, columns: frozenset[str | int]) -> Layout:
+    """The layout with only these columns, in its own order."""
+    return Struct(tuple(field for field in layout.fields if field.key in columns))
+
+
 def fingerprint(layout: Layout) -> str:
     return hashlib.sha256(msgspec.json.encode(layout)).hexdigest()[:16]
 
@@ -219,18 +232,22 @@ def join_path(path: str, key: object) -> str:
 
 def describe(node: Node) -> str:
     """A node as messages show it, such as `float32[4]` or `{image: uint8[84, 84], goal: text}`."""
+    return fold(_describe, node)
+
+
+def _describe(node: Node, inner: list[str]) -> str:
     match node:
         case Array(dtype, shape):
             return dtype + (str(list(shape)) if shape else "")
-        case Ragged(item):
-            return f"list of {describe(item)}"
-        case Optional(item):
-            return f"optional {describe(item)}"
-        case Struct(fields, "tuple"):
-            return "(" + ", ".join(describe(field.node) for field in fields) + ")"
+        case Ragged():
+            return f"list of {inner[0]}"
+        case Optional():
+            return f"optional {inner[0]}"
+        case Struct(form="tuple"):
+            return f"({', '.join(inner)})"
         case Struct(fields, form):
-            inner = ", ".join(f"{field.key}: {describe(field.node)}" for field in fields)
-            return ("" if form == "dict" else form) + "{" + inner + "}"
+            members = ", ".join(f"{field.key}: {text}" for field, text in zip(fields, inner, strict=True))
+            return ("" if form == "dict" else form) + "{" + members + "}"
     return type(node).__name__.lower()
 
 

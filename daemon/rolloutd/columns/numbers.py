@@ -17,7 +17,7 @@ EXACT_IN_FLOAT = 1 << 53
 
 
 class Mismatch(Exception):
-    """What came, where a value is not what was expected. The encoder adds the column and the expectation."""
+    """Describes a value that is not what was expected. The encoder adds the column and the expectation."""
 
 
 def summary(value: object) -> str:

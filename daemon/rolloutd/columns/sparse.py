@@ -75,9 +75,7 @@ def check_end(batch: Batch) -> None:
 
 
 def _with_new_obs(batch: Batch, layout: Layout, buffers: list[Flat]) -> Batch:
-    columns = batch.columns()
-    columns[NEW_OBS] = buffers
-    return Batch(layout, batch.rows, [buffer for column in columns.values() for buffer in column])
+    return Batch.from_columns(layout, batch.rows, batch.columns() | {NEW_OBS: buffers})
 
 
 def _by_row(buffer: Flat, rows: int) -> Flat:
@@ -85,7 +83,7 @@ def _by_row(buffer: Flat, rows: int) -> Flat:
 
 
 def _words(buffer: Flat, rows: int) -> NDArray[np.unsignedinteger]:
-    """Rows in the widest integers that divide them: bits compare, so NaN equals itself and 0.0 is not -0.0."""
+    """View rows as the widest integers that fit. These compare by bits, so NaN equals itself and 0.0 is not -0.0."""
     width = len(buffer) // rows
     word = next(size for size in (8, 4, 2, 1) if width % size == 0)
     return buffer.view(f"u{word}").reshape(rows, width // word)

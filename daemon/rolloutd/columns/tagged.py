@@ -28,7 +28,7 @@ from rolloutd.errors import ColumnError, DatasetError
 
 Unstorable = Callable[[str, object], None]
 
-# Containers within containers. Well inside Python's recursion limit, at three frames a level.
+# Containers may nest this deep, which is well inside Python's recursion limit at three frames a level.
 MAX_DEPTH = 64
 MAX_REPR_LENGTH = 1000
 # Nobody reads a longer list, and base64 is smaller and faster.
@@ -166,7 +166,7 @@ class _Tagger:
         if isinstance(value, tuple):
             return {"$tuple": [self.tag(item, path, hashable) for item in value]}
         if isinstance(value, set | frozenset):
-            # Sorted, because a set's own order differs from one process to the next.
+            # The members are sorted, because a set's own order differs from one process to the next.
             members = sorted([self.tag(item, path, True) for item in value], key=_encode)
             return {"$set" if isinstance(value, set) else "$frozenset": members}
         return self._tag_array(_as_array(value), path)
@@ -194,7 +194,7 @@ class _Tagger:
 
 
 def _as_array(value: object) -> NDArray[Any]:
-    # The exact type first: merely naming `np.ma` imports it.
+    # The exact type is tested first, because merely naming `np.ma` imports it.
     if type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):
         raise _CannotStoreError("would lose its mask")
     try:
@@ -233,7 +233,7 @@ def _tag_float(value: Any, tag: str) -> Any:
 _LEAVES: dict[type, Callable[[Any], Any]] = {
     type(None): lambda value: value,
     bool: lambda value: value,
-    # Hexadecimal, because Python refuses to convert more than 4,300 decimal digits.
+    # A large integer is hexadecimal, because Python refuses to convert more than 4,300 decimal digits.
     int: lambda value: value if _MIN_INT <= value <= _MAX_INT else {"$int": hex(value)},
     float: lambda value: value if math.isfinite(value) else _tag_float(value, "$float"),
     complex: lambda value: {"$complex": list_numbers(np.asarray(value))[0]},
@@ -241,14 +241,14 @@ _LEAVES: dict[type, Callable[[Any], Any]] = {
     bytes: lambda value: {"$bytes": _to_base64(value)},
     np.str_: lambda value: {"$str_": _tag_str(str.__str__(value))},
     np.bytes_: lambda value: {"$bytes_": to_plain(bytes.__bytes__(value))},
-    # Short cuts past `_tag_scalar` for the scalars that fill the infos of physics simulators.
+    # These skip `_tag_scalar`, for speed, since such scalars fill the infos of physics simulators.
     np.float64: lambda value: _tag_float(value, "$float64"),
     np.float32: lambda value: _tag_float(value, "$float32"),
     np.int64: lambda value: {"$int64": int(value)},
     np.bool_: lambda value: {"$bool": bool(value)},
 }
 
-# The builtin inside an instance of its subclass, whatever that subclass overrides.
+# These give the builtin inside an instance of its subclass, whatever that subclass overrides.
 _EXACT: tuple[tuple[type, Callable[[Any], object]], ...] = (
     (int, int.__int__),
     (float, float.__float__),
@@ -339,10 +339,6 @@ def _parse_strings(strings: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
         if array.tolist() == strings:
             return array
     raise ValueError(f"a value does not fit the dtype {dtype}")
-
-
-# The rest is how dtypes and elements are spelt, which the descriptions of spaces share. The `parse_`
-# functions raise ValueError, TypeError or ArithmeticError for malformed input.
 
 
 def _to_base64(data: bytes) -> str:

@@ -17,27 +17,18 @@ if TYPE_CHECKING:
     from rolloutd.rllib.serialization import check_if_args_kwargs_serializable, deserialize_type, serialize_type
     from rolloutd.rllib.training import train_from
 
-_HOMES = {
-    "RecordingCallback": "rllib.hooks",
-    "check_if_args_kwargs_serializable": "rllib.serialization",
-    "compression_supported": "rllib.compression",
-    "convert_numpy_to_python_primitives": "rllib.formats.primitives",
-    "deserialize_type": "rllib.serialization",
-    "from_json": "rllib.records",
-    "gym_space_from_dict": "rllib.formats.spaces_from_dicts",
-    "gym_space_to_dict": "rllib.formats.spaces_to_dicts",
-    "is_compressed": "rllib.compression",
-    "output": "rllib.hooks",
-    "pack": "rllib.formats.packed",
-    "pack_if_needed": "rllib.compression",
-    "record": "rllib.hooks",
-    "serialize_type": "rllib.serialization",
-    "space_from_dict": "rllib.formats.spaces_from_dicts",
-    "space_to_dict": "rllib.formats.spaces_to_dicts",
-    "train_from": "rllib.training",
-    "unpack": "rllib.formats.packed",
-    "unpack_if_needed": "rllib.compression",
+_NAMES_BY_MODULE = {
+    "compression": ("compression_supported", "is_compressed", "pack_if_needed", "unpack_if_needed"),
+    "formats.packed": ("pack", "unpack"),
+    "formats.primitives": ("convert_numpy_to_python_primitives",),
+    "formats.spaces_from_dicts": ("gym_space_from_dict", "space_from_dict"),
+    "formats.spaces_to_dicts": ("gym_space_to_dict", "space_to_dict"),
+    "hooks": ("RecordingCallback", "output", "record"),
+    "records": ("from_json",),
+    "serialization": ("check_if_args_kwargs_serializable", "deserialize_type", "serialize_type"),
+    "training": ("train_from",),
 }
+_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
 __all__ = [
     "RecordingCallback",
@@ -65,7 +56,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'rolloutd.rllib' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"rolloutd.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     return value
 
 

@@ -90,7 +90,7 @@ def _parsed(record: Any) -> Any:
 
 
 def _policies(policies: Collection[str] | None, *given: _Spaces) -> list[str] | None:
-    """Spaces by policy name the policies too."""
+    """The caller's policies, which a dict of spaces by policy names too."""
     if policies is not None:
         return [policies] if isinstance(policies, str) else list(policies)
     return next((list(by) for by in given if isinstance(by, Mapping) and not isinstance(by, Space)), None)
@@ -163,7 +163,7 @@ def _array(column: Any, space: Any, path: str) -> NDArray[Any]:
         array = array.reshape(0, *space.shape)
     if array.ndim == 0 or array.shape[1:] != space.shape:
         raise ValueError(f"column {path!r} has rows of shape {array.shape[1:]}, and its space has {space.shape}")
-    # A float may have been rounded to some decimals, and its nearest is the value that it was.
+    # A float may have been rounded to some decimals, so the nearest value of the dtype restores it.
     return array.astype(space.dtype, copy=False) if space.dtype.kind == "f" else cast(array, space.dtype)
 
 

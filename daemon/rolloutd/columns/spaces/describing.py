@@ -13,7 +13,7 @@ from rolloutd.columns import elements, tagged
 from rolloutd.columns.spaces.extra import Described, FlexDict, Repeated, Simplex
 from rolloutd.errors import ColumnError, UsageError
 
-# Deeper than Parquet readers follow, and shallow enough for gymnasium's recursive copies.
+# This is deeper than Parquet readers follow, and shallow enough for gymnasium's recursive copies.
 MAX_DEPTH = 32
 
 _KINDS: dict[type, str] = {

@@ -16,10 +16,10 @@ from rolloutd.errors import DatasetError
 
 T = TypeVar("T")
 
-# What one description may make `rebuild` hold: gymnasium keeps a Box's bounds at full size, however short
-# their description. This is room for five 4K cameras.
+# A rebuilt space may take this much, which holds five 4K cameras. Gymnasium keeps a Box's bounds at full size,
+# however short their description.
 MAX_REBUILT_BYTES = 512 * 2**20
-# Charged for each space, which bounds their number and so the time that rebuilding takes.
+# Each space is charged this much, which bounds their number and so the time that rebuilding takes.
 _BYTES_A_SPACE = 16 * 2**10
 # NumPy's own limit.
 _MAX_AXES = 64
@@ -87,7 +87,7 @@ class _Builder:
         match kind:
             case "box":
                 dtype = _dtype(fields, "dtype", "biuf")
-                # Two bounds and two flags an element.
+                # Each element has two bounds and two flags.
                 shape = self._shape(_field(fields, "shape", list), (2 * dtype.itemsize + 2) * copies)
                 is_uniform = not any(
                     isinstance(value, dict | list) for name, value in fields.items() if name != "shape"
@@ -99,7 +99,7 @@ class _Builder:
                 return _build_discrete(fields)
             case "multi_discrete":
                 dtype = _dtype(fields, "dtype", "iu")
-                # Batched, it becomes a Box.
+                # A batched MultiDiscrete becomes a Box.
                 shape = self._shape(_field(fields, "shape", list), (2 * dtype.itemsize + 2) * copies)
                 nvec, start = _unpack(fields, "nvec", shape, dtype), _unpack(fields, "start", shape, dtype)
                 return spaces.MultiDiscrete(nvec, dtype=dtype.type, start=start)
@@ -109,7 +109,7 @@ class _Builder:
                 return spaces.MultiBinary(shape if isinstance(n, list) else shape[0])
             case "text":
                 charset = _parse_charset(fields)
-                # The set, the list and the index of characters.
+                # Gymnasium keeps a set, a list and an index of the characters.
                 self._charge(256 * len(charset) * copies)
                 shortest, longest = _count(fields, "min_length"), _count(fields, "max_length")
                 return spaces.Text(longest, min_length=shortest, charset=charset)
@@ -149,7 +149,7 @@ def _build_discrete(fields: dict[str, Any]) -> Space[Any]:
     n, start = elements.parse_numbers([_count(fields, "n"), _field(fields, "start", int)], dtype)
     if n == 0:
         raise ValueError("'n' must be positive")
-    # Set afterwards, because the constructor of gymnasium 1.1 takes no dtype.
+    # This is set afterwards, because the constructor of gymnasium 1.1 takes no dtype.
     space = spaces.Discrete(1)
     space.dtype, space.n, space.start = dtype, n, start
     return space
@@ -160,7 +160,7 @@ def _build_dict(cls: type[spaces.Dict], pairs: list[tuple[Any, Any]], fields: di
     space = cls(pairs)
     if len(space.spaces) != len(pairs):
         raise ValueError("a key appears twice")
-    # Set afterwards, because older constructors would take it for a key.
+    # This is set afterwards, because older constructors would take it for a key.
     if "sort_keys" in fields:
         space.sort_keys = _field(fields, "sort_keys", bool)
     return space

@@ -9,8 +9,8 @@ import pyarrow as pa
 from zlib_ng.zlib_ng import crc32
 
 from rolloutd.columns.arrow import allocate, stored_fields
-from rolloutd.columns.batch import Flat, flat, has_no_elements
-from rolloutd.columns.layout import Array, Layout, Node, Optional, Ragged, Struct, fixed_arrays, walk
+from rolloutd.columns.batch import Flat, flat
+from rolloutd.columns.layout import Array, Layout, Node, Optional, Ragged, fixed_arrays, has_no_elements, leaves, walk
 from rolloutd.formats.parquet.chunks import StoredPage
 
 
@@ -25,17 +25,18 @@ class StoredColumn(NamedTuple):
 def stored_columns(layout: Layout) -> dict[str | int, StoredColumn]:
     found, first = {}, 0
     for field in stored_fields(layout):
-        leaves = range(first, first + leaf_count(field.node))
+        numbers = range(first, first + leaf_count(field.node))
         lacks_leaves = any(map(has_no_elements, walk(field.node)))
-        found[field.key] = StoredColumn(leaves, None if lacks_leaves else fixed_arrays(field.node))
-        first = leaves.stop
+        found[field.key] = StoredColumn(numbers, None if lacks_leaves else fixed_arrays(field.node))
+        first = numbers.stop
     return found
 
 
 def leaf_count(node: Node) -> int:
-    if isinstance(node, Struct):
-        return max(1, sum(leaf_count(field.node) for field in stored_fields(node)))
-    return leaf_count(node.item) if isinstance(node, Optional | Ragged) else 1
+    """How many Parquet columns hold a node. What has no elements takes one only as the item of a list or optional."""
+    count = sum(not has_no_elements(at.node) for at in leaves(node))
+    placeholders = sum(isinstance(part, Optional | Ragged) and has_no_elements(part.item) for part in walk(node))
+    return max(1, count + placeholders)
 
 
 def read_array(pages: Sequence[StoredPage], compression: str, node: Array, rows: int) -> Flat:
@@ -51,7 +52,7 @@ def read_array(pages: Sequence[StoredPage], compression: str, node: Array, rows:
         raise ValueError(f"a column does not have the {rows} rows of its group")
     if len(values) == 1 and (node.cell or not node.shape) and codec:
         return values[0]
-    # Behind a header or levels, they are not aligned.
+    # The values are copied, because they are not aligned where they follow a header or levels.
     return np.concatenate(values, out=allocate(rows * node.nbytes))
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 _NUMBER = rb"\x15([\x80-\xff]{0,4}[\x00-\x7f])"
-# All that our writer makes: a data page's two sizes, checksum and slots, and then its encodings.
+# This matches every header that our writer makes: a data page's sizes, checksum, slots and encodings.
 _HEADER = re.compile(rb"\x15\x00%b%b%b\x1c%b\x15\x00\x15\x06\x15\x06\x00\x00" % ((_NUMBER,) * 4))
-# On an object store, so many bytes that nobody wants cost less than another request.
+# On an object store, reading this many unwanted bytes costs less than another request.
 _MAX_GAP = 64 << 10
 
 
@@ -32,7 +32,7 @@ class Fetched(io.RawIOBase):
         self._spans: list[tuple[int, memoryview]] = []
 
     def fetch(self, chunks: Iterable[Any]) -> None:
-        """Hold these entries of the footer, which are in the file's order, in the place of the last ones."""
+        """Read these column chunks, which are in the file's order, and drop those that were read before."""
         spans: list[list[int]] = []
         for chunk in chunks:
             start, stop = chunk.data_page_offset, chunk.data_page_offset + chunk.total_compressed_size

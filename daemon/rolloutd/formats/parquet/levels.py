@@ -31,14 +31,14 @@ class Levels:
         return self.slots if self.definitions is None else int(np.count_nonzero(self.definitions == self.height))
 
     def optional(self, present: NDArray[np.bool_] | None) -> "Levels":
-        """One level down, where each value may be absent. With None, none is."""
+        """The levels inside an optional. With None, every value is present."""
         definitions = None
         if self.definitions is not None or not (present is None or present.all()):
             definitions = self._defined(self._by_slot(True if present is None else present, bool))
         return Levels(self.slots, self.depth, self.height + 1, self.repetitions, definitions)
 
     def lists(self, counts: NDArray[Any] | int) -> "Levels":
-        """One level down, where each value is a list of so many items. A single count is not 0."""
+        """The levels inside lists of these lengths. One length that stands for all lists must not be 0."""
         starts: Any
         if self.definitions is None and isinstance(counts, int):
             slots, starts, definitions = self.slots * counts, slice(None, None, counts), None
@@ -61,7 +61,7 @@ class Levels:
 
     @cached_property
     def encoded(self) -> bytes:
-        """As a page of version 1 starts."""
+        """The levels as they stand at the start of a data page of Parquet's version 1."""
         kinds = (self.repetitions, self.depth), (self.definitions, self.height)
         runs = [_run(levels, most, self.slots) for levels, most in kinds if most]
         return b"".join(len(run).to_bytes(4, "little") + run for run in runs)

@@ -7,8 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.columns.batch import LENGTH, Batch, Flat, flat, has_no_elements, offsets
-from rolloutd.columns.layout import Array, Json, Node, Optional, Ragged, Struct, Text, buffer_count
+from rolloutd.columns.batch import LENGTH, Batch, Flat, flat, offsets
+from rolloutd.columns.layout import (
+    Array,
+    Json,
+    Node,
+    Optional,
+    Ragged,
+    Struct,
+    Text,
+    buffer_count,
+    has_no_elements,
+    leaves,
+)
 from rolloutd.errors import LimitError
 from rolloutd.formats.parquet.levels import Levels
 
@@ -16,12 +27,14 @@ from rolloutd.formats.parquet.levels import Levels
 _MAX_COMPARED_TEXT = 256
 # The index that places lengths takes eight times their bytes.
 _VALUES_AT_ONCE = 1 << 16
+# Each text that is compared becomes an object of some hundred bytes.
+_TEXTS_AT_ONCE = 1 << 12
 _MAX_SHORT_NUMBERS = 1 << 27
 _PLACEHOLDER = Array("bool")
 
 
 class Page(NamedTuple):
-    """`data` is the values as a batch has them, and `lengths` is there if the file has theirs too."""
+    """`data` holds the values as a batch does. `lengths` is set where the file stores each value's length."""
 
     node: Node
     levels: Levels
@@ -40,7 +53,7 @@ class Page(NamedTuple):
 
 
 def pages(node: Node, buffers: Iterator[Flat], levels: Levels, under_optional: bool = False) -> Iterator[Page]:
-    """One for each leaf of the node's Arrow type. `under_optional` is as it is there."""
+    """A page for each leaf of the node's Arrow type, which depends on `under_optional`."""
     if has_no_elements(node):
         _skip(node, buffers)
         yield Page(_PLACEHOLDER, levels, np.zeros(levels.values, np.uint8))
@@ -67,25 +80,14 @@ def check_size(batch: Batch) -> None:
     """A page has under 2 GiB, and Parquet widens a short number to four bytes and adds its levels."""
     if batch.nbytes <= _MAX_SHORT_NUMBERS:
         return
-    for field, buffers in zip(batch.layout.fields, batch.columns().values(), strict=True):
-        if max(_short_numbers(field.node, iter(buffers)), default=0) > _MAX_SHORT_NUMBERS:
-            raise LimitError(
-                f"column {field.key!r} has more than {_MAX_SHORT_NUMBERS} numbers of 8 or 16 bits in one batch; "
-                "store it as bytes, or as a cell"
-            )
-
-
-def _short_numbers(node: Node, buffers: Iterator[Flat]) -> Iterator[int]:
-    if isinstance(node, Struct):
-        for field in node.fields:
-            yield from _short_numbers(field.node, buffers)
-    elif isinstance(node, Optional | Ragged):
-        next(buffers)
-        yield from _short_numbers(node.item, buffers)
-    elif isinstance(node, Array) and not node.cell and np.dtype(node.dtype).itemsize < 4:
-        yield len(next(buffers).view(node.dtype))
-    else:
-        _skip(node, buffers)
+    for at in leaves(batch.layout):
+        if isinstance(at.node, Array) and not at.node.cell:
+            width = np.dtype(at.node.dtype).itemsize
+            if width < 4 and len(batch.buffers[at.buffer]) // width > _MAX_SHORT_NUMBERS:
+                raise LimitError(
+                    f"column {at.path[0]!r} has more than {_MAX_SHORT_NUMBERS} numbers of 8 or 16 bits in one batch; "
+                    "store it as bytes, or as a cell"
+                )
 
 
 def _skip(node: Node, buffers: Iterator[Flat]) -> None:
@@ -111,7 +113,7 @@ def _numbers(values: NDArray[Any]) -> Flat:
 
 
 def _prefixed(lengths: NDArray[Any], data: Flat) -> Flat:
-    """Each value behind its length."""
+    """Put each value's length before it."""
     result = rest = np.empty(len(data) + lengths.nbytes, np.uint8)
     for start in range(0, len(lengths), _VALUES_AT_ONCE):
         some = lengths[start : start + _VALUES_AT_ONCE]
@@ -125,7 +127,7 @@ def _prefixed(lengths: NDArray[Any], data: Flat) -> Flat:
 
 
 def has_statistics(page: Page) -> bool:
-    """On vectors they would cost much, and filter nothing."""
+    """Vectors get no statistics, which would cost much and filter nothing."""
     return not page.levels.depth and isinstance(page.node, Text | Array) and not page.is_cell
 
 
@@ -136,9 +138,7 @@ def extremes(column: Sequence[Page]) -> tuple[bytes, bytes] | None:
         lengths = np.concatenate([page.lengths for page in column if page.lengths is not None])
         if not len(lengths) or lengths.max() > _MAX_COMPARED_TEXT:
             return None
-        text = data.tobytes()
-        texts = {text[start:stop] for start, stop in pairwise(offsets(lengths).tolist())}
-        return min(texts), max(texts)
+        return _text_extremes(lengths, data)
     if not len(values := data.view(node.dtype)):
         return None
     least, most = values.item(values.argmin()), values.item(values.argmax())
@@ -148,3 +148,13 @@ def extremes(column: Sequence[Page]) -> tuple[bytes, bytes] | None:
         least, most = least or -0.0, most or 0.0  # as the format asks, since the two zeros compare equal
     both = np.array([least, most], values.dtype)
     return _numbers(both[:1]).tobytes(), _numbers(both[1:]).tobytes()
+
+
+def _text_extremes(lengths: NDArray[Any], data: Flat) -> tuple[bytes, bytes]:
+    found: list[bytes] = []
+    for first in range(0, len(lengths), _TEXTS_AT_ONCE):
+        bounds = offsets(lengths[first : first + _TEXTS_AT_ONCE]).tolist()
+        text, data = data[: bounds[-1]].tobytes(), data[bounds[-1] :]
+        texts = {text[start:stop] for start, stop in pairwise(bounds)}
+        found += min(texts), max(texts)
+    return min(found), max(found)

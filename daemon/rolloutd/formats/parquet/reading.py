@@ -2,14 +2,13 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
 
 from rolloutd.columns import arrow, sparse
 from rolloutd.columns.batch import Batch, Flat
-from rolloutd.columns.layout import RUN_ID, Layout, Struct
+from rolloutd.columns.layout import RUN_ID, Layout, narrow
 from rolloutd.errors import DatasetError
 from rolloutd.formats.footers import column_chunks, open_parquet, read_footer
 from rolloutd.formats.metadata import from_pairs, stored_layout
@@ -30,7 +29,7 @@ class ParquetReader:
         with self._reading():
             raw = read_footer(source)
             self._fetched = Fetched(source) if is_sealed(raw) else None
-            # Merging small reads pays far from the disk, and `Fetched` sees to that itself.
+            # Merging small reads helps on an object store, and `Fetched` merges them itself.
             pre_buffer = not (is_local or self._fetched)
             options = {"page_checksum_verification": True, "buffer_size": 0 if pre_buffer else _BUFFER}
             self._file = open_parquet(
@@ -45,28 +44,27 @@ class ParquetReader:
 
     def read(self, group: int, columns: Collection[str]) -> Batch:
         """A row group, with these columns in the file's order and every `new_obs` filled in."""
-        full = _narrow(stored_layout(self.metadata.layout, sparse=False), frozenset(columns))
+        full = narrow(stored_layout(self.metadata.layout, sparse=False), frozenset(columns))
         if not (self.metadata.sparse and sparse.NEW_OBS in columns):
             return self._read(group, full)
-        wider = _narrow(stored_layout(self.metadata.layout, sparse=False), frozenset({*columns, sparse.OBS}))
+        wider = narrow(stored_layout(self.metadata.layout, sparse=False), frozenset({*columns, sparse.OBS}))
         batch = self._read(group, sparse.sparse_form(wider))
         with self._reading():
             sparse.check_end(batch)
-        restored = sparse.restore(batch, wider).columns()
-        return Batch(full, batch.rows, [buffer for field in full.fields for buffer in restored[field.key]])
+        return Batch.from_columns(full, batch.rows, sparse.restore(batch, wider).columns())
 
     def _read(self, group: int, layout: Layout) -> Batch:
         with self._reading():
             columns = dict(self._read_sealed(self._fetched, group, layout)) if self._fetched else {}
             if not columns or len(columns) < len(layout.fields):
-                rest = _narrow(layout, frozenset(field.key for field in layout.fields if field.key not in columns))
+                rest = narrow(layout, frozenset(field.key for field in layout.fields if field.key not in columns))
                 columns |= self._read_with_arrow(group, rest).columns()
             if self._fetched:
                 self._fetched.fetch([])  # a reader may stay open for long
-        return Batch(layout, self.group_rows[group], [part for field in layout.fields for part in columns[field.key]])
+        return Batch.from_columns(layout, self.group_rows[group], columns)
 
     def _read_sealed(self, fetched: Fetched, group: int, layout: Layout) -> Iterator[tuple[str | int, list[Flat]]]:
-        """Check the page headers of all these columns, and give those of nothing but arrays."""
+        """Check the page headers of all these columns, and yield the columns that hold only arrays."""
         by_name = arrays.stored_columns(stored_layout(self.metadata.layout, self.metadata.sparse))
         wanted = {field.key: by_name[field.key] for field in arrow.stored_fields(layout)}
         leaves = [leaf for column in wanted.values() for leaf in column.leaves]
@@ -94,8 +92,3 @@ class ParquetReader:
             if isinstance(error, OSError) and error.errno is not None:
                 raise
             raise DatasetError(f"{self._name} is damaged or is no Parquet file: {error}") from error
-
-
-@lru_cache(maxsize=1024)
-def _narrow(layout: Layout, columns: frozenset[str]) -> Layout:
-    return Struct(tuple(field for field in layout.fields if field.key in columns))

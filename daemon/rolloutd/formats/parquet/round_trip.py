@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from rolloutd.columns import arrow
 from rolloutd.columns.batch import Batch, Flat, flat
-from rolloutd.columns.layout import Array, Layout, Node, Optional, Ragged, Struct
+from rolloutd.columns.layout import Array, Layout, Node, Optional, Ragged, Struct, walk
 from rolloutd.errors import ColumnError
 from rolloutd.formats.metadata import stored_layout
 from rolloutd.formats.parquet.writing import ParquetWriter
@@ -35,13 +35,10 @@ def check_round_trip(layout: Layout) -> None:
 def _example(node: Node) -> Iterator[Flat]:
     """One value, with every list one item long and every optional there."""
     one = flat(np.ones(1, "<u4"))
-    if isinstance(node, Struct):
-        for field in node.fields:
-            yield from _example(field.node)
-    elif isinstance(node, Array):
-        yield np.ones(node.nbytes, np.uint8)
-    elif isinstance(node, Optional | Ragged):
-        yield one[:1] if isinstance(node, Optional) else one
-        yield from _example(node.item)
-    else:
-        yield from (one, flat(b"1"))
+    for part in walk(node):
+        if isinstance(part, Array):
+            yield np.ones(part.nbytes, np.uint8)
+        elif isinstance(part, Optional | Ragged):
+            yield one[:1] if isinstance(part, Optional) else one
+        elif not isinstance(part, Struct):
+            yield from (one, flat(b"1"))

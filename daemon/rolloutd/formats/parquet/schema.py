@@ -13,7 +13,7 @@ from rolloutd.formats.parquet.thrift import Value, binary, boolean, i8, i32, lis
 
 _BOOLEAN, _INT32, _INT64, _FLOAT, _DOUBLE, _BYTE_ARRAY, _FIXED_LEN_BYTE_ARRAY = 0, 1, 2, 4, 5, 6, 7
 _REQUIRED, _OPTIONAL, _REPEATED = range(3)
-# Each has an old annotation, the converted type, and a new one, the logical type.
+# Each of these types has an old annotation, the converted type, and a new one, the logical type.
 _STRING, _LIST = (0, struct({1: struct({})})), (3, struct({3: struct({})}))
 _FLOAT16 = None, struct({15: struct({})})
 _FIRST_UNSIGNED, _FIRST_SIGNED = 11, 15
@@ -53,7 +53,7 @@ def schema(layout: Layout) -> ParquetSchema:
 def _elements(
     field: pa.Field, parent: tuple[str, ...], name: str | None = None
 ) -> Iterator[tuple[Value, SchemaLeaf | None]]:
-    """Depth first."""
+    """The schema elements of a field, depth first."""
     name = field.name if name is None else name
     path, repetition = (*parent, name), _OPTIONAL if field.nullable else _REQUIRED
     kind = getattr(field.type, "storage_type", field.type)

@@ -21,7 +21,7 @@ def varint(number: int) -> bytes:
 
 
 def boolean(value: bool) -> Value:
-    """Only for a struct's field, whose type says it all."""
+    """A bool as a struct's field, where the field's type holds the value."""
     return _TRUE if value else _FALSE, b""
 
 
@@ -53,7 +53,7 @@ def list_of(items: Sequence[Value]) -> Value:
 
 
 def struct(fields: Mapping[int, Value | None]) -> Value:
-    """By their ids, which rise in steps of at most 15. None leaves a field out."""
+    """`fields` are keyed by their ids, which rise in steps of at most 15. None leaves a field out."""
     parts: list[bytes] = []
     last = 0
     for number, field in fields.items():

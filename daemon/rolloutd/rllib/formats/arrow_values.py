@@ -20,7 +20,7 @@ def to_column(field: Any, array: Any, budget: UnpackBudget) -> Any:
     """An array or list with a value a row, or a dict of such columns."""
     if array.null_count:
         values = to_column(field, array.drop_null(), budget) if array.null_count < len(array) else []
-        present = (row_of(values, row) for row in range(len(array)))
+        present = (select(values, row) for row in range(len(array)))
         return [next(present) if there else None for there in array.is_valid().to_pylist()]
     if is_ray_column(field):
         return _ray_column(field.metadata[_NAME].removeprefix(RAY_TYPE), field, array, budget)
@@ -40,10 +40,6 @@ def to_column(field: Any, array: Any, budget: UnpackBudget) -> Any:
 def is_ray_column(field: Any) -> bool:
     """Whether it is the storage of one of Ray's extension types."""
     return bool((field.metadata or {}).get(_NAME, b"").startswith(RAY_TYPE))
-
-
-def row_of(column: Any, row: int) -> Any:
-    return {key: row_of(inner, row) for key, inner in column.items()} if isinstance(column, dict) else column[row]
 
 
 def _ray_column(kind: bytes, field: Any, array: Any, budget: UnpackBudget) -> Any:

@@ -3,17 +3,31 @@
 A column is a JSON list where RLlib can make an array of that and no bit is lost. Any other is packed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.columns.batch import LENGTH, Flat, flat, offsets
-from rolloutd.columns.layout import ARROW_DTYPES, Array, Bytes, Json, Node, Optional, Ragged, Struct, Text
+from rolloutd.columns import trees
+from rolloutd.columns.batch import LENGTH, Flat, flat
+from rolloutd.columns.decode import decode_column, objects
+from rolloutd.columns.layout import (
+    ARROW_DTYPES,
+    Array,
+    Bytes,
+    Json,
+    Node,
+    Optional,
+    Ragged,
+    Struct,
+    Text,
+    rewrite,
+    walk,
+)
 from rolloutd.errors import UsageError
 from rolloutd.rllib.formats.packed import pack, unpack
 
@@ -27,11 +41,11 @@ _split_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 def to_json(name: str, node: Node, buffers: Sequence[Flat], rows: int, packed: bool) -> bytes:
     if isinstance(node, Json):
-        return _json_column(_cells(iter(buffers)), packed or name != _INFOS)
-    column = _column(node, iter(buffers), rows)
-    if packed or not _is_listable(node) or not _is_finite(column):
+        return _json_column(decode_column(Bytes(), iter(buffers), rows), packed or name != _INFOS)
+    column = decode_column(_as_packed(node), iter(buffers), rows)
+    if packed or not _is_listable(node) or not all(map(_is_finite, trees.leaves(column))):
         return _encode(pack(column))
-    return _encode(_listed(column))
+    return _encode(trees.map(np.ndarray.tolist, column))
 
 
 def from_json(node: Node, text: msgspec.Raw, rows: int) -> list[Flat]:
@@ -43,74 +57,43 @@ def from_json(node: Node, text: msgspec.Raw, rows: int) -> list[Flat]:
     return list(_cell_buffers(_counted([b"" if value == b"{}" else value for value in values], rows)))
 
 
-def _json_column(cells: list[bytes], packed: bool) -> bytes:
+def _json_column(cells: Iterable[bytes], packed: bool) -> bytes:
     texts = [cell or b"{}" for cell in cells]
     if packed:
         try:
-            return _encode(pack(_objects(list(map(_decode, texts)))))
+            return _encode(pack(objects(map(_decode, texts), len(texts))))
         except UsageError:
-            pass  # nested too deeply to pack, and as exact in a list
+            pass  # the values are nested too deeply to pack, and a list holds them as exactly
     # In JSON a line break is never more than white space.
     return b"[%b]" % b",".join(texts).replace(b"\n", b" ").replace(b"\r", b" ")
 
 
 @lru_cache(maxsize=4096)
 def _is_listable(node: Node) -> bool:
+    return all(map(_is_listable_part, walk(node)))
+
+
+def _is_listable_part(node: Node) -> bool:
     if isinstance(node, Struct):
-        fit = [isinstance(field.key, str) and _is_listable(field.node) for field in node.fields]
-        return node.form == "dict" and bool(fit) and all(fit)
+        return node.form == "dict" and bool(node.fields) and all(isinstance(key, str) for key in node.nodes())
     return isinstance(node, Text) or (isinstance(node, Array) and node.dtype in ARROW_DTYPES and node.size > 0)
 
 
-def _is_finite(column: Any) -> bool:
+def _is_finite(array: NDArray[Any]) -> bool:
     """JSON has no infinities, and `NaN` would lose its sign and payload."""
-    if isinstance(column, dict):
-        return all(map(_is_finite, column.values()))
-    return bool(column.dtype.kind != "f" or np.isfinite(column).all())
+    return bool(array.dtype.kind != "f" or np.isfinite(array).all())
 
 
-def _listed(column: Any) -> Any:
-    return {key: _listed(value) for key, value in column.items()} if isinstance(column, dict) else column.tolist()
+@lru_cache(maxsize=4096)
+def _as_packed(node: Node) -> Node:
+    """A packed column has only plain data: JSON stays text, every list is a list, and a graph or one-of is a tuple."""
 
+    def plain(part: Node) -> Node:
+        if isinstance(part, Struct) and part.form != "dict":
+            return Struct(part.fields, "tuple")
+        return Ragged(part.item) if isinstance(part, Ragged) else Text() if isinstance(part, Json) else part
 
-def _column(node: Node, buffers: Iterator[Flat], count: int) -> Any:
-    """An array with an entry for each row, or a dict or tuple of them."""
-    if isinstance(node, Struct):
-        return _struct(node, [_column(field.node, buffers, count) for field in node.fields])
-    if isinstance(node, Array):
-        return next(buffers).view(node.dtype).reshape(count, *node.shape)
-    return _objects(_values(node, buffers, count))
-
-
-def _values(node: Node, buffers: Iterator[Flat], count: int) -> list[Any]:
-    if isinstance(node, Struct):
-        fields = [_values(field.node, buffers, count) for field in node.fields]
-        return [_struct(node, [values[row] for values in fields]) for row in range(count)]
-    if isinstance(node, Array):
-        return list(_column(node, buffers, count))
-    if isinstance(node, Optional):
-        present = next(buffers)
-        values = iter(_values(node.item, buffers, int(np.count_nonzero(present))))
-        return [next(values) if there else None for there in present.tolist()]
-    if isinstance(node, Ragged):
-        bounds = offsets(next(buffers).view(LENGTH)).tolist()
-        items = (_column if isinstance(node.item, Array) else _values)(node.item, buffers, bounds[-1])
-        return [items[start:stop] for start, stop in pairwise(bounds)]
-    cells = _cells(buffers)
-    return cells if isinstance(node, Bytes) else [cell.decode() for cell in cells]
-
-
-def _cells(buffers: Iterator[Flat]) -> list[bytes]:
-    bounds, data = offsets(next(buffers).view(LENGTH)).tolist(), next(buffers).tobytes()
-    return [data[start:stop] for start, stop in pairwise(bounds)]
-
-
-def _struct(node: Struct, parts: list[Any]) -> Any:
-    return dict(zip(node.nodes(), parts, strict=True)) if node.form == "dict" else tuple(parts)
-
-
-def _objects(values: list[Any]) -> NDArray[np.object_]:
-    return np.fromiter(values, object, len(values))
+    return rewrite(plain, node)
 
 
 def _keys(node: Struct) -> Iterator[tuple[str | int, Node]]:

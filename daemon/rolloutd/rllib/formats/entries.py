@@ -37,7 +37,7 @@ class RllibRecord:
 class Entry:
     """A line, or rows up to `stop`. `where` names it in messages, and `text` is a line's own.
 
-    `parts` gives one entry a row, to find the bad ones among several.
+    `parts` gives an entry for each row, so that the bad rows among several can be found.
     """
 
     start: EntryPosition
@@ -61,12 +61,12 @@ class Problem:
 
 
 class EntryReader(Protocol):
-    """An open file. `stamp` and the entries' texts, between them, change when its contents do."""
+    """An open file. When its contents change, so does `stamp` or the text of an entry."""
 
     stamp: int
 
     def digest(self) -> bytes:
-        """Of the contents that the entries' texts leave out."""
+        """A digest of the contents that the entries' texts leave out."""
 
     def fraction(self, reached: EntryPosition) -> float:
         """About how much of the file has been read."""

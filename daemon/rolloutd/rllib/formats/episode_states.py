@@ -8,6 +8,7 @@ import numpy as np
 
 from rolloutd.columns.decode import select
 from rolloutd.columns.module_ids import DEFAULT_POLICY
+from rolloutd.columns.steps import TERMINATEDS, TRUNCATEDS
 from rolloutd.names import shorten
 from rolloutd.rllib.formats.entries import RllibRecord
 from rolloutd.rllib.formats.unpickle import loads
@@ -34,8 +35,8 @@ def decode_episode(item: object) -> RllibRecord:
         "actions": _buffer(state["actions"], spaces["action"]),
         "rewards": rewards,
         "new_obs": select(observations, slice(1, None)),
-        "terminateds": last & bool(state.get("is_terminated")),
-        "truncateds": last & bool(state.get("is_truncated")),
+        TERMINATEDS: last & bool(state.get("is_terminated")),
+        TRUNCATEDS: last & bool(state.get("is_truncated")),
         "eps_id": [state.get("multi_agent_episode_id") or state["id_"]] * steps,
         "t": np.arange(first, first + steps),
     }
@@ -52,7 +53,7 @@ def decode_episode(item: object) -> RllibRecord:
 
 
 def _buffer(buffer: Any, space: Any = None) -> Any:
-    """Its values, without those that look back into the chunk before. A finalized one holds columns, not rows."""
+    """A buffer's values, without its lookback into the chunk before. A finalized buffer holds columns, not rows."""
     if not isinstance(buffer, dict):
         return buffer
     data, own = buffer["data"], slice(int(buffer.get("lookback") or 0), None)
@@ -78,7 +79,7 @@ def _nested(value: Any, space: Any) -> Any:
 
 
 def _restored(value: Any, budget: UnpackBudget) -> Any:
-    """With the maps that msgpack-numpy writes as the arrays and scalars that they stand for."""
+    """Turn the maps that msgpack-numpy writes back into arrays and scalars."""
     if isinstance(value, list):
         return [_restored(item, budget) for item in value]
     if not isinstance(value, dict):

@@ -8,7 +8,7 @@ _KEY = b"rolloutd.export"
 
 
 class ExportNote(msgspec.Struct, frozen=True):
-    """The default is that of a file with no note.
+    """What an export knows beyond its rows. A file with no note gets the defaults.
 
     Attributes:
         module: Empty for single-agent data.
@@ -25,7 +25,7 @@ class ExportNote(msgspec.Struct, frozen=True):
 
 
 def note_in(pairs: Mapping[bytes, bytes] | None) -> ExportNote:
-    """Raises `ValueError` for a damaged one."""
+    """The note in a footer's metadata. A damaged note raises `ValueError`."""
     try:
         return msgspec.json.decode((pairs or {}).get(_KEY, b"{}"), type=ExportNote)
     except (msgspec.DecodeError, RecursionError) as error:

@@ -13,19 +13,19 @@ from rolloutd.columns.infer import infer
 from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Array, Field, Json, Layout, Node, Optional, Ragged, Struct
 from rolloutd.columns.module_ids import DEFAULT_POLICY
 from rolloutd.columns.numbers import EXACT_IN_FLOAT, Mismatch, as_numbers, cast, summary
+from rolloutd.columns.steps import AGENT, EPISODE, STANDARD_FLAGS, STEP, TRUNCATEDS
 from rolloutd.errors import ColumnError
 from rolloutd.names import shorten
 from rolloutd.rllib.formats import values
 
 _MAX_COLUMNS = 4096
 _REWARDS = ("rewards", "prev_rewards")
-_FLAGS = ("terminateds", "truncateds")
 # A record in which one of these has another shape is damaged, or from another environment.
-_FIXED_SHAPE = ("obs", "new_obs", "actions", *_REWARDS, *_FLAGS)
-# Older files lack these, which says as much as False or {}.
-_DEFAULTS: dict[str, Any] = {"truncateds": False} | {name: {} for name in INFO_COLUMNS}
-_AGENT, _AGENT_INDEX = "agent_id", "agent_index"
-_COUNTS = ("t", "eps_id", _AGENT_INDEX)
+_FIXED_SHAPE = ("obs", "new_obs", "actions", *_REWARDS, *STANDARD_FLAGS)
+# Older files lack these columns, and their rows get these values.
+_DEFAULTS: dict[str, Any] = {TRUNCATEDS: False} | {name: {} for name in INFO_COLUMNS}
+_AGENT_INDEX = "agent_index"
+_COUNTS = (STEP, EPISODE, _AGENT_INDEX)
 
 
 def prepared(policy: str, raw: Mapping[str, Any], known: Layout | None, budget: values.UnpackBudget) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def prepared(policy: str, raw: Mapping[str, Any], known: Layout | None, budget: 
         raise ValueError(f"it has {rows} rows, and the most is {MAX_ROWS}; write smaller batches")
     if not rows:
         return {}
-    for name in (*_REWARDS, *_FLAGS):
+    for name in (*_REWARDS, *STANDARD_FLAGS):
         if name in columns:
             columns[name] = _typed(name, columns[name])
     for name in columns.keys() & _COUNTS:
@@ -50,8 +50,8 @@ def prepared(policy: str, raw: Mapping[str, Any], known: Layout | None, budget: 
     _spread_sequences(columns)
     # Episodes and replays tell agents apart by `agent_id`, and the old stack only numbers them.
     index = columns.get(_AGENT_INDEX)
-    if isinstance(index, np.ndarray) and (policy != DEFAULT_POLICY or index.any() or _AGENT in nodes):
-        columns.setdefault(_AGENT, index)
+    if isinstance(index, np.ndarray) and (policy != DEFAULT_POLICY or index.any() or AGENT in nodes):
+        columns.setdefault(AGENT, index)
     return columns | {
         name: [value] * rows for name, value in _DEFAULTS.items() if name in nodes and name not in columns
     }
@@ -62,12 +62,12 @@ def _typed(name: str, column: Any) -> Any:
     if isinstance(column, dict | tuple):
         return column
     try:
-        if name in _FLAGS:
+        if name in STANDARD_FLAGS:
             return cast(as_numbers(column), np.dtype(bool))
         numbers = as_numbers([np.nan if row is None else row for row in column] if isinstance(column, list) else column)
         return numbers if numbers.dtype.kind in "fc" else cast(numbers, np.dtype(np.float64))
     except Mismatch as came:
-        wanted = "true or false" if name in _FLAGS else "numbers"
+        wanted = "true or false" if name in STANDARD_FLAGS else "numbers"
         raise ValueError(f"column {name!r} holds {wanted}; got {str(came).partition(';')[0]}") from None
 
 
@@ -126,7 +126,7 @@ def widened(known: Layout, new: Layout) -> Layout:
     fields = []
     for name in ours | theirs:
         one, other = ours.get(name), theirs.get(name)
-        if one is None and (name in _DEFAULTS or (name == _AGENT and other == ours.get(_AGENT_INDEX))):
+        if one is None and (name in _DEFAULTS or (name == AGENT and other == ours.get(_AGENT_INDEX))):
             one = other
         if one is None or other is None or (node := _joined(one, other, name in _FIXED_SHAPE)) is None:
             here, there = ("absent" if node is None else layouts.describe(node) for node in (other, one))
@@ -166,5 +166,5 @@ def _item(node: Node) -> Node | None:
 
 
 def _common(one: str, other: str) -> np.dtype[Any]:
-    """For NumPy, ids that pass 2^63 in one record and not in the next are floats."""
+    """NumPy alone would choose floats for ids that pass 2^63 in one record and not in the next."""
     return np.dtype(np.uint64) if {one, other} == {"int64", "uint64"} else np.result_type(one, other)

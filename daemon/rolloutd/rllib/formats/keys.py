@@ -9,7 +9,7 @@ import numpy as np
 
 _SALTED = (str, bytes)
 _ATOMS = (str, bytes, int, float, complex, type(None), np.generic)
-# Honest keys stay below this: 35 floats, all powers of two, share a hash.
+# Ordinary keys stay below this bound, although 35 floats that are powers of two share a hash.
 _MAX_ALIKE = 64
 _MAX_PARTS = 64
 # Even keys with different hashes can each be made to probe all before them. This allows 185,000 in one dict.
@@ -30,7 +30,7 @@ class Keys:
         self._probes = 0
 
     def vet(self, keys: list[Any], held: int) -> int:
-        """For a container with `held` keys so far. Returns how many of the new ones took memory here."""
+        """Check new keys for a container that has `held` already. Returns how many of them took memory here."""
         kept = 0
         for before, key in enumerate(keys, held):
             if type(key) in _SALTED:

@@ -52,7 +52,7 @@ class _Raw(io.RawIOBase):
 
 
 class Lines:
-    """Goes by a file's first bytes, since a download may have been unpacked and kept its name."""
+    """Reads JSON lines. The first bytes decide the compression, since an unpacked download may keep its name."""
 
     stamp = 0
 
@@ -88,11 +88,11 @@ class Lines:
             self._open = None
             return False  # reading it will say what is wrong
         is_torn = len(head) < _BLOCK and parsing.is_cut_short(head.strip())
-        # Without the zeros of UTF-16, so that such a file is refused and not passed over.
+        # The zeros of UTF-16 are dropped, so that such a file is refused and not skipped.
         return not is_torn and not _RECORD_KEYS.search(head.replace(b"\0", b""))
 
     def _stream(self, member: int, offset: int) -> Any:
-        """Kept open, because going back in compressed data is starting over."""
+        """The member's stream stays open, because seeking back in compressed data means starting over."""
         if self._open is None or self._open[0] != member:
             self._open = member, self._unpacked(self._members[member])
         self._open[1].seek(offset)
@@ -125,7 +125,7 @@ class Lines:
     def _lines(
         self, name: str, at: EntryPosition, stop: EntryPosition | None
     ) -> Iterator[tuple[EntryPosition, Entry | Problem]]:
-        """Each with the position after it."""
+        """Each line's entry or problem, with the position after it."""
         stream = self._stream(at.member, at.offset)
         # Only what follows tells a torn line from a bad one.
         short: tuple[EntryPosition, Entry] | None = None
@@ -137,9 +137,9 @@ class Lines:
             while is_long and line and not line.endswith(b"\n"):
                 line = stream.readline(_BLOCK)
             start, at = at, EntryPosition(at.member, at.number + 1, stream.tell())
-            # Spares nearly every line a second parsing.
+            # This test spares nearly every line a second parsing.
             is_whole = line.endswith((b"}\n", b"}\r\n")) and line.count(b"{") == line.count(b"}")
-            # Files that were joined have a mark each.
+            # Files that were joined have a byte order mark each.
             line = line.removeprefix(codecs.BOM_UTF8).strip()
             if not line and not is_long:
                 continue

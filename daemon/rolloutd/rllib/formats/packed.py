@@ -10,7 +10,7 @@ from rolloutd.errors import UsageError
 from rolloutd.rllib.formats.pickling import dumps
 from rolloutd.rllib.formats.unpickle import PickleError, loads
 
-# Of the pickle inside.
+# The pickle inside a packed value has at most this many bytes.
 MAX_SIZE = 1 << 30
 # No lz4 frame holds more than this many times its own size.
 _MAX_RATIO = 255
@@ -41,7 +41,7 @@ def unpack(data: str | bytes) -> Any:
 
 
 def is_packed(value: object) -> TypeGuard[str | bytes]:
-    """Whether this is base64 throughout, of an lz4 frame with a sound header, that starts with a pickle.
+    """Whether this is base64 throughout, of an lz4 frame with a valid header, that starts with a pickle.
 
     A value that is damaged further in still counts, so that it is reported and does not pass for text.
     """

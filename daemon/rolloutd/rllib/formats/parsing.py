@@ -12,10 +12,10 @@ from rolloutd.names import shorten
 
 SINGLE, MULTI = "SampleBatch", "MultiAgentBatch"
 
-# Parsed, a list takes some 80 bytes and a number 32, however short its text.
+# Once it is parsed, a list takes some 80 bytes and a number 32, however short its text.
 _MAX_CONTAINERS = 1 << 23
 _MAX_VALUES = 1 << 26
-# Of what a number, a literal or an escape that is cut short may consist.
+# A number, a literal or an escape that is cut short consists of these characters.
 _UNFINISHED = string.ascii_letters + string.digits + "+-.\\\0"
 
 
@@ -53,7 +53,7 @@ def is_cut_short(line: bytes) -> bool:
 
 
 def type_of(record: object) -> str:
-    """Older files name no type."""
+    """A record's type, which older files do not name."""
     if not isinstance(record, Mapping):
         raise ValueError(f"a record is a JSON object, on a line of its own; got {shorten(record, 40)}")
     kind = record.get("type")
@@ -65,7 +65,7 @@ def type_of(record: object) -> str:
 
 
 def policies_of(record: Any) -> dict[str, Mapping[str, Any]]:
-    """Those of a single-agent record are `default_policy`'s."""
+    """Each policy's columns. A single-agent record has only `default_policy`."""
     if type_of(record) == SINGLE:
         return {DEFAULT_POLICY: {name: values for name, values in record.items() if name != "type"}}
     policies = record.get("policy_batches")

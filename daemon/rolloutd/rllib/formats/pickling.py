@@ -43,7 +43,7 @@ def dumps(value: Any, max_size: int) -> bytes:
 class _Pickler:
     def __init__(self) -> None:
         self.parts: list[bytes | memoryview] = []
-        # Whether there is something that only the reader can judge.
+        # This is set where only loading the pickle can show that the reader accepts it.
         self.needs_loading = False
         self._memo: dict[object, bytes] = {}
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from rolloutd.columns import module_ids
 from rolloutd.columns.batch import Batch, concat, flat
-from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Layout, Struct
+from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Layout, narrow
 from rolloutd.errors import DatasetError
 from rolloutd.formats.metadata import FileMetadata, stored_layout
 from rolloutd.rllib.formats import fitting
@@ -17,7 +17,7 @@ from rolloutd.rllib.formats.entries import MALFORMED, Entry, EntryReader, Proble
 from rolloutd.rllib.formats.survey import Group, open_source
 from rolloutd.rllib.formats.values import UnpackBudget
 
-# The only columns that are worth leaving packed, where another tells the number of rows.
+# Only these columns are worth leaving packed when they are not wanted. Another column must give the number of rows.
 _LARGE = ("obs", "new_obs")
 
 
@@ -56,7 +56,7 @@ def _batches(entry: Entry, layouts: Mapping[str, Layout], unwanted: Collection[s
 
 @dataclass(frozen=True)
 class Share:
-    """One policy's part of a file. `size` is its part of the file's bytes, and `raw` its own by column."""
+    """One policy's part of a file. `size` is its part of the file's bytes, and `raw` its bytes by column."""
 
     policy: str
     groups: Sequence[Group]
@@ -77,9 +77,8 @@ class ShareReader:
     def read(self, group: int, columns: Collection[str]) -> Batch:
         policy, layout, (run,) = self._share.policy, self.metadata.layout, self.metadata.runs
         unwanted = [name for name in _LARGE if name not in columns and "rewards" in layout.nodes()]
-        narrow = Struct(tuple(field for field in layout.fields if field.key not in unwanted))
-        batch = read_group(self._source, self._name, self._share.groups[group], {policy: narrow}, unwanted)[policy]
+        wanted = narrow(layout, frozenset(layout.nodes()).difference(unwanted))
+        batch = read_group(self._source, self._name, self._share.groups[group], {policy: wanted}, unwanted)[policy]
         added = {RUN_ID: run.id, WRITTEN_AT: run.started_at}
         buffers = batch.columns() | {name: [flat(np.full(batch.rows, n, np.int64))] for name, n in added.items()}
-        fields = tuple(field for field in stored_layout(layout, sparse=False).fields if field.key in columns)
-        return Batch(Struct(fields), batch.rows, [buffer for field in fields for buffer in buffers[field.key]])
+        return Batch.from_columns(narrow(stored_layout(layout, sparse=False), frozenset(columns)), batch.rows, buffers)

@@ -45,7 +45,7 @@ def _with_original(d: Any, reader: "_Reader", depth: int) -> Space[Any]:
 
 
 class _Reader:
-    """Holds all the arrays of one call to one bound."""
+    """Reads the spaces of one call, whose arrays share one bound on memory."""
 
     def __init__(self) -> None:
         self._bytes_left = MAX_REBUILT_BYTES // 2

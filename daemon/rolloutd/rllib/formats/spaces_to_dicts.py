@@ -9,7 +9,7 @@ from rolloutd.columns.spaces import MAX_DEPTH, describe, kind_of
 from rolloutd.errors import UsageError
 from rolloutd.rllib.formats import npy
 
-# Where RLlib's name for a kind is not ours.
+# RLlib has other names than ours for these kinds.
 RLLIB_NAMES = {"multi_discrete": "multi-discrete", "multi_binary": "multi-binary"}
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from rolloutd import names
 from rolloutd.columns import module_ids
 from rolloutd.columns.batch import Batch
-from rolloutd.columns.layout import Layout, difference
+from rolloutd.columns.layout import Layout
 from rolloutd.columns.module_ids import DEFAULT_POLICY
 from rolloutd.errors import UsageError
 from rolloutd.formats import parquet
@@ -22,7 +22,7 @@ from rolloutd.rllib.formats.values import UnpackBudget
 
 SUFFIXES = (parquet.SUFFIX, *lines.SUFFIXES)
 
-# As our own row groups are. Each record also costs time, however small it is.
+# A group is as large as our own row groups. Its records are bounded too, since each costs time however small it is.
 _GROUP_BYTES = 4 << 20
 _GROUP_ENTRIES = 1024
 
@@ -35,7 +35,7 @@ def open_source(file: Any, name: str) -> Tables | lines.Lines:
 
 @dataclass(slots=True)
 class Group:
-    """Consecutive sound records, which are read together. `rows` are by policy."""
+    """Consecutive valid records, which are read together. `rows` are by policy."""
 
     start: EntryPosition
     stop: EntryPosition
@@ -50,9 +50,9 @@ class Index:
     """What a file holds, by policy.
 
     Attributes:
-        fingerprint: Of its sound records, so the same for a copy that is compressed or has other line ends.
-        lines: How many of those are lines.
-        earlier: Those of the survey's `fingerprints` that it had when it was shorter.
+        fingerprint: A digest of its valid records, which compression and line ends do not change.
+        lines: How many of its valid records are lines.
+        earlier: The survey's `fingerprints` that the file had when it was shorter.
         raw: Bytes by column.
     """
 
@@ -71,9 +71,9 @@ class FileSurvey:
     """Takes the files of one dataset, and widens each policy's layout to hold all of their records.
 
     Args:
-        report: Told of each record that is left out. It may raise.
+        report: A function that is called for each record that is left out. It may raise.
         fixed: The layouts of tables that have files already, by table, which cannot change.
-        fingerprints: Of files that were seen before, and may have grown since.
+        fingerprints: The fingerprints of files that were seen before, and may have grown since.
     """
 
     def __init__(
@@ -82,11 +82,12 @@ class FileSurvey:
         self.report = report
         self._fingerprints = fingerprints
         self._fixed = dict(fixed)
+        self._policies: dict[str, str] = {}  # each module id, and the policy that it was made from
         self.layouts = {table or DEFAULT_POLICY: layout for table, layout in fixed.items()}
         self._origins = dict.fromkeys(self.layouts, "the stream's files")
 
     def table(self, policy: str) -> str:
-        """Known once all files are added: `default_policy` with no other is a single-agent stream."""
+        """A policy's table, once all files are added. `default_policy` alone makes a single-agent stream."""
         is_single = names.MAIN in self._fixed or (len(self.layouts) == 1 and not self._fixed)
         return names.MAIN if policy == DEFAULT_POLICY and is_single else policy
 
@@ -117,7 +118,7 @@ class FileSurvey:
     def _valid_entries(
         self, entries: Iterable[Entry | Problem], index: Index
     ) -> Iterator[tuple[Entry | None, dict[str, Batch]]]:
-        """With None in the place of each that is not."""
+        """Each valid entry with its batches, and None for each entry that is left out."""
         for entry in entries:
             found = entry if isinstance(entry, Problem) else self._take(entry, index)
             if isinstance(entry, Entry) and not isinstance(found, Problem):
@@ -129,12 +130,14 @@ class FileSurvey:
                 yield None, {}
 
     def _take(self, entry: Entry, index: Index) -> dict[str, Batch] | Problem:
-        """A record counts whole or not at all."""
+        """Encode a record. A bad record changes no layout."""
         batches, layouts, budget = {}, {}, UnpackBudget()
         try:
             record = entry.decode(())
             for name, raw in record.policies.items():
                 policy = module_ids.of_policy(name)
+                if (first := self._policies.setdefault(policy, name)) != name:
+                    raise ValueError(f"the policies {first!r} and {name!r} would share a module; rename one")
                 if not raw:
                     raise ValueError("it has no columns")
                 if columns := fitting.prepared(policy, raw, self.layouts.get(policy), budget):
@@ -160,8 +163,8 @@ class FileSurvey:
         if self.table(policy) not in self._fixed:
             return wider
         # The encoder takes values of a wider type where they all fit.
-        if wider.nodes().keys() != known.nodes().keys():
-            raise ValueError(f"its columns are not those of the stream's files: {difference(wider, known)}")
+        if added := [name for name in wider.nodes() if name not in known.nodes()]:
+            raise ValueError(f"its columns are not those of the stream's files: column {added[0]!r} is new")
         return known
 
 

@@ -9,18 +9,18 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from rolloutd.columns import tagged
+from rolloutd.columns import tagged, trees
 from rolloutd.columns.decode import select
 from rolloutd.columns.module_ids import DEFAULT_POLICY
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.footers import column_chunks, open_parquet, read_footer
 from rolloutd.formats.metadata import ForeignFileError
 from rolloutd.rllib.formats import parsing
-from rolloutd.rllib.formats.arrow_values import row_of, to_column
+from rolloutd.rllib.formats.arrow_values import to_column
 from rolloutd.rllib.formats.entries import Entry, EntryPosition, Problem, RllibRecord
 from rolloutd.rllib.formats.episode_states import decode_episode
 from rolloutd.rllib.formats.export_notes import note_in
-from rolloutd.rllib.formats.values import MAX_RECORD_BYTES, UnpackBudget
+from rolloutd.rllib.formats.values import MAX_RECORD_BYTES, SCALAR_COLUMNS, UnpackBudget
 
 _Decoder: TypeAlias = Callable[[Any, Collection[str]], RllibRecord]
 
@@ -74,7 +74,7 @@ class Tables:
             row = end
 
     def _batches(self, group: int) -> Any:
-        """Of a size that the footer says memory can hold, since pages may unpack to thousands of times theirs."""
+        """A row group in batches that fit in memory by the footer's sizes, since a page may grow a thousandfold."""
         count = self._file.metadata.row_group(group).num_rows
         usual = most = 1
         for chunk in column_chunks(self._file, group):
@@ -102,7 +102,7 @@ class Tables:
         record, policies = self._decoder(rows, unwanted), {}
         for policy, columns in record.policies.items():
             restored = {name: _untagged(columns[name]) for name in self._note.tagged if name in columns}
-            # Or the modules of an export would run together.
+            # An export names its module in the footer, which keeps its modules apart.
             policies[(self._note.module or policy) if policy == DEFAULT_POLICY else policy] = {**columns, **restored}
         return RllibRecord(policies, record.spaces)
 
@@ -126,8 +126,8 @@ def _decoder(schema: Any, name: str) -> _Decoder:
         return _batch
     if not {"obs", "actions", "rewards"} & columns.keys():
         raise ForeignFileError(f"{name} was not written by rolloutd or RLlib; move it out of the dataset's folder")
-    # One of these is a number or flag for a step, and a list for a batch.
-    marks = [columns[mark] for mark in ("rewards", "terminateds", "dones", "t") if mark in columns]
+    # Each of these columns holds a number where a row is a step, and a list where a row is a batch.
+    marks = [columns[mark] for mark in SCALAR_COLUMNS if mark in columns]
     is_steps = any(map(pa.types.is_primitive, marks)) if marks else "type" not in columns
     return _steps if is_steps else _batch
 
@@ -140,7 +140,7 @@ def _columns(batch: Any, unwanted: Collection[str]) -> dict[str, Any]:
 
 def _batch(row: Any, unwanted: Collection[str]) -> RllibRecord:
     """Where the records of a file differ, each has nulls for the others' columns."""
-    record = {name: value for name, value in row_of(_columns(row, unwanted), 0).items() if value is not None}
+    record = {name: value for name, value in select(_columns(row, unwanted), 0).items() if value is not None}
     if isinstance(policies := record.get("policy_batches"), dict):
         record["policy_batches"] = {policy: batch for policy, batch in policies.items() if batch is not None}
     return RllibRecord(parsing.policies_of(record))
@@ -162,10 +162,8 @@ def _steps(rows: Any, unwanted: Collection[str]) -> RllibRecord:
         return RllibRecord({DEFAULT_POLICY: columns})
     modules = np.array([DEFAULT_POLICY if module is None else str(module) for module in columns["module_id"]])
     by_module = {module: np.flatnonzero(modules == module) for module in dict.fromkeys(modules.tolist())}
-    return RllibRecord({module: _take(columns, chosen) for module, chosen in by_module.items()})
+    return RllibRecord({module: trees.map(partial(_take, chosen), columns) for module, chosen in by_module.items()})
 
 
-def _take(column: Any, rows: Any) -> Any:
-    if isinstance(column, dict):
-        return {key: _take(inner, rows) for key, inner in column.items()}
-    return [column[row] for row in rows] if isinstance(column, list) else select(column, rows)
+def _take(rows: Any, values: Any) -> Any:
+    return [values[row] for row in rows] if isinstance(values, list) else values[rows]

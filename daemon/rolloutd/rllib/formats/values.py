@@ -11,6 +11,7 @@ import numpy as np
 from rolloutd.columns.encode import INFO_COLUMNS
 from rolloutd.columns.layout import Node, Struct
 from rolloutd.columns.numbers import EXACT_IN_FLOAT, NUMERIC_KINDS, Mismatch, as_numbers, summary
+from rolloutd.columns.steps import END_FLAGS, EPISODE, REWARDS, STEP, TERMINATEDS
 from rolloutd.names import shorten
 from rolloutd.rllib.formats.entries import MALFORMED
 from rolloutd.rllib.formats.packed import is_packed, unpack
@@ -18,13 +19,13 @@ from rolloutd.rllib.formats.packed import is_packed, unpack
 _T = TypeVar("_T")
 
 MAX_RECORD_BYTES = 1 << 30
-# The columns that are never nested, so that their length is the number of rows.
-_FLAT = ("rewards", "terminateds", "dones", "t", "eps_id")
+# These columns have one number a step, so their length is the number of rows.
+SCALAR_COLUMNS = (REWARDS, *END_FLAGS, STEP)
 _BYTES_AN_OBJECT = 64
 
 
 class UnpackBudget:
-    """Unpacking bounds each value. This bounds what all of one record's take together."""
+    """Bounds the memory that all the unpacked values of one record take together."""
 
     def __init__(self) -> None:
         self._left = MAX_RECORD_BYTES
@@ -47,13 +48,12 @@ class UnpackBudget:
 
 
 def unpacked(columns: Mapping[str, Any], budget: UnpackBudget) -> dict[str, Any]:
-    """With nothing packed, and under today's names."""
+    """Unpack every column, and give the old `dones` its present name."""
     result = {}
     for name, values in columns.items():
         try:
-            result["terminateds" if name == "dones" and "terminateds" not in columns else name] = _unpack(
-                values, budget
-            )
+            key = TERMINATEDS if name == "dones" and TERMINATEDS not in columns else name
+            result[key] = _unpack(values, budget)
         except MALFORMED as error:
             raise ValueError(f"column {shorten(name)} cannot be unpacked: {error}") from error
     return result
@@ -72,8 +72,9 @@ def _unpack(values: Any, budget: UnpackBudget) -> Any:
 
 
 def arrays(columns: Mapping[str, Any], nodes: Mapping[Any, Node]) -> dict[str, Any]:
-    """`columns` are unpacked. `nodes` are the types that they had before, which settle what JSON leaves open."""
-    rows = next((len(columns[name]) for name in _FLAT if isinstance(columns.get(name), list | np.ndarray)), None)
+    """`columns` are unpacked. `nodes` are the types that they had before, which decide what JSON leaves open."""
+    scalars = map(columns.get, (*SCALAR_COLUMNS, EPISODE))
+    rows = next((len(values) for values in scalars if isinstance(values, list | np.ndarray)), None)
     result = {}
     for name, values in columns.items():
         try:
@@ -151,7 +152,7 @@ def _numbers(rows: list[Any]) -> Any:
 
 
 def _has_text(rows: list[Any]) -> bool:
-    """NumPy would make text of the numbers beside it, each as wide as the longest."""
+    """Whether there is text at any depth. NumPy would turn the numbers beside it into text as wide as the longest."""
     level = rows
     while level:
         kinds = set(map(type, level))

@@ -1,17 +1,17 @@
 """What a batch takes to encode, and to read as Arrow, beyond its bytes: a slot for each absent or empty value.
 
-These are how a small frame could claim much memory. Between rows the encoder bounds them, by a batch's weight.
-Within a row it cannot, so what lies in lists has a limit.
+With such slots a small frame could claim much memory. The encoder bounds them by taking fewer rows at a time.
+It cannot split a row, so the slots inside lists have a limit.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolloutd.columns.batch import LENGTH, Batch, has_no_elements, max_empty_items
-from rolloutd.columns.layout import Array, Layout, Node, Optional, Ragged, Struct, buffer_count
+from rolloutd.columns.batch import LENGTH, Batch, max_empty_items
+from rolloutd.columns.layout import Array, Layout, Node, Optional, Ragged, Struct, fold, has_no_elements, positions
 from rolloutd.errors import LimitError
 from rolloutd.formats.parquet.arrays import leaf_count
 
@@ -23,7 +23,7 @@ _OFFSET = 4
 
 
 class _Gap(NamedTuple):
-    """A buffer that stands for slots with no bytes: each of its zeros does, or else each item that it counts."""
+    """A buffer that implies padding: `slot` bytes for each zero in it or, with `is_counts`, for each item it counts."""
 
     buffer: int
     dtype: np.dtype[Any]
@@ -42,7 +42,7 @@ def most(layout: Layout, sizes: Sequence[int]) -> int:
 
 
 def check(batch: Batch) -> None:
-    """For a batch whose buffers are valid."""
+    """Refuse a batch with too much padding inside its lists. Its buffers must be valid."""
     total = 0
     for gap in _gaps(batch.layout):
         buffer = batch.buffers[gap.buffer].view(gap.dtype)
@@ -59,30 +59,23 @@ def check(batch: Batch) -> None:
 
 @lru_cache(maxsize=1024)
 def _gaps(layout: Layout) -> tuple[_Gap, ...]:
-    return tuple(_find(layout, 0, False))
+    gaps = []
+    for at in positions(layout):
+        is_in_list = any(isinstance(outer.node, Ragged) for outer in at.above)
+        if isinstance(at.node, Optional):
+            gaps.append(_Gap(at.buffer, np.dtype(bool), fold(_slot, at.node.item), False, is_in_list))
+        elif isinstance(at.node, Ragged):
+            gaps.append(_Gap(at.buffer, LENGTH, _LEVELS * leaf_count(at.node.item), False, is_in_list))
+            if has_no_elements(at.node.item):
+                gaps.append(_Gap(at.buffer, LENGTH, fold(_slot, at.node.item), True, True))
+    return tuple(gaps)
 
 
-def _find(node: Node, buffer: int, is_in_list: bool) -> Iterator[_Gap]:
-    if isinstance(node, Struct):
-        for field in node.fields:
-            yield from _find(field.node, buffer, is_in_list)
-            buffer += buffer_count(field.node)
-    elif isinstance(node, Optional):
-        yield _Gap(buffer, np.dtype(bool), _slot(node.item), False, is_in_list)
-        yield from _find(node.item, buffer + 1, is_in_list)
-    elif isinstance(node, Ragged):
-        yield _Gap(buffer, LENGTH, _LEVELS * leaf_count(node.item), False, is_in_list)
-        if has_no_elements(node.item):
-            yield _Gap(buffer, LENGTH, _slot(node.item), True, True)
-        yield from _find(node.item, buffer + 1, True)
-
-
-def _slot(node: Node) -> int:
+def _slot(node: Node, inner: list[int]) -> int:
+    """The bytes that one absent value takes, given those that the node's children take."""
     if has_no_elements(node):
         return 1 + _LEVELS
-    if isinstance(node, Struct):
-        return sum(_slot(field.node) for field in node.fields)
-    if isinstance(node, Optional):
-        return 1 + _slot(node.item)
+    if isinstance(node, Struct | Optional):
+        return sum(inner) + isinstance(node, Optional)
     is_number = isinstance(node, Array) and not (node.shape or node.cell)
     return (node.nbytes if isinstance(node, Array) and is_number else _OFFSET) + _LEVELS * leaf_count(node)
