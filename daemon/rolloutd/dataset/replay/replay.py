@@ -6,9 +6,10 @@ from typing import Any, Literal
 import numpy as np
 
 from rolloutd.columns.layout import RUN_ID
+from rolloutd.dataset import arguments
 from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.modules import ModuleBatch
-from rolloutd.dataset.replay import arguments, batch
+from rolloutd.dataset.replay import batch
 from rolloutd.dataset.replay.batch import ReplayBatch
 from rolloutd.dataset.replay.buffer import Buffer
 from rolloutd.dataset.replay.feed import ONLY, Feed
