@@ -3,6 +3,7 @@ import os
 import pickle
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -199,3 +200,53 @@ def test_kept_batches_go_with_the_values_that_a_transform_has_bound(hundred):
     assert [draw(lambda b, n=n: b["index"][0] + n) for n in (1, 1, 2, 1)] == [1, 51, 2, 1]
     assert [draw(partial(shift, by=n)) for n in (1, 1, 2, 1)] == [1, 51, 2, 1]
     assert [draw(lambda b: shift(b, 0)) for _ in range(3)] == [0, 50, 0]
+
+
+class Counted:
+    calls = 0
+    fails_at = None
+
+    def __call__(self, batch):
+        Counted.calls += 1
+        if Counted.calls == Counted.fails_at:
+            raise KeyboardInterrupt
+        return batch
+
+
+@pytest.mark.parametrize("materialize", [False, "raw", "transformed"])
+@pytest.mark.parametrize("epochs", [3, None])
+def test_a_resumed_iterator_transforms_no_batch_again(hundred, monkeypatch, epochs, materialize):
+    def make():
+        return rolloutd.Dataset(hundred).sample(
+            30, True, seed=0, epochs=epochs, materialize=materialize, transform=Counted
+        )
+
+    expected = indexes(islice(make(), 9))
+    monkeypatch.setattr(Counted, "calls", 0)
+    monkeypatch.setattr(Counted, "fails_at", 3)
+    batches = make()
+    given = indexes(islice(batches, 2))
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    Counted.fails_at = None
+    copy = pickle.loads(pickle.dumps(batches))
+    assert indexes([next(batches), next(copy)]) == [expected[2]] * 2
+    assert Counted.calls == 5
+    assert given + expected[2:3] + indexes(islice(copy, 6)) == expected
+    for position in range(3, 9):
+        copy, Counted.calls = pickle.loads(pickle.dumps(batches)), 0
+        assert indexes([next(copy)]) == [expected[position]]
+        # A copy does not have the kept batches, of which a pass has up to four.
+        assert Counted.calls <= (4 if materialize == "transformed" else 1)
+        next(batches)
+
+
+@pytest.mark.parametrize("epochs", [2, None])
+def test_modules_of_unequal_length_resume_in_step(daemon, stream, epochs):
+    with daemon.writer(stream) as writer:
+        writer.write({"index": np.arange(11)}, module_id="long")
+        writer.write({"index": np.arange(4)}, module_id="short")
+    batches = daemon.dataset(stream).sample(3, True, epochs=epochs)
+    for _ in range(6):
+        copy = pickle.loads(pickle.dumps(batches))
+        assert_same(dict(next(copy)), dict(next(batches)))

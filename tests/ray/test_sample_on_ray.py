@@ -59,6 +59,21 @@ def test_an_iterator_that_is_sent_to_a_task_goes_on_from_the_same_batch(hundred)
     assert sorted(indices([next(batches), *ray.get(consume.remote(batches))])) == list(range(100))
 
 
+def test_a_resumed_iterator_transforms_only_the_batches_that_are_left(hundred, tmp_path):
+    def transform(batch):
+        if (tmp_path / "resumed").exists():
+            assert batch["index"][0] >= 70
+        return batch
+
+    options = {"read": {"override_num_blocks": 2}}
+    batches = rolloutd.Dataset(hundred).sample(10, True, shuffle=False, transform=transform, ray=options)
+    given = [next(batches) for _ in range(7)]
+    copy = ray.cloudpickle.loads(ray.cloudpickle.dumps(batches))
+    assert len(list(batches)) == 3
+    (tmp_path / "resumed").touch()
+    assert list(indices([*given, *copy])) == list(range(100))
+
+
 def test_shards_are_equal_and_disjoint_in_every_pass(hundred):
     hints = [ray.get_runtime_context().get_node_id()] * 2
     shards = rolloutd.Dataset(hundred).sample(7, True, 2, seed=0, epochs=2, ray={"locality_hints": hints})

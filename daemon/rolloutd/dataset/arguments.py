@@ -1,4 +1,4 @@
-"""Checks of what callers give a replay."""
+"""Checks of what callers give a reader."""
 
 import math
 from typing import Any
@@ -13,8 +13,12 @@ _WHOLE = (int, np.integer)
 _REAL = (float, int, np.floating, np.integer)
 
 
+def is_whole(value: object) -> bool:
+    return isinstance(value, _WHOLE) and not isinstance(value, bool)
+
+
 def whole(name: str, value: Any, least: int = 1) -> int:
-    if not isinstance(value, _WHOLE) or isinstance(value, bool) or value < least:
+    if not is_whole(value) or value < least:
         raise UsageError(f"{name} is a whole number, at least {least}; got {shorten(value)}")
     return int(value)
 
@@ -27,7 +31,7 @@ def real(name: str, value: Any, most: float = math.inf) -> float:
 
 
 def updates(ids: Any, priorities: Any, issued: int) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """Both as flat arrays of one length. Ids go up to `issued`."""
+    """A replay's ids and their priorities, as flat arrays of one length. Every id is below `issued`."""
     try:
         ids, priorities = np.asarray(ids).ravel(), np.asarray(priorities, np.float64)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -5,14 +5,16 @@ import os
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
 
+from rolloutd.columns import trees
 from rolloutd.dataset import passes
 from rolloutd.dataset.files import Chunk
 from rolloutd.dataset.modules import ModuleBatch
-from rolloutd.dataset.passes import Columns, Rows
+from rolloutd.dataset.passes import Rows
 from rolloutd.dataset.scanning import OPEN_FILES
 from rolloutd.dataset.table import Table
 from rolloutd.errors import UsageError
@@ -34,7 +36,7 @@ class Plan:
     shuffle: bool
     seed: int
     drop_last: bool = False
-    # None goes round for ever, and fills a pass's last batch from the next pass.
+    # With None the passes never end, and the reader fills a pass's last batch from the next pass.
     epochs: int | None = 1
     first_epoch: int = 0
     shard: int = 0
@@ -46,6 +48,17 @@ class Plan:
     def rows(self, table: Table) -> int:
         """A shard's rows in one pass. The few that would make shards unequal are left out."""
         return len(table) // self.shards
+
+    def count_epochs(self) -> int:
+        if self.epochs is None:
+            raise TypeError("these batches have no end")
+        return self.epochs
+
+    def resume(self, position: int, batches_a_pass: int) -> Iterator[tuple[int, int]]:
+        """Each pass that is left after `position` batches, with how many of its batches are among those."""
+        done, given = divmod(position, max(batches_a_pass, 1))
+        for number in itertools.islice(itertools.count(), done, self.epochs):
+            yield self.first_epoch + number, given if number == done else 0
 
     def batches_a_pass(self) -> int:
         counts = [divmod(self.rows(table), self.batch_size) for table in self.tables.values()]
@@ -92,7 +105,7 @@ def build_transform(transform: Any) -> Callable[[Any], Any]:
 
 
 class _Transform:
-    """Built at its first use, so in the process that uses it."""
+    """A transform that is built at its first use, and so in the process that uses it."""
 
     def __init__(self, given: Any) -> None:
         self._given = given
@@ -109,18 +122,16 @@ class _Transform:
         return self._built(batch)
 
 
-class Batches(Iterator[Any]):
-    """It reads ahead in threads from its first batch on. A pickled copy goes on from the same batch."""
+class ResumableBatches(Iterator[Any]):
+    """Counts the batches that it has given, so that it can go on after an error, a fork or a pickle."""
 
-    def __init__(self, plan: Plan, position: int = 0) -> None:
-        self.plan = plan
-        self._position = position
-        self._pid = os.getpid()
-        self._transform = _Transform(plan.transform)
-        self._running: Iterator[Any] | None = None
+    _position = 0
+    _running: Iterator[Any] | None = None
+    _pid = 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Batches, (self.plan, self._position)
+    def _rest(self) -> Iterator[Any]:
+        """The batches from `_position` on."""
+        raise NotImplementedError
 
     def __iter__(self) -> Self:
         return self
@@ -128,30 +139,42 @@ class Batches(Iterator[Any]):
     def __next__(self) -> Any:
         # A fork leaves the reading threads behind.
         if self._running is None or self._pid != os.getpid():
-            self._pid = os.getpid()
-            self._running = itertools.islice(_Run(self.plan, self._transform).batches(), self._position, None)
+            self._pid, self._running = os.getpid(), self._rest()
         try:
             batch = next(self._running)
         except StopIteration:
             raise
         except BaseException:
-            self._running = None  # so that a retry takes up from this batch, and does not pass for the end
+            self._running = None  # A generator that has raised is finished, and a retry would take that for the end.
             raise
         self._position += 1
         return batch
 
-    def __len__(self) -> int:
-        """The batches in all, those already given included."""
-        if self.plan.epochs is None:
-            raise TypeError("these batches have no end")
-        return self.plan.epochs * self.plan.batches_a_pass()
-
     def __bool__(self) -> bool:
         return True
 
+
+class Batches(ResumableBatches):
+    """It reads ahead in threads from its first batch on. A pickled copy goes on from the same batch."""
+
+    def __init__(self, plan: Plan, position: int = 0) -> None:
+        self.plan = plan
+        self._position = position
+        self._run = _Run(plan)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batches, (self.plan, self._position)
+
+    def __len__(self) -> int:
+        """The batches in all, those already given included."""
+        return self.plan.count_epochs() * self.plan.batches_a_pass()
+
     def use_transform(self, transform: Any) -> None:
         """Map the batches from here on with this one, such as the same lambda over other variables."""
-        self._transform.replace(transform)
+        self._run.transform.replace(transform)
+
+    def _rest(self) -> Iterator[Any]:
+        return self._run.batches(self._position)
 
     def epoch(self, number: int) -> "Batches":
         """The same shard in another pass, shuffled anew. All shards of one pass are disjoint."""
@@ -161,45 +184,53 @@ class Batches(Iterator[Any]):
 class _Run:
     """A plan being carried out in this process."""
 
-    def __init__(self, plan: Plan, transform: _Transform) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._transform = transform
+        self.transform = _Transform(plan.transform)
+        # `materialize` keeps raw rows by table, or transformed batches by their place in the first pass.
         self._in_memory: dict[str, Rows] = {}
+        self._transformed: dict[int, Any] = {}
 
-    def batches(self) -> Iterator[Any]:
+    def batches(self, position: int) -> Iterator[Any]:
+        """The batches from this one on. Those before it are not transformed, and whole passes are not read."""
         plan = self._plan
-        epochs = itertools.islice(itertools.count(plan.first_epoch), plan.epochs)
         if plan.materialize == "transformed":
-            yield from self._replayed(epochs)
-        elif plan.epochs is None:
-            yield from self._over(plan.first_epoch, endless=True)
-        else:
-            for epoch in epochs:
-                yield from self._over(epoch, endless=False)
+            yield from self._replayed(position)
+            return
+        starts = [(plan.first_epoch, position)] if plan.epochs is None else plan.resume(position, plan.batches_a_pass())
+        for epoch, given in starts:
+            for batch in self._raw(epoch, given):
+                yield self.transform(batch)
 
-    def _replayed(self, epochs: Iterator[int]) -> Iterator[Any]:
+    def _replayed(self, position: int) -> Iterator[Any]:
         """The transform runs on the first pass. Later ones give the same batches, shuffled as wholes."""
-        plan, kept = self._plan, []
+        plan, kept = self._plan, self._transformed
         count = replace(plan, drop_last=plan.drop_last and plan.epochs is not None).batches_a_pass()
-        for batch in itertools.islice(self._over(next(epochs), endless=plan.epochs is None), count):
-            kept.append(batch)
-            yield batch
-        for epoch in epochs:
-            order = np.random.default_rng([plan.seed, epoch]).permutation(count) if plan.shuffle else range(count)
-            yield from (kept[index] for index in order)
+        for epoch, given in plan.resume(position, count):
+            is_first = epoch == plan.first_epoch
+            # A pickled copy lacks the batches that its original kept, and makes them when a later pass needs them.
+            start = given if is_first else next((index for index in range(count) if index not in kept), count)
+            for index, batch in zip(range(start, count), self._raw(plan.first_epoch, start), strict=False):
+                if index not in kept:
+                    kept[index] = self.transform(batch)
+                if is_first:
+                    yield kept[index]
+            if not is_first:
+                order = np.random.default_rng([plan.seed, epoch]).permutation(count) if plan.shuffle else range(count)
+                yield from (kept[index] for index in order[given:])
 
-    def _over(self, epoch: int, endless: bool) -> Iterator[Any]:
+    def _raw(self, epoch: int, given: int) -> Iterator[Any]:
+        """A pass after its first `given` batches. Where the plan has no end, the later passes follow."""
         plan, streams = self._plan, {}
         for number, (name, table) in enumerate(plan.tables.items()):
-            if plan.rows(table):
-                epochs = itertools.count(epoch) if endless else [epoch]
-                parts = itertools.chain.from_iterable(map(self._pass, *map(itertools.repeat, (name, number)), epochs))
-                streams[name] = passes.rebatched(parts, plan.batch_size, plan.drop_last)
+            done, skip = divmod(given * plan.batch_size, plan.rows(table) or 1)
+            if plan.rows(table) and (plan.epochs is None or not done):
+                epochs = itertools.count(epoch + done) if plan.epochs is None else [epoch]
+                parts = itertools.chain.from_iterable(map(partial(self._pass, name, number), epochs))
+                streams[name] = passes.rebatched(parts, plan.batch_size, plan.drop_last, skip)
         for batches in itertools.zip_longest(*streams.values()):
-            found: dict[str, Columns] = {
-                n: batch for n, batch in zip(streams, batches, strict=True) if batch is not None
-            }
-            yield self._transform(ModuleBatch(found) if plan.by_module else batches[0])
+            found = {name: batch for name, batch in zip(streams, batches, strict=True) if batch is not None}
+            yield ModuleBatch(found) if plan.by_module else batches[0]
 
     def _pass(self, name: str, number: int, epoch: int) -> Iterator[Rows]:
         plan = self._plan
@@ -219,7 +250,7 @@ class _Run:
                 self._in_memory[name] = passes.joined([part for part, _ in parts])
             order = rng.permutation(rows) if plan.shuffle else np.arange(rows)
             taken = passes.taken(self._in_memory[name][1], order, plan.batch_size)
-            return ((count, passes.unshared(part)) for count, part in taken)
+            return ((count, trees.map(passes.unshared, part)) for count, part in taken)
         if plan.shuffle:
             # Joining a window holds it twice for a moment.
             return passes.shuffled(parts, plan.shuffle_bytes // 2, plan.batch_size * 8, rng)

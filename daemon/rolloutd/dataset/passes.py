@@ -13,10 +13,10 @@ from rolloutd.dataset.files import Chunk, DataFile
 from rolloutd.dataset.scanning import OPEN_FILES, scan, writable_columns
 
 Columns: TypeAlias = dict[str, Any]
-# Columns with their row count, which columns with no array in them would not tell.
+# The row count goes with the columns, because they may hold no array to count by.
 Rows: TypeAlias = tuple[int, Columns]
 
-# What a row takes in a shuffle beside its values, and a value that is a Python object.
+# In a shuffle, each row and each Python object takes this many bytes beside its values.
 _ROW_OVERHEAD = 8
 _OBJECT_OVERHEAD = 120
 
@@ -87,26 +87,22 @@ def taken(columns: Columns, order: Any, step: int) -> Iterator[Rows]:
         yield len(part), trees.take(columns, part)
 
 
-def unshared(column: Any) -> Any:
-    """With copies of the values that are mutable objects, such as `infos`, to which `taken` only points."""
-    if isinstance(column, dict):
-        return {key: unshared(inner) for key, inner in column.items()}
-    if isinstance(column, tuple):
-        return tuple(map(unshared, column))
-    is_mutable = column.dtype == object and not all(isinstance(value, str | bytes) for value in column)
-    return copy.deepcopy(column) if is_mutable else column
+def unshared(leaf: Any) -> Any:
+    """An array with copies of the values that are mutable objects, such as `infos`, to which `taken` only points."""
+    is_mutable = leaf.dtype == object and not all(isinstance(value, str | bytes) for value in leaf)
+    return copy.deepcopy(leaf) if is_mutable else leaf
 
 
 def joined(parts: Sequence[Rows]) -> Rows:
     return sum(rows for rows, _ in parts), trees.concat([columns for _, columns in parts])
 
 
-def rebatched(parts: Iterable[Rows], size: int, drop_last: bool) -> Iterator[Columns]:
-    """Batches of `size` rows. One that lies within a part is a view of it."""
+def rebatched(parts: Iterable[Rows], size: int, drop_last: bool, skip: int) -> Iterator[Columns]:
+    """Batches of `size` rows, after the first `skip` rows. One that lies within a part is a view of it."""
     held: list[Rows] = []
     wanted = size
     for rows, columns in parts:
-        start = 0
+        start, skip = skip, max(skip - rows, 0)
         while start < rows:
             if wanted == size <= rows - start:
                 yield select(columns, slice(start, start + size))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rolloutd.dataset import passes
+from rolloutd.dataset import arguments, passes
 from rolloutd.dataset.batches import SHUFFLE_BYTES, Batches, Plan, build_transform
 from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.table import Names
@@ -62,7 +62,7 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
         self._senders_rank = (0, 1)
         self._transform = transform
         self._built: tuple[int, Callable[[Any], Any]] | None = None
-        # Shared, because persistent workers keep the copy of this object that they began with.
+        # The tensor is shared, because persistent workers keep the copy of this object that they began with.
         self._epochs = torch.zeros(_RANKS_A_MACHINE, dtype=torch.int64, device="cpu").share_memory_()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -75,10 +75,9 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the shuffle of the passes that begin from now on. Call it on every rank, before each pass."""
-        if not _is_whole(epoch) or epoch < 0:
-            raise UsageError(f"epoch is a whole number, at least 0; got {shorten(epoch)}")
+        epoch = arguments.whole("epoch", epoch, least=0)
         rank, world_size = self._rank()
-        self._epochs[slice(None) if world_size == 1 else rank % _RANKS_A_MACHINE] = int(epoch)
+        self._epochs[slice(None) if world_size == 1 else rank % _RANKS_A_MACHINE] = epoch
 
     def __len__(self) -> int:
         """This rank's batches in a pass, whatever the number of workers."""
@@ -93,7 +92,7 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
         return map(_tensors, batches)
 
     def _rank(self) -> tuple[int, int]:
-        """Asked at each use, since a dataset is often made before the process group."""
+        """The rank is looked up at each use, since a dataset is often made before the process group."""
         if self._given_rank is not None:
             return self._given_rank
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -115,14 +114,10 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
         return plan.piece(chunks, epoch, rank, worker)
 
 
-def _is_whole(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
-
-
 def _checked_rank(rank: Any, world_size: Any) -> tuple[int, int] | None:
     if rank is None and world_size is None:
         return None
-    if not (_is_whole(rank) and _is_whole(world_size) and 0 <= rank < world_size):
+    if not (arguments.is_whole(rank) and arguments.is_whole(world_size) and 0 <= rank < world_size):
         raise UsageError(
             "give both rank and world_size, with 0 <= rank < world_size, or neither; "
             f"got {shorten(rank)} and {shorten(world_size)}"

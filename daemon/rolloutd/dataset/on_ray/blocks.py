@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from ray.data.extensions import ArrowPythonObjectArray, ArrowPythonObjectType, ArrowTensorTypeV2
 
 from rolloutd.columns import trees
-from rolloutd.columns.layout import ARROW_DTYPES, Array, Bytes, Layout, Node, Ragged, Struct, Text, join_path
+from rolloutd.columns.layout import ARROW_DTYPES, Array, Bytes, Field, Layout, Node, Ragged, Struct, Text, tree_leaves
 from rolloutd.errors import UsageError
 
-# A guess at a value whose size the layout does not tell. It only decides how work is divided.
+# This is a guess for a value whose size the layout does not tell. It only decides how work is divided.
 _VARIABLE_BYTES = 256
 
 
@@ -39,16 +39,9 @@ def block(columns: Mapping[str, Any], schema: pa.Schema) -> pa.Table:
 
 
 def _leaves(layout: Layout, columns: Sequence[str]) -> Iterator[tuple[str, Node]]:
-    def below(path: str, node: Node) -> Iterator[tuple[str, Node]]:
-        if isinstance(node, Struct) and node.form in ("dict", "tuple"):
-            for field in node.fields:
-                yield from below(join_path(path, field.key), field.node)
-        else:
-            yield path, node
-
     nodes = layout.nodes()
-    for name in dict.fromkeys(columns):
-        yield from below(name, nodes[name])
+    chosen = Struct(tuple(Field(name, nodes[name]) for name in dict.fromkeys(columns)))
+    return ((leaf.name, leaf.node) for leaf in tree_leaves(chosen))
 
 
 def _type(node: Node) -> pa.DataType:

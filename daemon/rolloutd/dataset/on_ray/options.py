@@ -44,7 +44,7 @@ def parse(given: Any, shards: int) -> Options:
 
 
 def check_read(options: Mapping[str, Any]) -> None:
-    """Ray would ignore a misspelt one."""
+    """Ray would ignore a misspelt option."""
     _check_names(options, ray.data.read_datasource, ("datasource", "read_args"))
 
 

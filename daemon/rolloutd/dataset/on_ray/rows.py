@@ -49,7 +49,7 @@ class RolloutsDatasource(ray.data.Datasource):  # type: ignore[misc]
 
 
 def _blocks(chunks: Sequence[Chunk], columns: list[str], schema: pa.Schema) -> Iterator[pa.Table]:
-    """A block a row group, and those are bounded in bytes."""
+    """Each row group becomes one block, so the size of a block is bounded."""
     if not chunks:
         yield pa.Table.from_batches([], schema)
     for (_, values), _ in passes.read(chunks, columns):

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import pyarrow as pa
 import ray
 import ray.data
 
-from rolloutd.dataset.batches import Plan, build_transform, find_transform
+from rolloutd.dataset.batches import Plan, ResumableBatches, build_transform, find_transform
 from rolloutd.dataset.on_ray.options import Options, parse
 from rolloutd.dataset.on_ray.source import BatchesDatasource, batches_a_pass, pack, unpack
 from rolloutd.errors import UsageError
@@ -47,8 +47,8 @@ class _Job:
     options: Options
     kept: Sequence[Any] = ()
 
-    def dataset(self, epoch: Callable[[], int]) -> Any:
-        source = BatchesDatasource(self.plan, epoch, self.options.read.get("override_num_blocks"), self.kept)
+    def dataset(self, epoch: Callable[[], int], skip: int = 0) -> Any:
+        source = BatchesDatasource(self.plan, epoch, self.options.read.get("override_num_blocks"), self.kept, skip)
         dataset = ray.data.read_datasource(source, **self.options.read)
         dataset.context.execution_options.preserve_order = True
         is_done = self.plan.transform is None or (self.kept and self.plan.materialize == "transformed")
@@ -87,54 +87,31 @@ def _mapped(dataset: Any, transform: Any, options: Mapping[str, Any]) -> Any:
     return dataset.map_batches(Transform if in_actors else apply, batch_size=size, batch_format="pyarrow", **options)
 
 
-class RayBatches(Iterator[Any]):
+class RayBatches(ResumableBatches):
     """Each pass is a run of Ray Data. A copy that is sent to a task or an actor goes on from the same batch."""
 
     def __init__(self, job: _Job) -> None:
         self._job = job
-        self._position = 0
-        self._running: Iterator[Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_running": None}
 
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        self._running = self._running or self._rest()
-        try:
-            batch = next(self._running)
-        except StopIteration:
-            raise
-        except BaseException:
-            self._running = None  # so that a retry does not pass for the end
-            raise
-        self._position += 1
-        return batch
-
     def __len__(self) -> int:
         """The batches in all, those already given included."""
-        plan = self._job.plan
-        if plan.epochs is None:
-            raise TypeError("these batches have no end")
-        return plan.epochs * batches_a_pass(plan)
-
-    def __bool__(self) -> bool:
-        return True
+        return self._job.plan.count_epochs() * batches_a_pass(self._job.plan)
 
     def use_transform(self, transform: Any) -> None:
-        """From the next pass on: the workers of this one have theirs already."""
+        """It takes effect from the next pass on, since the workers of this pass have their transform already."""
         self._job = replace(self._job, plan=replace(self._job.plan, transform=find_transform(transform)))
 
     def _rest(self) -> Iterator[Any]:
-        plan = self._job.plan
-        first, given = divmod(self._position, batches_a_pass(plan))
-        for epoch in itertools.count(first) if plan.epochs is None else range(first, plan.epochs):
-            yield from itertools.islice(self._job.batches(self._pass(epoch)), given if epoch == first else 0, None)
+        for epoch, given in self._job.plan.resume(self._position, batches_a_pass(self._job.plan)):
+            # Only a pass from the files, which Ray does not shuffle again, can leave batches out before the transform.
+            skip = 0 if self._job.kept or self._job.options.iterate.get("local_shuffle_buffer_size") else given
+            yield from itertools.islice(self._job.batches(self._pass(epoch, skip)), given - skip, None)
 
-    def _pass(self, epoch: int) -> Any:
-        return self._job.dataset(partial(int, epoch))
+    def _pass(self, epoch: int, skip: int) -> Any:
+        return self._job.dataset(partial(int, epoch), skip)
 
 
 class RayShard(RayBatches):
@@ -154,6 +131,6 @@ class RayShard(RayBatches):
         self._has_begun = True
         return super()._rest()
 
-    def _pass(self, epoch: int) -> Any:
+    def _pass(self, epoch: int, skip: int) -> Any:
         ray.get(self._clock.set.remote(epoch))
         return self._split

@@ -49,12 +49,13 @@ class BatchesDatasource(ray.data.Datasource):  # type: ignore[misc]
 
     They come from the files, or from `kept`, the blocks of a pass that is in the object store. A task takes
     as many rows as are mixed at a time, unless `tasks` says otherwise: Ray's own choice depends on the
-    cluster, which a seed's batches must not, and is often too few rows to mix.
+    cluster, which a seed's batches must not, and is often too few rows to mix. The first `skip` batches
+    from the files are left out.
     """
 
-    def __init__(self, plan: Plan, epoch: Callable[[], int], tasks: int | None, kept: Sequence[Any] = ()) -> None:
+    def __init__(self, plan: Plan, epoch: Callable[[], int], tasks: int | None, kept: Sequence[Any], skip: int) -> None:
         super().__init__()
-        self._plan, self._epoch, self._kept = plan, epoch, kept
+        self._plan, self._epoch, self._kept, self._skip = plan, epoch, kept, skip
         self._count = batches_a_pass(plan) * plan.shards
         widths = (row_bytes(table.layout, plan.columns[name]) for name, table in plan.tables.items())
         self._batch_bytes = plan.batch_size * sum(widths)
@@ -80,7 +81,9 @@ class BatchesDatasource(ray.data.Datasource):  # type: ignore[misc]
                 else:
                     full = plan.rows(plan.tables[name]) // size * plan.shards
                     chunks[name] = ring.between(start * size, min(stop, full) * size)
-            yield self._task(stop - start, Batches, replace(plan.piece(chunks, epoch, start), transform=None))
+            if stop > (first := max(start, self._skip)):
+                piece = replace(plan.piece(chunks, epoch, start), transform=None)
+                yield self._task(stop - first, Batches, piece, first - start)
 
     def _from_memory(self, epoch: int) -> Iterator[Any]:
         plan, count = self._plan, len(self._kept)
