@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import rolloutd
+from rolloutd.dataset import filters
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +28,6 @@ CASES = {
     "a function of a run": (lambda d: d.filter(run=lambda run: run.metadata["seed"] > 0), range(8, 20)),
     "metadata": (lambda d: d.filter(metadata={"seed": [0, 1]}), range(16)),
     "a list in metadata": (lambda d: d.filter(metadata={"sizes": [64, 1]}), range(8, 16)),
-    "absent metadata": (lambda d: d.filter(metadata={"lr": 1}), []),
     "a label": (lambda d: d.filter(label={"success": True}), [*range(8, 12), *range(16, 20)]),
     "a function of a label": (lambda d: d.filter(label={"score": lambda score: score > 10}), range(12, 20)),
     "no labels": (lambda d: d.filter(label=lambda labels: not labels), range(8)),
@@ -76,3 +76,50 @@ def test_choices_may_be_a_tuple_or_a_view_for_every_kind_of_value(daemon, stream
     assert len(dataset.filter(metadata={"seed": (0, 1)})) == 3
     assert len(dataset.filter(label={"level": (7, 8)})) == 1
     assert len(dataset.filter(eps_id=dataset.labels.keys())) == 1
+
+
+@pytest.mark.filterwarnings("error::rolloutd.errors.DatasetWarning")
+def test_a_dotted_key_reaches_into_nested_values(daemon, stream):
+    configs = [{}, {"cfg": {"lr": 0.1, "net": {"a.b": 1}}}, {"cfg": {"lr": 0.2}}, {"cfg.lr": 0.2, "cfg": {"lr": 0.1}}]
+    for number, metadata in enumerate(configs):
+        with daemon.writer(stream, metadata=metadata) as writer:
+            writer.write({"eps_id": [number]})
+            writer.label(number, score={"mean": number})
+            writer.publish()
+    dataset = daemon.dataset(stream)
+    for conditions, expected in [
+        ({"metadata": {"cfg.lr": 0.1}}, [1]),
+        ({"metadata": {"cfg.lr": 0.2}}, [2, 3]),
+        ({"metadata": {"cfg.net.a.b": 1, "cfg.net": {"a.b": 1}}}, [1]),
+        ({"label": {"score.mean": 2}}, [2]),
+    ]:
+        chosen = dataset.filter(**conditions)
+        assert chosen.read()["eps_id"].tolist() == expected
+        # The first file that a follower filters has no run with the key.
+        assert [batch["eps_id"].item() for batch in chosen.follow(timeout=0)] == expected
+
+
+@pytest.mark.parametrize(
+    ("conditions", "message"),
+    [
+        ({"metadata": {"sed": 0}}, r"no run .* key 'sed'.* nearest keys are \['seed'"),
+        ({"label": {"sucess": True}}, r"no episode .* key 'sucess'.* nearest keys are \['success'"),
+    ],
+)
+def test_an_unknown_key_gets_one_warning(daemon, dataset, conditions, message, tmp_path):
+    with pytest.warns(rolloutd.DatasetWarning, match=message):
+        assert len(dataset.filter(**conditions)) == 0
+    follower = rolloutd.Dataset(tmp_path / "ten/filters", allow_empty=True).filter(**conditions).follow(timeout=0)
+    (tmp_path / "ten").symlink_to(daemon.output / "ten")
+    with pytest.warns(rolloutd.DatasetWarning, match=message) as caught:
+        assert list(follower) == []
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error::rolloutd.errors.DatasetWarning")
+def test_a_key_of_one_module_s_runs_is_known(daemon, stream):
+    for module, metadata in {"a": {}, "b": {"seed": 1}}.items():
+        with daemon.writer(stream, metadata=metadata) as writer:
+            writer.write({"x": [1]}, module_id=module)
+    tables = filters.apply([filters.by_run(None, {"seed": 1})], daemon.dataset(stream).tables, {})
+    assert {module: len(table) for module, table in tables.items()} == {"a": 0, "b": 1}

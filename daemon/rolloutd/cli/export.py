@@ -107,7 +107,7 @@ def command(
 
 @contextmanager
 def _exiting_on_sigterm() -> Iterator[None]:
-    """So that the unfinished files are deleted on the way out."""
+    """SIGTERM raises `SystemExit`, so that the unfinished files are deleted on the way out."""
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         yield

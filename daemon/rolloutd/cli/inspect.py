@@ -53,7 +53,7 @@ def command(paths: Sequence[str], storage_options: dict[str, Any], as_json: bool
 
 
 def _check_plot(path: str) -> None:
-    """Before the reading, which may be long."""
+    """This runs before the reading, which may take long."""
     try:
         from rolloutd.cli.plot import formats
     except ImportError as error:

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from rolloutd.cli.logs import printable
 from rolloutd.cli.summary import clipped, number
 from rolloutd.cli.words import counted
+from rolloutd.columns.steps import Outcomes
 from rolloutd.config import format_size
 from rolloutd.dataset.inspect import excerpts
 from rolloutd.dataset.inspect.excerpts import Strip
-from rolloutd.dataset.inspect.outcomes import Outcomes, has_rewards
-from rolloutd.dataset.inspect.statistics import Survey, moment
+from rolloutd.dataset.inspect.statistics import Inspection, has_rewards, moment
 
 # Beyond these a picture gets slower and harder to read, and says no more.
 _FRAMES = 8
@@ -33,7 +33,7 @@ _MAX_VALUE = 1e300
 _INCHES = 11.0
 _GREY = "#5f6672"
 _STYLE = {
-    # Names come from files, and a `$` in one is just that.
+    # Names come from files, so a `$` in one must not start a formula.
     "text.parse_math": False,
     "font.size": 9.5,
     "axes.spines.top": False,
@@ -69,7 +69,7 @@ def save(figure: Figure, path: str) -> None:
         raise click.ClickException(f"cannot write {path}: {error.strerror or error}; give --plot another") from error
 
 
-def draw(survey: Survey) -> Figure:
+def draw(survey: Inspection) -> Figure:
     strips: list[tuple[str, Strip]] = []
     for name, table in survey.tables.items():
         found = excerpts.strips(table, survey.episodes_by_table.get(name), _FRAMES, _MAX_STRIPS - len(strips))
@@ -94,7 +94,7 @@ def _name(text: str) -> str:
     return clipped(printable(text), 60)
 
 
-def _heading(area: Any, survey: Survey) -> None:
+def _heading(area: Any, survey: Inspection) -> None:
     whole = survey.statistics
     facts = [counted(whole.samples, "sample")]
     if episodes := whole.episodes:
@@ -110,8 +110,8 @@ def _heading(area: Any, survey: Survey) -> None:
     area.text(0.01, 0.14, "  ·  ".join(facts), color=_GREY)
 
 
-def _episodes(area: Any, survey: Survey, whole: Outcomes) -> None:
-    """Over samples, with the clock beside them: on a clock's own axis, pauses would squeeze the runs to lines."""
+def _episodes(area: Any, survey: Inspection, whole: Outcomes) -> None:
+    """The x axis counts samples and only labels the time, because on a time axis pauses would squeeze the runs."""
     samples = np.cumsum(whole.rows)
     modules = {name: episodes for name, episodes in survey.episodes_by_table.items() if name}
     rewarded = [name for name in survey.episodes_by_table if has_rewards(survey.tables[name])]
@@ -119,11 +119,10 @@ def _episodes(area: Any, survey: Survey, whole: Outcomes) -> None:
     compared = whole.comparable()
     ends = samples[whole.finished] if len(compared) < len(whole) else samples
     if len(modules) > 1 and rewarded:
-        order = np.argsort(whole.ids)
+        positions = {episode: position for position, episode in enumerate(whole.ids.tolist())}
         for index, name in enumerate(rewarded[:_MAX_MODULES]):
             own = modules[name].comparable()
-            ids = own.ids.astype(str).astype(object) if own.ids.dtype != whole.ids.dtype == object else own.ids
-            at = order[np.searchsorted(whole.ids, ids, sorter=order).clip(max=len(order) - 1)]
+            at = np.array([positions.get(episode, -1) for episode in own.ids.tolist()], int)
             _series(panels[0], np.sort(samples[at]), own.returns[np.argsort(at)], f"C{index}", f"{_name(name)}: ")
     elif rewarded:
         _series(panels[0], ends, compared.returns, "C0", "")
@@ -169,7 +168,7 @@ def _time_axis(axes: Any, samples: NDArray[Any], times: NDArray[np.int64]) -> No
     axes.set_xlabel(f"Samples, and when they were written (UTC, {'on' if is_one_day else 'from'} {first:%Y-%m-%d})")
 
 
-def _arrivals(axes: Any, survey: Survey) -> None:
+def _arrivals(axes: Any, survey: Inspection) -> None:
     """With no episodes, what is left to show is when the samples came."""
     times = {name: excerpts.arrivals(table, _MAX_POINTS) for name, table in list(survey.tables.items())[:_MAX_MODULES]}
     start = min((own[0] for own in times.values() if len(own)), default=0)

@@ -9,7 +9,7 @@ from rolloutd.cli.words import counted
 from rolloutd.config import format_size
 from rolloutd.dataset.inspect.statistics import Spread, Statistics, TableStatistics
 
-# `--json` has all that these cut off.
+# The summary stops at these limits. `--json` prints everything.
 _MAX_RUNS = 5
 _MAX_LABELS = 20
 _MAX_TEXT = 160

@@ -5,6 +5,7 @@ The functions take columns as `decode` gives them. A new end flag is one more na
 
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -38,6 +39,8 @@ Totals: TypeAlias = dict[str, NDArray[Any]]
 _REDUCERS: dict[str, np.ufunc] = {
     "rows": np.add,
     "ended": np.logical_or,
+    "finished": np.logical_and,
+    "has_holes": np.logical_or,
     "first_row": np.minimum,
     "last_row": np.maximum,
     REWARDS: np.add,
@@ -178,6 +181,63 @@ def add_up(totals: Totals, starts: NDArray[np.int64]) -> Totals:
             name: _REDUCERS[name].reduceat(values, starts) if name in _REDUCERS else values[starts]
             for name, values in totals.items()
         }
+
+
+def agent_totals(columns: Mapping[str, Any], first_row: int) -> Totals:
+    """An entry for each agent's part of each episode in these rows, which are numbered from `first_row`."""
+    rows = len(columns[EPISODE])
+    numbers = np.arange(first_row, first_row + rows)
+    totals = {name: as_ids(columns[name]) for name in (EPISODE, AGENT) if name in columns}
+    totals |= {"rows": np.ones(rows, np.int64), "first_row": numbers, "last_row": numbers}
+    merged = merge([totals | row_totals(columns, rows)])
+    return {name: np.full(len(merged[EPISODE]), neutral) for name, neutral in _NEUTRAL.items()} | merged
+
+
+def merge(parts: Sequence[Totals]) -> Totals:
+    """One entry for all that have the same episode and, where they name one, the same agent."""
+    totals = {name: concat_ids([part[name] for part in parts]) for name in parts[0]}
+    groups = numbered(totals[EPISODE])
+    if AGENT in totals:
+        groups = groups * len(groups) + numbered(totals[AGENT])
+    order = np.argsort(groups, kind="stable")
+    starts = np.flatnonzero(np.diff(groups[order], prepend=-1))
+    return add_up({name: values[order] for name, values in totals.items()}, starts)
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """A value for each episode, in the order in which they ended. `RecordedEpisode` says what they mean."""
+
+    ids: NDArray[Any]
+    rows: NDArray[np.int64]
+    lengths: NDArray[np.int64]
+    returns: NDArray[np.float64]
+    finished: Mask
+    has_holes: Mask
+    written_at: NDArray[np.int64]
+    first_row: NDArray[np.int64]
+    last_row: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def only(self, chosen: NDArray[Any]) -> "Outcomes":
+        return Outcomes(*(values[chosen] for values in vars(self).values()))
+
+    def comparable(self) -> "Outcomes":
+        """The finished episodes, since a part of one would drag statistics down; or all, where none is finished."""
+        return self.only(self.finished) if self.finished.any() else self
+
+
+def outcomes(tables: Sequence[Totals]) -> Outcomes:
+    """The episodes of one table, or of several modules together, from the merged totals of each."""
+    agents = merge(tables) if len(tables) > 1 else tables[0]
+    verdicts = {"finished": agents["ended"], "has_holes": agents["rows"] <= agents[STEP]}
+    whole = merge([{name: values for name, values in agents.items() if name != AGENT} | verdicts])
+    lengths = np.where(whole[ENV_STEP] >= 0, whole[ENV_STEP] + 1, whole["rows"])
+    rest = (whole[name] for name in (REWARDS, "finished", "has_holes", WRITTEN_AT, "first_row", "last_row"))
+    found = Outcomes(whole[EPISODE], whole["rows"], lengths, *rest)
+    return found.only(np.lexsort((found.last_row, found.written_at)))
 
 
 def _is_numeric(column: Any) -> bool:

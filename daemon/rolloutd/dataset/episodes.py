@@ -1,25 +1,26 @@
 """Episodes, joined from rows that are interleaved and spread over files."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, overload
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rolloutd.columns import trees
+from rolloutd.columns import steps, trees
 from rolloutd.columns.decode import decode
+from rolloutd.columns.layout import WRITTEN_AT
+from rolloutd.columns.steps import AGENT, ENV_STEP, EPISODE, REWARDS, STEP, Totals
 from rolloutd.dataset import passes
 from rolloutd.dataset.catalog import Labels
-from rolloutd.dataset.files import Chunk
-from rolloutd.dataset.modules import AGENT, ENV_STEP
+from rolloutd.dataset.modules import title
 from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.scanning import scan
-from rolloutd.dataset.table import EPISODE, Table
-from rolloutd.errors import DatasetError, UsageError
+from rolloutd.dataset.table import Table
+from rolloutd.errors import DatasetError, DatasetWarning, UsageError
 from rolloutd.names import shorten
-
-_END_FLAGS = ("terminateds", "truncateds", "dones")
 
 
 @dataclass(slots=True)
@@ -27,26 +28,22 @@ class Summary:
     """What is known of an episode without reading its observations."""
 
     id: Any
-    rows: int = 0
-    total_reward: float = 0.0
-    last_env_step: int = -1
-    written_at: int = 0
-    # For each agent (None where there is one), whether it has an end flag, its rows, and its highest `t`.
-    agents: dict[Any, tuple[bool, int, int]] = field(default_factory=dict)
+    rows: int
+    length: int
+    total_reward: float
+    finished: bool
+    has_holes: bool
+    written_at: int
     # By table, the indexes of the chunks that hold its rows.
-    chunks: dict[str, list[int]] = field(default_factory=dict)
+    chunks: dict[str, list[int]]
 
-    @property
-    def length(self) -> int:
-        return self.last_env_step + 1 if self.last_env_step >= 0 else self.rows
-
-    @property
-    def finished(self) -> bool:
-        return all(ended for ended, _, _ in self.agents.values())
-
-    @property
-    def has_holes(self) -> bool:
-        return any(rows <= last for _, rows, last in self.agents.values())
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        values = state[1]
+        if "agents" in values:  # Version 1 pickled each agent's end flag, rows and last step.
+            agents, values["length"] = values.pop("agents").values(), values.pop("last_env_step") + 1 or values["rows"]
+            values["finished"] = all(ended for ended, _, _ in agents)
+            values["has_holes"] = any(rows <= last for _, rows, last in agents)
+        Summary.__init__(self, **values)
 
 
 class RecordedEpisode(dict[str, Any]):
@@ -72,65 +69,77 @@ class RecordedEpisode(dict[str, Any]):
     @property
     def agents(self) -> dict[Any, Columns]:
         """Each agent's columns."""
-        result = {}
+        result: dict[Any, Columns] = {}
         for columns in self.values() if self._by_module else [self]:
             if AGENT not in columns:
                 raise UsageError(f"the episode was read without the column {AGENT!r}")
-            for agent in dict.fromkeys(columns[AGENT].tolist()):
-                result[agent] = trees.take(dict(columns), np.flatnonzero(columns[AGENT] == agent))
+            result |= {agent: trees.take(dict(columns), rows) for agent, rows in _rows_by_id(columns[AGENT])}
         return result
+
+
+def _rows_by_id(column: Any) -> Iterator[tuple[Any, Any]]:
+    """Each id in a column with the numbers of its rows, in the order in which the ids first appear."""
+    ids = steps.as_ids(column)
+    groups = steps.numbered(ids)
+    order = np.argsort(groups, kind="stable")
+    rows = sorted(np.split(order, np.flatnonzero(np.diff(groups[order])) + 1), key=lambda own: own[0])
+    return zip(ids[[own[0] for own in rows]].tolist(), rows, strict=True)
+
+
+def has_episodes(table: Table) -> bool:
+    return steps.holds_ids(table.layout.nodes().get(EPISODE))
+
+
+def warn_of_flags(module: str, columns: Columns) -> None:
+    if problem := steps.flag_warning(columns):
+        warnings.warn(f"in {title(module)}, {problem}", DatasetWarning, stacklevel=1)
+
+
+def tally(name: str, table: Table, on_chunk: Callable[[int, Totals], None], first_row: int = 0) -> Totals:
+    """The totals of each agent's part of each episode. `on_chunk` gets each chunk's index and its own totals."""
+    nodes = table.layout.nodes()
+    wanted = [column for column in (REWARDS, STEP, ENV_STEP, WRITTEN_AT) if steps.holds_numbers(nodes.get(column))]
+    wanted += [column for column in (EPISODE, AGENT) if steps.holds_ids(nodes.get(column))]
+    wanted += filter(steps.is_like_a_flag, table.names())
+    parts: list[Totals] = []
+    for index, columns in enumerate(scan(table.chunks, wanted, decode)):
+        if not index:
+            warn_of_flags(name, columns)
+        parts.append(steps.agent_totals(columns, first_row))
+        on_chunk(index, parts[-1])
+        first_row += len(columns[EPISODE])
+        # Interleaved episodes are in many parts each. Merging at each doubling keeps both memory and time linear.
+        if len(parts) > 64 and sum(len(part[EPISODE]) for part in parts) > 2 * len(parts[0][EPISODE]):
+            parts = [steps.merge(parts)]
+    totals = steps.merge(parts)
+    # A module whose rows name no agent counts as one agent.
+    return {AGENT: np.array([name], object).repeat(len(totals[EPISODE]))} | totals
 
 
 def summarize(tables: Mapping[str, Table]) -> list[Summary]:
     """Every episode, in the order of their last rows."""
-    summaries: dict[Any, Summary] = {}
+    chunks: defaultdict[Any, dict[str, list[int]]] = defaultdict(dict)
+
+    def note(name: str, index: int, part: Totals) -> None:
+        for episode in set(part[EPISODE].tolist()):
+            chunks[episode].setdefault(name, []).append(index)
+
+    tallies, first_row = [], 0
     for name, table in tables.items():
-        if not table.has(EPISODE):
+        if not has_episodes(table):
             raise DatasetError(
-                f"{table.files[0].place} has no column {EPISODE!r} to tell episodes apart; "
+                f"{table.files[0].place} has no column {EPISODE!r}, with one id a row, to tell episodes apart; "
                 "record with rolloutd.record, writer.episode() or writer.write_rollout"
             )
-        wanted = [c for c in (EPISODE, AGENT, ENV_STEP, "t", "rewards", "written_at", *_END_FLAGS) if table.has(c)]
-        for index, columns in enumerate(scan(table.chunks, wanted, decode)):
-            _add(summaries, name, index, columns)
-    return list(summaries.values())
-
-
-def _add(summaries: dict[Any, Summary], table: str, chunk: int, columns: Columns) -> None:
-    rows = len(columns[EPISODE])
-    episodes, group = np.unique(columns[EPISODE], return_inverse=True)
-    agents: NDArray[Any] = np.array([None])
-    if AGENT in columns:
-        agents, agent_of = np.unique(columns[AGENT], return_inverse=True)
-        group = group * len(agents) + agent_of
-    order = np.argsort(group, kind="stable")
-    groups, starts, counts = np.unique(group[order], return_index=True, return_counts=True)
-
-    def reduced(how: np.ufunc, name: str, default: Any, dtype: Any) -> list[Any]:
-        values = columns.get(name)
-        if not isinstance(values, np.ndarray) or values.dtype.kind not in "biuf":
-            return [default] * len(groups)
-        by_row = how.reduce(values.reshape(rows, -1).astype(dtype), axis=1, initial=default)
-        return list(how.reduceat(by_row[order], starts).tolist())
-
-    ends = np.any([reduced(np.logical_or, name, False, bool) for name in _END_FLAGS], axis=0).tolist()
-    rewards, times = reduced(np.add, "rewards", 0.0, float), reduced(np.maximum, "written_at", 0, np.int64)
-    steps, env_steps = (reduced(np.maximum, name, -1, np.int64) for name in ("t", ENV_STEP))
-    ids, names = episodes[groups // len(agents)].tolist(), agents[groups % len(agents)].tolist()
-    for at in np.argsort(order[starts + counts - 1]).tolist():
-        # Taken out and put back, which moves it to the end.
-        summary = summaries[ids[at]] = summaries.pop(ids[at]) if ids[at] in summaries else Summary(ids[at])
-        count = int(counts[at])
-        summary.rows += count
-        summary.total_reward += rewards[at]
-        summary.last_env_step = max(summary.last_env_step, env_steps[at])
-        summary.written_at = max(summary.written_at, times[at])
-        # Modules whose rows name no agent are an agent each.
-        agent = table if names[at] is None else names[at]
-        ended, seen, last = summary.agents.get(agent, (False, 0, -1))
-        summary.agents[agent] = ended or ends[at], seen + count, max(last, steps[at])
-        if chunk not in (indexes := summary.chunks.setdefault(table, []))[-1:]:
-            indexes.append(chunk)
+        tallies += [tally(name, table, partial(note, name), first_row)] if table.chunks else []
+        first_row += len(table)
+    if not tallies:
+        return []
+    found = steps.outcomes(tallies)
+    found = found.only(np.argsort(found.last_row))
+    fields = found.ids, found.rows, found.lengths, found.returns, found.finished, found.has_holes, found.written_at
+    by_field = [values.tolist() for values in fields]
+    return list(map(Summary, *by_field, map(chunks.__getitem__, by_field[0])))
 
 
 class Episodes(Sequence[RecordedEpisode]):
@@ -150,7 +159,9 @@ class Episodes(Sequence[RecordedEpisode]):
         self._summaries = summaries
         self._by_id = {summary.id: summary for summary in summaries}
         self._context = tables, columns, by_module, labels
-        self.ids = np.array([summary.id for summary in summaries])
+        self.ids = np.array(ids := [summary.id for summary in summaries])
+        if self.ids.tolist() != ids:  # NumPy's common type has changed some, such as ids on both sides of 2**63.
+            self.ids = np.array(ids, object)
         self.lengths = np.array([summary.length for summary in summaries], np.int64)
         self.returns = np.array([summary.total_reward for summary in summaries], float)
         self.finished = np.array([summary.finished for summary in summaries], bool)
@@ -177,7 +188,7 @@ class Episodes(Sequence[RecordedEpisode]):
 
     def get(self, episode_id: Any) -> RecordedEpisode:
         """The episode with this `eps_id`."""
-        if episode_id not in self._by_id:
+        if (episode_id := steps.as_id(episode_id)) not in self._by_id:
             raise UsageError(f"there is no episode {shorten(episode_id)} here; it may be filtered out or discarded")
         (episode,) = self._read([self._by_id[episode_id]])
         return episode
@@ -196,9 +207,9 @@ class Episodes(Sequence[RecordedEpisode]):
 
     def _read(self, summaries: Sequence[Summary]) -> Iterator[RecordedEpisode]:
         tables, columns, by_module, labels = self._context
-        gatherers = {name: _Gatherer(name, tables[name], columns[name], summaries) for name in tables}
+        readers = {name: _EpisodeReader(name, tables[name], columns[name], summaries) for name in tables}
         for summary in summaries:
-            found = {name: gatherers[name].take(summary) for name in tables if name in summary.chunks}
+            found = {name: readers[name].take(summary) for name in tables if name in summary.chunks}
             episode = RecordedEpisode(found if by_module else next(iter(found.values())))
             episode.id, episode.length, episode.total_reward = summary.id, summary.length, summary.total_reward
             episode.finished, episode.has_holes = summary.finished, summary.has_holes
@@ -206,16 +217,16 @@ class Episodes(Sequence[RecordedEpisode]):
             yield episode
 
 
-class _Gatherer:
+class _EpisodeReader:
     """Reads each chunk once, and holds the rows of the wanted episodes that have begun and not been taken."""
 
     def __init__(self, name: str, table: Table, columns: list[str], summaries: Sequence[Summary]) -> None:
         self._name = name
         self._columns = columns
-        self._order = [column for column in ("t", ENV_STEP) if table.has(column)]
+        self._order = [column for column in (STEP, ENV_STEP) if steps.holds_ids(table.layout.nodes().get(column))]
         self._held: dict[Any, list[Columns]] = {summary.id: [] for summary in summaries}
         indexes = sorted({index for summary in summaries for index in summary.chunks.get(name, ())})
-        chunks: list[Chunk] = [table.chunks[index] for index in indexes]
+        chunks = [table.chunks[index] for index in indexes]
         parts = passes.read(chunks, list(dict.fromkeys([*columns, EPISODE, *self._order])))
         self._parts = zip(indexes, parts, strict=True)
         self._reached = -1
@@ -223,14 +234,12 @@ class _Gatherer:
     def take(self, summary: Summary) -> Columns:
         while self._reached < summary.chunks[self._name][-1]:
             self._reached, ((_, part), _) = next(self._parts)
-            order = np.argsort(part[EPISODE], kind="stable")
-            ids, starts = np.unique(part[EPISODE][order], return_index=True)
-            for episode, rows in zip(ids.tolist(), np.split(order, starts[1:]), strict=True):
+            for episode, rows in _rows_by_id(part[EPISODE]):
                 if episode in self._held:
                     self._held[episode].append(trees.take(part, rows))
         whole = trees.concat(self._held.pop(summary.id))
         if self._order:
-            order = np.lexsort([whole[column] for column in self._order])
+            order = np.lexsort([steps.as_ids(whole[column]) for column in self._order])
             if (np.diff(order) != 1).any():
                 whole = trees.take(whole, order)
         return {name: whole[name] for name in self._columns}

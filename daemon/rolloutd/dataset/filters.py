@@ -1,29 +1,39 @@
 """Conditions on rows. Each takes a table and the labels, and gives the table with fewer rows."""
 
-from collections.abc import Callable, Mapping, Set, ValuesView
-from functools import partial
+import difflib
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set, ValuesView
+from functools import cache
 from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from rolloutd.columns import tagged
+from rolloutd.columns import steps, tagged, trees
 from rolloutd.columns.decode import decode
-from rolloutd.columns.labels import DISCARD
-from rolloutd.columns.layout import RUN_ID, Array
+from rolloutd.columns.labels import discarded
+from rolloutd.columns.layout import RUN_ID
+from rolloutd.columns.steps import EPISODE, IdSet, Mask
 from rolloutd.dataset.catalog import Labels
-from rolloutd.dataset.files import Mask
+from rolloutd.dataset.modules import title
 from rolloutd.dataset.scanning import scan
-from rolloutd.dataset.table import EPISODE, Table
-from rolloutd.errors import UsageError
+from rolloutd.dataset.table import Table
+from rolloutd.errors import DatasetWarning, UsageError
 from rolloutd.formats.metadata import Run
 from rolloutd.names import shorten
 
 Filter: TypeAlias = Callable[[Table, Labels], Table]
 
 _CHOICES = (list, tuple, Set, ValuesView, range, np.ndarray)
-_ABSENT = object()
+
+
+def apply(filters: Sequence[Filter], tables: dict[str, Table], labels: Labels) -> dict[str, Table]:
+    """A key is known if any of the tables has it, so a filter by run first sees the runs of all."""
+    for narrow in filters:
+        if isinstance(narrow, _ByRun) and tables:
+            narrow.metadata.check(run.metadata for table in tables.values() for run in _runs(table.files))
+        tables = {name: narrow(table, labels) for name, table in tables.items()}
+    return tables
 
 
 def readable(run: Run) -> Run:
@@ -36,93 +46,144 @@ def _keep(table: Table, column: str, test: Callable[[Any], Mask]) -> Table:
     return table.only([chunk.narrowed(test(got[column])) for chunk, got in zip(table.chunks, columns, strict=True)])
 
 
-def _has_numbered_episodes(table: Table) -> bool:
-    node = table.layout.nodes().get(EPISODE)
-    return isinstance(node, Array) and not node.shape
+def _takes_labels(table: Table) -> bool:
+    return steps.holds_ids(table.layout.nodes().get(EPISODE), numbers_only=True)
+
+
+def can_discard(table: Table, hidden: IdSet) -> bool:
+    """Whether there are episodes to hide and the table has ids to find them by. It warns if only the ids lack."""
+    if hidden and not _takes_labels(table):
+        warn_of_kept_discards(title(table.files[0].metadata.table))
+    return bool(hidden) and _takes_labels(table)
+
+
+def warn_of_kept_discards(where: str) -> None:
+    problem = f"episodes are labelled discard=True, but {where} has no integer column {EPISODE!r} to find them by"
+    warnings.warn(f"{problem}, so their rows stay; leave them out with a filter", DatasetWarning, stacklevel=1)
 
 
 def without_discarded(table: Table, labels: Labels) -> Table:
-    hidden = np.array([episode for episode, given in labels.items() if given.get(DISCARD)], np.int64)
-    if not len(hidden) or not _has_numbered_episodes(table):
-        return table
-    return _keep(table, EPISODE, lambda ids: ~np.isin(ids, hidden))
+    hidden = discarded(labels)
+    return _keep(table, EPISODE, lambda ids: ~hidden.matches(ids)) if can_discard(table, hidden) else table
 
 
-def _matches(values: Mapping[str, Any], wanted: Any) -> bool:
-    """`wanted` is a function of the whole dict, or for some keys a value, a list of choices or a function."""
-    if callable(wanted):
-        return bool(wanted(values))
-    return all((value := values.get(key, _ABSENT)) is not _ABSENT and _is(value, want) for key, want in wanted.items())
+class _Conditions:
+    """Conditions on a run's metadata or an episode's labels: a function of the whole dict, or wanted values by key."""
+
+    def __init__(self, argument: str, owner: str, wanted: Any) -> None:
+        if not (wanted is None or callable(wanted) or isinstance(wanted, Mapping)):
+            raise UsageError(
+                f"{argument} is a dict of wanted values, or a function of the whole dict; got {shorten(wanted)}"
+            )
+        self._wanted = {} if wanted is None else wanted
+        self._problem = f"no {owner} so far has the {argument} key"
+        self._unchecked = [] if callable(wanted) else list(self._wanted)
+
+    def check(self, candidates: Iterable[Mapping[str, Any]]) -> None:
+        """Warn of the keys that no candidate has. Only the first call does, since a follower filters file by file."""
+        keys, self._unchecked = self._unchecked, []
+        known: set[str] = set()
+        for values in candidates if keys else ():
+            known.update(_with_nested(values))
+            if known.issuperset(keys):
+                return
+        for key in (key for key in keys if key not in known):
+            nearest = difflib.get_close_matches(str(key), known, cutoff=0)
+            advice = f"the nearest keys are {shorten(nearest, 200)}" if nearest else "none has any key"
+            warnings.warn(f"{self._problem} {shorten(key)}, so no rows match; {advice}", DatasetWarning, stacklevel=1)
+
+    def match(self, values: Mapping[str, Any]) -> bool:
+        if callable(self._wanted):
+            return bool(self._wanted(values))
+        if not values.keys() >= self._wanted.keys():
+            values = _with_nested(values)
+        return all(key in values and _is(values[key], wanted) for key, wanted in self._wanted.items())
+
+
+def _with_nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values, and each one inside them under its dotted path. A key that itself has a dot comes first."""
+    paths = (path[:depth] for path, _ in trees.leaves_with_paths(values) for depth in range(2, len(path) + 1))
+    return {".".join(map(str, path)): trees.at(values, path) for path in paths} | dict(values)
 
 
 def _is(value: Any, wanted: Any) -> bool:
     if callable(wanted):
         return bool(wanted(value))
     choices: list[Any] = [wanted, *wanted] if isinstance(wanted, _CHOICES) else [wanted]
+    if isinstance(value, np.integer | np.ndarray) and value.size == 1 and value.dtype.kind in "iu":
+        value, choices = value.item(), [steps.as_id(choice) for choice in choices]
     is_array = isinstance(value, np.ndarray)
     return any(np.array_equal(value, c) if is_array or isinstance(c, np.ndarray) else value == c for c in choices)
 
 
-def by_run(run: Any, metadata: Any) -> Filter:
-    _check_conditions("metadata", metadata)
-    ids = None
-    if run is not None and not callable(run):
-        listed = run if isinstance(run, _CHOICES) else [run]
-        ids = [getattr(one, "id", one) for one in listed]
-        if not all(isinstance(one, int | np.integer) for one in ids):
-            raise UsageError(f"run is a run, its id, a list of those or a function; got {shorten(run)}")
+def _runs(files: Iterable[Any]) -> Iterable[Run]:
+    return map(readable, {run.id: run for file in files for run in file.metadata.runs}.values())
 
-    def is_chosen(entry: Run) -> bool:
-        if (ids is not None and entry.id not in ids) or (callable(run) and not run(entry)):
-            return False
-        return metadata is None or _matches(entry.metadata, metadata)
 
-    def narrow(table: Table, labels: Labels) -> Table:
+class _ByRun:
+    def __init__(self, run: Any, metadata: Any) -> None:
+        self.metadata = _Conditions("metadata", "run", metadata)
+        self._is_chosen = (lambda _: True) if run is None else run
+        if not callable(self._is_chosen):
+            ids = [getattr(one, "id", one) for one in (run if isinstance(run, _CHOICES) else [run])]
+            if not all(isinstance(one, int | np.integer) for one in ids):
+                raise UsageError(f"run is a run, its id, a list of those or a function; got {shorten(run)}")
+            numbers = set(map(int, ids))
+            self._is_chosen = lambda entry: entry.id in numbers
+
+    def __call__(self, table: Table, labels: Labels) -> Table:
+        self.metadata.check(run.metadata for run in _runs(table.files))
         files = {chunk.file for chunk in table.chunks}
-        runs = {entry.id: entry for file in files for entry in file.metadata.runs}
-        chosen = {number for number, entry in runs.items() if is_chosen(readable(entry))}
-        # Footers name their runs, so only files with both kinds are read.
-        kinds = {file: {entry.id in chosen for entry in file.metadata.runs} for file in files}
+        chosen = {run.id for run in _runs(files) if self._is_chosen(run) and self.metadata.match(run.metadata)}
+        # Footers name their runs, so only the files that have both chosen runs and others are read.
+        kinds = {file: {run.id in chosen for run in file.metadata.runs} for file in files}
         mixed = table.only([chunk for chunk in table.chunks if len(kinds[chunk.file]) > 1])
-        narrowed = _keep(mixed, RUN_ID, partial(np.isin, test_elements=np.array(list(chosen), np.int64)))
-        parts = {(chunk.file, chunk.group): chunk for chunk in narrowed.chunks}
-        whole = {(chunk.file, chunk.group): chunk for chunk in table.chunks if kinds[chunk.file] == {True}}
-        kept = whole | parts
+        kept = {(chunk.file, chunk.group): chunk for chunk in _keep(mixed, RUN_ID, IdSet(chosen).matches).chunks}
+        kept |= {(chunk.file, chunk.group): chunk for chunk in table.chunks if kinds[chunk.file] == {True}}
         return table.only([kept[key] for chunk in table.chunks if (key := (chunk.file, chunk.group)) in kept])
 
-    return narrow
+
+def by_run(run: Any, metadata: Any) -> Filter:
+    return _ByRun(run, metadata)
 
 
 def by_label(wanted: Any) -> Filter:
-    _check_conditions("label", wanted)
+    conditions = _Conditions("label", "episode", wanted)
 
     def narrow(table: Table, labels: Labels) -> Table:
-        if not _has_numbered_episodes(table):
+        if not _takes_labels(table):
             raise UsageError(f"labels belong to episodes, and the dataset has no integer column {EPISODE!r}")
+        conditions.check(labels.values())
 
-        def test(ids: NDArray[Any]) -> Mask:
-            return np.isin(ids, [id_ for id_ in np.unique(ids).tolist() if _matches(labels.get(id_, {}), wanted)])
+        def test(column: Any) -> Mask:
+            ids = steps.as_ids(column)
+            distinct = set(ids.tolist()) if ids.dtype == object else np.unique(ids).tolist()
+            return IdSet(id_ for id_ in distinct if conditions.match(labels.get(id_, {}))).matches(ids)
 
         return _keep(table, EPISODE, test)
 
     return narrow
 
 
-def _check_conditions(name: str, wanted: Any) -> None:
-    if not (wanted is None or callable(wanted) or isinstance(wanted, Mapping)):
-        raise UsageError(f"{name} is a dict of wanted values, or a function of the whole dict; got {shorten(wanted)}")
-
-
 def by_column(name: str, wanted: Any) -> Filter:
+    choices = list(wanted) if isinstance(wanted, _CHOICES) else [wanted]
+    are_numbers = cache(lambda: np.array(choices).dtype.kind in "biufc")
+    ids = cache(lambda: IdSet(np.array(choices, object).flat))
+
     def test(column: Any, rows: int) -> Mask:
         if callable(wanted):
             mask = np.asarray(wanted(column))
-        elif not isinstance(column, np.ndarray) or column.ndim > 1:
+        elif not isinstance(column, np.ndarray) or column.size != rows:
             raise UsageError(f"column {name!r} has several values a row; filter it with a function of the column")
         elif column.dtype == object:
             mask = np.fromiter((_is(value, wanted) for value in column), bool, rows)
+        elif not are_numbers():
+            raise UsageError(f"column {name!r} holds {column.dtype.name}, which cannot equal {shorten(wanted)}")
+        elif column.dtype.kind in "iu":
+            mask = ids().matches(column)
         else:
-            mask = np.isin(column, _as_numbers(name, wanted, column.dtype))
+            # 0.1 means the float32 nearest to it, as it does in `column == 0.1`.
+            mask = np.isin(column.reshape(rows), np.array(choices, column.dtype if column.dtype.kind == "f" else None))
         if mask.shape != (rows,) or mask.dtype != bool:
             raise UsageError(f"a filter on {name!r} must give one bool a row; got {mask.dtype}{list(mask.shape)}")
         return mask
@@ -133,11 +194,3 @@ def by_column(name: str, wanted: Any) -> Filter:
         return table.only([chunk.narrowed(test(got[name], chunk.rows)) for chunk, got in pairs])
 
     return narrow
-
-
-def _as_numbers(name: str, wanted: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    choices = np.array(list(wanted) if isinstance(wanted, _CHOICES) else [wanted])
-    if choices.dtype.kind not in "biufc":
-        raise UsageError(f"column {name!r} holds {dtype.name}, which cannot equal {shorten(wanted)}")
-    # 0.1 means the float32 nearest to it, as it does in `column == 0.1`.
-    return choices.astype(dtype) if dtype.kind == "f" else choices

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import numpy as np
-
 from rolloutd.columns import trees
-from rolloutd.dataset.table import EPISODE
+from rolloutd.columns.steps import ENV_STEP, EPISODE, STEP, as_ids
 
-ENV_STEP = "env_t"
-AGENT = "agent_id"
+
+def title(module: str) -> str:
+    """What messages call a table."""
+    return f"module {module!r}" if module else "the dataset"
 
 
 class ModuleBatch(dict[str, dict[str, Any]]):
@@ -25,10 +25,10 @@ class ModuleBatch(dict[str, dict[str, Any]]):
 
         That takes the columns `eps_id` and `env_t`, or else `t`. Without them it is the largest module's rows.
         """
-        for step in (ENV_STEP, "t"):
+        for step in (ENV_STEP, STEP):
             if self and all(EPISODE in columns and step in columns for columns in self.values()):
-                episodes, steps = (np.concatenate([c[name] for c in self.values()]) for name in (EPISODE, step))
-                return len(set(zip(episodes.tolist(), steps.tolist(), strict=True)))
+                by_module = ([as_ids(columns[name]).tolist() for name in (EPISODE, step)] for columns in self.values())
+                return len({pair for lists in by_module for pair in zip(*lists, strict=True)})
         return max(map(_rows, self.values()), default=0)
 
 

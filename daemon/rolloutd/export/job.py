@@ -6,29 +6,33 @@ from functools import cached_property
 from typing import Any
 
 from rolloutd import names
+from rolloutd.columns import steps
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import decode
-from rolloutd.columns.encode import TableEncoder
+from rolloutd.columns.encode import TableEncoder, length_of
 from rolloutd.columns.layout import Array, Field, Layout, Struct, describe
+from rolloutd.columns.spaces import flatten
 from rolloutd.columns.sparse import NEW_OBS, OBS
 from rolloutd.dataset.dataset import Dataset
+from rolloutd.dataset.episodes import warn_of_flags
 from rolloutd.dataset.inspect.statistics import Stages
+from rolloutd.dataset.modules import title
 from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.scanning import scan
 from rolloutd.dataset.table import Table
 from rolloutd.errors import DatasetError, UsageError
-from rolloutd.export import flattening
+from rolloutd.export.spaces import flat_space, space_to_flatten
 
 
 class Source:
     """One table's rows, with the columns and the observations that the export is to have."""
 
-    def __init__(self, dataset: Dataset, module: str, columns: Collection[str] | None, flatten: bool) -> None:
+    def __init__(self, dataset: Dataset, module: str, columns: Collection[str] | None, is_flat: bool) -> None:
         self.dataset = dataset
-        self.module = module
+        self.module, self.title = module, title(module)
         self.table: Table = next(iter(dataset.tables.values()))
         self._is_chosen = columns is not None
-        self._unflat = flattening.checked_space(self.table) if flatten else None
+        self._unflat = space_to_flatten(self.table) if is_flat else None
         self.nodes = {str(key): node for key, node in self.table.layout.nodes().items()}
         if self._unflat is not None:
             flat = Array("float32", self.observation_space.shape)
@@ -36,11 +40,21 @@ class Source:
         self.columns = [name for name in self.nodes if columns is None or name in columns]
         if not self.columns:
             raise UsageError(f"{self.title} has none of the columns in --columns; it has {list(self.nodes)}")
+        self.stored = list(self.columns)
+        self._added_flags = self._add_standard_flags()
         self.layout: Layout = Struct(tuple(Field(name, self.nodes[name]) for name in self.columns))
 
-    @property
-    def title(self) -> str:
-        return f"module {self.module!r}" if self.module else "the dataset"
+    def _add_standard_flags(self) -> list[str]:
+        """RLlib takes `dones` for `terminateds`, unless that follows it. Returns the flags that are not stored."""
+        if flags := list(filter(steps.is_like_a_flag, self.nodes)):
+            warn_of_flags(self.module, self.table.only(self.table.chunks[:1]).read(flags))
+        if not set(self.columns).intersection(steps.END_FLAGS).difference(steps.STANDARD_FLAGS):
+            return []
+        added = [name for name in steps.STANDARD_FLAGS if name not in self.nodes]
+        self.nodes |= dict.fromkeys(added, Array("bool"))
+        self.stored = [name for name in self.table.names() if name in self.columns or name in flags]
+        self.columns = [*(name for name in self.columns if name not in steps.STANDARD_FLAGS), *steps.STANDARD_FLAGS]
+        return added
 
     @property
     def is_flattened(self) -> bool:
@@ -48,7 +62,7 @@ class Source:
 
     @cached_property
     def observation_space(self) -> Any:
-        return self.table.space("observation") if self._unflat is None else flattening.flat_space(self._unflat)
+        return self.table.space("observation") if self._unflat is None else flat_space(self._unflat)
 
     @cached_property
     def action_space(self) -> Any:
@@ -61,10 +75,13 @@ class Source:
         """Stored columns, with their observations as the export is to have them."""
         if self._unflat is None:
             return columns
-        return columns | {n: flattening.flatten(self._unflat, columns[n]) for n in (OBS, NEW_OBS) if n in columns}
+        return columns | {n: flatten(self._unflat, columns[n]) for n in (OBS, NEW_OBS) if n in columns}
 
     def encode(self, columns: Columns) -> Batch:
-        """The chosen ones among stored columns."""
+        """The export's columns, made from the `stored` ones."""
+        if self._added_flags:
+            ends = steps.ends(columns, length_of(columns))
+            columns = dict(zip(steps.STANDARD_FLAGS, ends, strict=True)) | columns
         return self._encoder.batch(self.observed({name: columns[name] for name in self.columns}))
 
     @cached_property
@@ -73,8 +90,8 @@ class Source:
 
     def batches(self) -> Iterator[Batch]:
         """Every row, in the stored order."""
-        for batch in scan(self.table.chunks, self.columns, lambda batch: batch):
-            yield batch if self._unflat is None else self.encode(decode(batch))
+        for batch in scan(self.table.chunks, self.stored, lambda batch: batch):
+            yield batch if self._unflat is None and self.stored == self.columns else self.encode(decode(batch))
 
 
 def _never_stored(path: str, value: object) -> None:
@@ -83,7 +100,7 @@ def _never_stored(path: str, value: object) -> None:
 
 @dataclass
 class Job:
-    """`keep_incomplete` is None for the format's own choice."""
+    """One export. Where `keep_incomplete` is None, the format decides."""
 
     dataset: Dataset
     stages: Stages
@@ -108,5 +125,5 @@ class Job:
         return sources
 
     def start(self) -> Callable[[float], None]:
-        """Gives the function that is told of the rows that have been dealt with."""
+        """Start the progress bar, and return the function that advances it by rows."""
         return self.stages("Exporting", len(self.dataset))

@@ -5,8 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from rolloutd.columns import trees
 from rolloutd.columns.decode import decode
-from rolloutd.columns.layout import Array, Json, Node, Struct
+from rolloutd.columns.layout import Array, Json, Node, Struct, walk
 from rolloutd.dataset.scanning import scan
 from rolloutd.export.job import Job, Source
 from rolloutd.export.trajectories import INFOS, RESET_INFOS, Trajectory, extra_columns
@@ -16,7 +17,7 @@ Path: TypeAlias = tuple[Any, ...]
 # An array's dtype, and its shape at one step.
 Kind: TypeAlias = tuple[np.dtype[Any], tuple[int, ...]]
 
-# Each is two arrays in every episode, so keys that are made up as an environment goes would fill the disk.
+# Each key is two arrays in every episode, so keys that an environment keeps making up would fill the disk.
 _MAX_KEYS = 256
 
 
@@ -25,7 +26,7 @@ class Infos:
 
     def __init__(self, job: Job, source: Source) -> None:
         extras = extra_columns(source)
-        self._columns = [name for name in extras if is_name(name) and _is_numbers(source.nodes[name])]
+        self._columns = [name for name in extras if is_name(name) and all(map(_is_numbers, walk(source.nodes[name])))]
         found = _survey(job, source)
         branches = {path[:depth] for path in found for depth in range(len(path))}
         masks = {_mask(path) for path in found}
@@ -49,7 +50,7 @@ class Infos:
             for path, value in _leaves(info, ()):
                 if path in arrays:
                     arrays[path][step], masks[path][step] = value, True
-        result = {name: _padded(episode.extras[name]) for name in self._columns}
+        result = {name: trees.map(_padded, episode.extras[name]) for name in self._columns}
         for path, array in (arrays | {_mask(path): mask for path, mask in masks.items()}).items():
             folder = result
             for key in path[:-1]:
@@ -116,12 +117,10 @@ def _joined(one: Kind | None, other: Kind | None) -> Kind | None:
 
 def _is_numbers(node: Node) -> bool:
     if isinstance(node, Struct):
-        return node.form == "dict" and all(is_name(f.key) and _is_numbers(f.node) for f in node.fields)
+        return node.form == "dict" and all(map(is_name, node.nodes()))
     return isinstance(node, Array) and node.size > 0
 
 
 def _padded(column: Any) -> Any:
-    """With zeros for the reset, at which there was no step."""
-    if isinstance(column, dict):
-        return {key: _padded(inner) for key, inner in column.items()}
+    """An array with zeros in front for the reset, at which there was no step."""
     return np.concatenate([np.zeros_like(column[:1]), column])

@@ -1,14 +1,17 @@
-"""Which spaces other libraries know, and a space for data that was recorded without one."""
+"""The spaces of an export: which ones other libraries know, flat ones, and one for data recorded without any."""
 
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from rolloutd.columns.layout import Array, Node, Struct
+from rolloutd.columns.layout import Array, Node, Struct, describe, fold, is_tree
+from rolloutd.columns.spaces import NUMERIC
+from rolloutd.columns.sparse import OBS
+from rolloutd.dataset.table import Table
+from rolloutd.errors import UsageError
 
-NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-# Those that both RLlib and Minari can write down.
+# Both RLlib and Minari can store these spaces.
 PORTABLE = (*NUMERIC, spaces.Text)
 
 
@@ -21,14 +24,32 @@ def is_made_of(space: Any, leaves: tuple[type, ...]) -> bool:
 
 def space_of(node: Node) -> Any:
     """The widest space that holds a node's values. None unless they are real arrays of a fixed shape."""
-    if isinstance(node, Struct) and node.form in ("dict", "tuple"):
-        inner: dict[Any, Any] = {field.key: space_of(field.node) for field in node.fields}
-        if any(space is None for space in inner.values()):
-            return None
-        return spaces.Tuple(inner.values()) if node.form == "tuple" else spaces.Dict(inner)
+    return fold(_widest, node)
+
+
+def _widest(node: Node, inner: list[Any]) -> Any:
+    if isinstance(node, Struct) and is_tree(node) and all(space is not None for space in inner):
+        keys: Any = node.nodes()
+        return spaces.Tuple(inner) if node.form == "tuple" else spaces.Dict(dict(zip(keys, inner, strict=True)))
     if not isinstance(node, Array) or (dtype := np.dtype(node.dtype)).kind == "c":
         return None
     if dtype.kind in "iu":
         return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, node.shape, dtype.type)
     low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
     return spaces.Box(low, high, node.shape, dtype.type)
+
+
+def space_to_flatten(table: Table) -> Any:
+    """The space by which a table's observations are flattened."""
+    (name,) = table.names(OBS)
+    node = table.layout.nodes()[name]
+    if (widest := space_of(node)) is None:
+        raise UsageError(f"--flatten takes observations made of arrays of a fixed shape; these are {describe(node)}")
+    recorded = table.space("observation")
+    return recorded if is_made_of(recorded, NUMERIC) else widest
+
+
+def flat_space(space: Any) -> Any:
+    box: Any = spaces.flatten_space(space)
+    with np.errstate(over="ignore"):
+        return spaces.Box(box.low.astype(np.float32), box.high.astype(np.float32))

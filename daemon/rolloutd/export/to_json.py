@@ -6,11 +6,11 @@ import numpy as np
 
 from rolloutd import names
 from rolloutd.columns.layout import Json
+from rolloutd.columns.steps import ENV_STEP, EPISODE, STEP, IdSet, as_ids, concat_ids
 from rolloutd.dataset.dataset import Dataset
-from rolloutd.dataset.inspect.outcomes import has_episodes
-from rolloutd.dataset.modules import ENV_STEP, ModuleBatch
+from rolloutd.dataset.episodes import has_episodes
+from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.passes import Columns
-from rolloutd.dataset.table import EPISODE
 from rolloutd.export import windows
 from rolloutd.export.advice import note_untrainable
 from rolloutd.export.incomplete import drop_incomplete
@@ -19,7 +19,7 @@ from rolloutd.export.parts import write_parts
 from rolloutd.export.target import Target
 from rolloutd.rllib.formats.writing import DEFAULT_PACKED, multi_agent_batch, sample_batch
 
-# For rows that are cut into records by size. As text and as Python's lists they take many times as much.
+# Rows with no episodes are cut into records of this size. As text or lists they take many times as much.
 _RECORD_BYTES = 4 << 20
 
 
@@ -50,8 +50,8 @@ def _lines(job: Job) -> Iterator[bytes]:
 def _records(job: Job, sources: Mapping[str, Source]) -> Iterator[Columns]:
     """Columns, or for multi-agent data columns by module. No environment step is in two of them."""
     dataset = job.dataset
-    chosen = [name for source in sources.values() for name in source.columns]
-    columns = windows.readable(dataset, [*chosen, EPISODE, ENV_STEP, "t"])
+    chosen = [name for source in sources.values() for name in source.stored]
+    columns = windows.readable(dataset, [*chosen, EPISODE, ENV_STEP, STEP])
     if not all(map(has_episodes, dataset.tables.values())):
         return iter(dataset.batches(windows.rows_within(_RECORD_BYTES, dataset, columns), columns=columns))
     job.stages("Finding episodes", 1)
@@ -63,7 +63,7 @@ def _records(job: Job, sources: Mapping[str, Source]) -> Iterator[Columns]:
             if window.lengths[0] <= steps:
                 yield from window
             else:
-                part = dataset.filter({EPISODE: window.ids.tolist()})
+                part = dataset.filter({EPISODE: IdSet(window.ids).matches})
                 yield from _stretches(part, columns, max(1, steps * _RECORD_BYTES // windows.WINDOW_BYTES))
 
     return records()
@@ -71,11 +71,11 @@ def _records(job: Job, sources: Mapping[str, Source]) -> Iterator[Columns]:
 
 def _stretches(episode: Dataset, columns: list[str] | None, length: int) -> Iterator[Columns]:
     """An episode that is too long to hold, `length` steps at a time."""
-    clocks = [name for name in (ENV_STEP, "t") if all(table.has(name) for table in episode.tables.values())]
+    clocks = [name for name in (ENV_STEP, STEP) if all(table.has(name) for table in episode.tables.values())]
     if not episode.modules or not clocks:
         yield from episode.batches(length, columns=columns)
         return
-    steps = np.unique(np.concatenate([part[clocks[0]] for part in episode.read(clocks[0]).values()]))
+    steps = np.unique(concat_ids([as_ids(part[clocks[0]]) for part in episode.read(clocks[0]).values()]))
     for start in range(0, len(steps), length):
         stretch = episode.filter({clocks[0]: steps[start : start + length].tolist()})
         yield {module: stretch[module].read(columns) for module in stretch.modules if len(stretch[module])}

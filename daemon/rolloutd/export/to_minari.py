@@ -4,13 +4,15 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from rolloutd.columns.layout import Array, Node, Struct, Text, describe
+from rolloutd.columns import trees
+from rolloutd.columns.layout import Array, Node, Struct, Text, describe, walk
 from rolloutd.columns.sparse import OBS
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.export import trajectories
@@ -69,8 +71,8 @@ def _episodes(job: Job, source: Source, ids: list[str]) -> Iterator[Any]:
         is_last = np.arange(episode.steps) == episode.steps - 1
         ids.append(episode.id)
         yield EpisodeBuffer(
-            observations=_storable(episode.observations, episode.id),
-            actions=_storable(episode.actions, episode.id),
+            observations=trees.map(partial(_storable, episode.id), episode.observations),
+            actions=trees.map(partial(_storable, episode.id), episode.actions),
             rewards=episode.rewards,
             terminations=is_last & episode.terminated,
             truncations=is_last & episode.truncated,
@@ -78,11 +80,7 @@ def _episodes(job: Job, source: Source, ids: list[str]) -> Iterator[Any]:
         )
 
 
-def _storable(column: Any, episode: str) -> Any:
-    if isinstance(column, dict):
-        return {key: _storable(inner, episode) for key, inner in column.items()}
-    if isinstance(column, tuple):
-        return tuple(_storable(inner, episode) for inner in column)
+def _storable(episode: str, column: Any) -> Any:
     if column.dtype != object:
         return column
     if any("\0" in text for text in column):
@@ -93,9 +91,9 @@ def _storable(column: Any, episode: str) -> Any:
 def _space(job: Job, source: Source, column: str, recorded: Any) -> Any:
     node = source.nodes[column]
     widest = space_of(node)
-    if _is_storable(node) and is_made_of(recorded, PORTABLE):
+    if all(map(_is_storable, walk(node))) and is_made_of(recorded, PORTABLE):
         return recorded
-    if _is_storable(node) and widest is not None:
+    if all(map(_is_storable, walk(node))) and widest is not None:
         job.notes.append(f"No space that Minari knows was recorded for {column}, so it is {widest}.")
         return widest
     raise DatasetError(
@@ -106,13 +104,12 @@ def _space(job: Job, source: Source, column: str, recorded: Any) -> Any:
 
 def _is_storable(node: Node) -> bool:
     if isinstance(node, Struct):
-        are_keys_fit = node.form == "tuple" or (node.form == "dict" and all(map(is_name, node.nodes())))
-        return are_keys_fit and all(_is_storable(field.node) for field in node.fields)
+        return node.form == "tuple" or (node.form == "dict" and all(map(is_name, node.nodes())))
     return isinstance(node, Text) or (isinstance(node, Array) and node.size > 0)
 
 
 def _env_spec(job: Job, source: Source) -> EnvSpec | None:
-    """Nothing is imported or made from it here."""
+    """The spec that all runs share. It is only parsed: nothing that it names is imported."""
     texts = {_spec_text(run.metadata.get("env_spec")) for run in source.dataset.runs.values()}
     if source.is_flattened:
         reason = "the observations are flattened"

@@ -13,9 +13,8 @@ from rolloutd.columns import tagged, trees
 from rolloutd.columns.decode import select
 from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, describe
 from rolloutd.columns.sparse import NEW_OBS, OBS
-from rolloutd.dataset.modules import AGENT, ENV_STEP
+from rolloutd.columns.steps import AGENT, END_FLAGS, ENV_STEP, EPISODE, NEW_OBS_MISSING, REWARDS, STEP, any_set, ends
 from rolloutd.dataset.passes import Columns
-from rolloutd.dataset.table import EPISODE
 from rolloutd.errors import DatasetError
 from rolloutd.export import windows
 from rolloutd.export.job import Job, Source
@@ -23,10 +22,9 @@ from rolloutd.export.job import Job, Source
 INFOS = "infos"
 RESET_INFOS = "reset_infos"
 
-_MISSING = "new_obs_missing"
-_REQUIRED = (OBS, "actions", "rewards", NEW_OBS)
-_STRUCTURE = (*_REQUIRED, "terminateds", "truncateds", "dones", EPISODE, "t", AGENT)
-_BOOKKEEPING = (RUN_ID, WRITTEN_AT, "module_id", ENV_STEP, _MISSING)
+_REQUIRED = (OBS, "actions", REWARDS, NEW_OBS)
+_STRUCTURE = (*_REQUIRED, *END_FLAGS, EPISODE, STEP, AGENT)
+_BOOKKEEPING = (RUN_ID, WRITTEN_AT, "module_id", ENV_STEP, NEW_OBS_MISSING)
 
 
 @dataclass(frozen=True)
@@ -65,12 +63,12 @@ def check(source: Source) -> None:
 
 
 def trajectories(job: Job, source: Source) -> Iterator[Trajectory]:
-    """Counts what it gives in `job`, and notes there what it has left out or cut."""
+    """A source's trajectories. It adds their rows to `job`, with a note of what it has left out or cut."""
     extras = extra_columns(source)
     flaws: Counter[str] = Counter()
     flawed_rows = unobserved = 0
     infos = [name for name in (INFOS, RESET_INFOS) if name in source.columns]
-    for name, stored in _by_agent(job, source, [*_STRUCTURE, _MISSING, *infos, *extras]):
+    for name, stored in _by_agent(job, source, [*_STRUCTURE, NEW_OBS_MISSING, *infos, *extras]):
         columns = source.observed(stored)
         bounds, flaw = _cuts(columns)
         if flaw is not None:
@@ -79,7 +77,7 @@ def trajectories(job: Job, source: Source) -> Iterator[Trajectory]:
         for number, (start, stop) in enumerate(pairwise(bounds) if flaw is None or job.keep_incomplete else ()):
             piece = select(columns, slice(start, stop))
             job.rows += stop - start
-            unobserved += bool(_flags(piece, _MISSING)[-1])
+            unobserved += bool(any_set(piece, [NEW_OBS_MISSING], stop - start)[-1])
             yield _trajectory(f"{name}/{number}" if len(bounds) > 2 else name, piece, extras)
     _note(job, source, flaws, flawed_rows, unobserved)
 
@@ -98,23 +96,13 @@ def _by_agent(job: Job, source: Source, wanted: Collection[str]) -> Iterator[tup
             advance(len(episode[EPISODE]))
 
 
-def _flags(columns: Columns, *wanted: str) -> NDArray[np.bool_]:
-    """The rows in which any of these columns is set."""
-    rows = len(columns[EPISODE])
-    flags = np.zeros(rows, bool)
-    for name in wanted:
-        if name in columns:
-            flags |= columns[name].reshape(rows, -1).astype(bool).any(axis=1)
-    return flags
-
-
 def _cuts(columns: Columns) -> tuple[list[int], str | None]:
     """The bounds of the unbroken runs of steps, and what is wrong unless they are one whole episode."""
-    ended = _flags(columns, "terminateds", "truncateds", "dones")
-    steps = columns["t"].reshape(len(ended)).astype(np.int64) if "t" in columns else np.arange(len(ended))
+    ended = ends(columns, len(columns[EPISODE])).ended
+    steps = columns[STEP].reshape(len(ended)).astype(np.int64) if STEP in columns else np.arange(len(ended))
     jumps = np.diff(steps) != 1
     differs = _differs(select(columns[NEW_OBS], slice(0, -1)), select(columns[OBS], slice(1, None)), len(jumps))
-    differs &= ~_flags(columns, _MISSING)[:-1]
+    differs &= ~any_set(columns, [NEW_OBS_MISSING], len(ended))[:-1]
     flaws = {
         "with steps missing or repeated": jumps.any() or steps[0] > 0,
         "with steps after the end": ended[:-1].any(),
@@ -138,18 +126,16 @@ def _differs(ones: Any, others: Any, rows: int) -> NDArray[np.bool_]:
 
 def _trajectory(name: str, piece: Columns, extras: list[str]) -> Trajectory:
     steps = len(piece[EPISODE])
-    said_truncated = bool(_flags(piece, "truncateds")[-1])
-    # `dones` stands for either end, where `terminateds` is there to tell them apart.
-    terminated = bool(_flags(piece, "terminateds" if "terminateds" in piece else "dones")[-1])
+    terminated, truncated = (bool(flags[-1]) for flags in ends(piece, steps))
     infos: list[Any] = [select(piece[INFOS], step) if INFOS in piece else {} for step in range(steps)]
     return Trajectory(
         id=name,
         steps=steps,
         observations=trees.concat([piece[OBS], select(piece[NEW_OBS], slice(-1, None))]),
         actions=piece["actions"],
-        rewards=piece["rewards"],
+        rewards=piece[REWARDS],
         terminated=terminated,
-        truncated=said_truncated or not terminated,
+        truncated=truncated or not terminated,
         infos=[select(piece[RESET_INFOS], 0) if RESET_INFOS in piece else {}, *infos],
         extras={column: piece[column] for column in extras},
     )
@@ -166,5 +152,5 @@ def _note(job: Job, source: Source, flaws: Counter[str], flawed_rows: int, unobs
     if unobserved:
         job.notes.append(
             f"Episodes in {source.title} whose last observation is not a real one: {unobserved:,}. "
-            f"Their last row has {_MISSING} set."
+            f"Their last row has {NEW_OBS_MISSING} set."
         )

@@ -16,11 +16,11 @@ class WholeEpisodes(EpisodeReplayBuffer):  # type: ignore[misc]
         steps = 0
         while steps < (num_items or self.batch_size_B):
             episode = self.episodes[self.rng.integers(len(self.episodes))]
-            # A copy, since connectors change what they are given. They tell episodes apart by id.
+            # It is copied, since connectors change what they are given. They tell episodes apart by id.
             copy = episode.slice(slice(0, len(episode)), len_lookback_buffer=options.get("lookback", 0))
             copy.id_ = f"{episode.id_}#{len(drawn)}"
             if not options.get("include_extra_model_outputs"):
-                # As RLlib's own buffer does. The learner would make a tensor of each, and some are no numbers.
+                # RLlib's own buffer drops them too. The learner would make tensors of them, even of text.
                 copy.extra_model_outputs.clear()
             drawn.append(copy)
             steps += max(len(episode), 1)

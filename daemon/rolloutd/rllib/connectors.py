@@ -20,7 +20,7 @@ class CastObservations(ConnectorV2):  # type: ignore[misc]
     def __call__(self, *, batch: dict[str, Any], episodes: Any, **_: Any) -> dict[str, Any]:
         for episode in self.single_agent_episode_iterator(episodes, agents_that_stepped_only=not self._is_for_learner):
             if self._is_for_learner:
-                # In the episode, from which later connectors take `new_obs` too.
+                # The cast is made in the episode, from which later connectors take `new_obs` too.
                 buffer = episode.observations
                 buffer.data = _cast(buffer.data) if episode.is_numpy else list(map(_cast, buffer.data))
             else:

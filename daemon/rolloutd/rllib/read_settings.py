@@ -1,6 +1,7 @@
 """The settings with which each of RLlib's API stacks reads an input, or the reason why it cannot."""
 
 import re
+import warnings
 from typing import Any, TypeGuard
 
 import msgspec
@@ -9,14 +10,15 @@ import pyarrow as pa
 import pyarrow.fs
 
 from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Array, Node, walk
-from rolloutd.errors import DatasetError
+from rolloutd.columns.steps import DONE_FLAGS, END_FLAGS, TERMINATEDS
+from rolloutd.errors import DatasetError, DatasetWarning
 from rolloutd.formats import json_lines, parquet
 from rolloutd.formats.footers import open_parquet
 from rolloutd.rllib.formats.arrow_values import is_ray_column
 from rolloutd.rllib.hooks import is_new_stack
 from rolloutd.rllib.inputs import Input
 
-_NEEDED = ("obs", "actions", "rewards", "new_obs", "terminateds")
+_NEEDED = ("obs", "actions", "rewards", "new_obs", TERMINATEDS)
 _SAMPLE_BATCH = re.compile(rb'"type":\s*"SampleBatch"')
 
 
@@ -55,6 +57,10 @@ def for_old_stack(found: Input) -> dict[str, Any]:
         advice = "" if module else ", so with several policies add --module ID"
         problem = f"RLlib trains from the SampleBatch records of a single agent, and {first} has others{advice}"
         raise found.refusal(problem, "--format", "json", *(["--module", module] if module else []))
+    flags = [name for file in found.files[:1] for name in file.metadata.layout.nodes() if name in END_FLAGS]
+    if len(flags) > 1 and not set(flags).isdisjoint(DONE_FLAGS):
+        problem = f"the data has the flags {flags}, and RLlib may take a truncation among them for a termination"
+        warnings.warn(str(found.refusal(problem, "--format", "json")), DatasetWarning, stacklevel=4)
     return {"input_": [place.path for place in found.places]}
 
 
@@ -92,7 +98,7 @@ def for_new_stack(config: Any, found: Input) -> dict[str, Any]:
 
 
 def _has_a_batch_a_row(schema: pa.Schema) -> bool:
-    """As from RLlib's `DatasetWriter`."""
+    """RLlib's `DatasetWriter` writes such files."""
     lists = {field.name for field in schema if pa.types.is_list(field.type)}
     return "policy_batches" in schema.names or ("type" in schema.names and "rewards" in lists)
 
@@ -114,7 +120,10 @@ def _read_options(config: Any, found: Input) -> dict[str, Any]:
         unread.add(needed.pop(_NEEDED.index("new_obs")))
     elif any(file.metadata.sparse for file in found.files):
         raise found.refusal("the files have a sparse new_obs, which RLlib cannot fill in", "--format", "parquet")
-    if missing := [name for name in needed if name not in found.schema.names]:
+    missing = [name for name in needed if name not in found.schema.names]
+    if missing == [TERMINATEDS] and (flags := [name for name in found.schema.names if name in END_FLAGS]):
+        raise found.refusal(f"RLlib needs the column {TERMINATEDS!r}, and the data has {flags}", "--format", "parquet")
+    if missing:
         raise DatasetError(
             f"RLlib needs the columns {missing}, and the data has {found.schema.names}; "
             "if they have other names there, give those with config.offline_data(input_read_schema=...)"

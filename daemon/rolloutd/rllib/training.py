@@ -16,7 +16,7 @@ from rolloutd.table.location import Paths
 
 _Config = TypeVar("_Config")
 
-# By config, each setting that `train_from` has changed, before and after. Not in the config, which checkpoints hold.
+# This holds each setting that `train_from` has changed, before and after. It stays outside the config and checkpoints.
 _changes: WeakKeyDictionary[Any, dict[str, tuple[Any, Any]]] = WeakKeyDictionary()
 
 
@@ -40,7 +40,7 @@ def train_from(
 
 
 def _undo(config: Any) -> None:
-    """Or what an earlier call took from other data would pass for the user's own choice."""
+    """Take back what an earlier call set from other data, which would otherwise look like the user's own choice."""
     for name, (old, new) in _changes.pop(config, {}).items():
         if getattr(config, name) is new:
             setattr(config, name, old)

@@ -1,27 +1,24 @@
-"""The little of a table that a picture of it needs."""
+"""The few frames and times that a plot reads from a table."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
-from operator import getitem
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutd.columns import trees
 from rolloutd.columns.decode import decode
 from rolloutd.columns.layout import WRITTEN_AT
+from rolloutd.columns.steps import AGENT, EPISODE, IdSet, Outcomes, holds_ids
 from rolloutd.dataset.files import Chunk
 from rolloutd.dataset.inspect import images
-from rolloutd.dataset.inspect.outcomes import Outcomes, is_id
-from rolloutd.dataset.modules import AGENT
 from rolloutd.dataset.scanning import scan
-from rolloutd.dataset.table import EPISODE, Table
+from rolloutd.dataset.table import Table
 
 
 @dataclass(frozen=True)
 class Strip:
-    """Frames of one column. `steps` count within `episode`, which has one value, or else within the table."""
+    """Frames of one column. `steps` count within the one episode in `episode`, or else within the table."""
 
     name: str
     pictures: NDArray[np.float64]
@@ -31,9 +28,9 @@ class Strip:
 
 def strips(table: Table, episodes: Outcomes | None, frames: int, limit: int) -> list[Strip]:
     """For up to `limit` images, frames from the start to the end of the best episode, or else of the table."""
-    paths = [path for path in images.image_paths(table.layout) if path[0] != "new_obs" or not table.has("obs")]
-    paths = sorted(paths, key=lambda path: path[0] != "obs")[:limit]
-    if not paths or not len(table if episodes is None else episodes):
+    found = [leaf for leaf in images.find(table.layout) if leaf.path[0] != "new_obs" or not table.has("obs")]
+    found = sorted(found, key=lambda leaf: leaf.path[0] != "obs")[:limit]
+    if not found or not len(table if episodes is None else episodes):
         return []
     best = None if episodes is None else _best(episodes.comparable())
     if best is None:
@@ -47,10 +44,8 @@ def strips(table: Table, episodes: Outcomes | None, frames: int, limit: int) -> 
         for start, chunk in _numbered(table)
         if ((rows >= start) & (rows < start + chunk.rows)).any()
     ]
-    columns = table.only(chunks).read(list({str(path[0]) for path in paths}))
-    return [
-        Strip(".".join(map(str, path)), images.pictures(_at(columns, path)), steps.tolist(), best) for path in paths
-    ]
+    columns = table.only(chunks).read(list({str(leaf.path[0]) for leaf in found}))
+    return [Strip(leaf.name, images.pictures(trees.at(columns, leaf.path)), steps.tolist(), best) for leaf in found]
 
 
 def arrivals(table: Table, points: int) -> NDArray[np.int64]:
@@ -60,10 +55,6 @@ def arrivals(table: Table, points: int) -> NDArray[np.int64]:
         times.append(columns[WRITTEN_AT][-done % stride :: stride].copy())
         done += len(columns[WRITTEN_AT])
     return np.sort(np.concatenate(times))
-
-
-def _at(columns: Any, path: tuple[str | int, ...]) -> Any:
-    return reduce(getitem, path, columns)
 
 
 def _best(episodes: Outcomes) -> Outcomes:
@@ -86,10 +77,10 @@ def _rows_of(table: Table, episode: Outcomes) -> NDArray[np.int64]:
     """The row numbers of the episode's first agent."""
     first, last = episode.first_row[0], episode.last_row[0]
     near = {chunk: start for start, chunk in _numbered(table) if first - chunk.rows < start <= last}
-    keys = [name for name in (EPISODE, AGENT) if is_id(table.layout.nodes().get(name))]
-    wanted: dict[str, Any] = {}
+    keys = [name for name in (EPISODE, AGENT) if holds_ids(table.layout.nodes().get(name))]
+    wanted: dict[str, IdSet] = {}
     rows = [np.array([first])]
     for start, columns in zip(near.values(), scan(near, keys, decode), strict=True):
-        wanted = wanted or {name: columns[name][first - start] for name in keys}
-        rows.append(start + np.flatnonzero(np.all([columns[name] == wanted[name] for name in keys], axis=0)))
+        wanted = wanted or {name: IdSet([columns[name][first - start]]) for name in keys}
+        rows.append(start + np.flatnonzero(np.all([wanted[name].matches(columns[name]) for name in keys], axis=0)))
     return np.unique(np.concatenate(rows))

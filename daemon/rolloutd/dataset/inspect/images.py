@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.columns.layout import Array, Node, Struct
+from rolloutd.columns.layout import Array, Layout, NodePosition, tree_leaves
+from rolloutd.columns.steps import holds_numbers
 
 # MiniGrid's view, which is about the smallest thing that is looked at as a picture.
 _MIN_SIDE = 7
@@ -14,16 +15,14 @@ _MIN_SIDE = 7
 _MAX_CODE = 32
 
 
-def image_paths(node: Node, path: tuple[str | int, ...] = ()) -> Iterator[tuple[str | int, ...]]:
-    """The keys that lead to each image."""
-    if isinstance(node, Struct) and node.form in ("dict", "tuple"):
-        for field in node.fields:
-            yield from image_paths(field.node, (*path, field.key))
-    elif isinstance(node, Array) and 2 <= len(node.shape) <= 4 and node.size and np.dtype(node.dtype).kind in "biuf":
-        shape = node.shape[-3:]
-        sides = shape if len(shape) == 2 else shape[1:] if _has_channels_first(shape) else shape[:2]
-        if min(sides) >= _MIN_SIDE:
-            yield path
+def find(layout: Layout) -> Iterator[NodePosition]:
+    """The arrays that are images."""
+    for leaf in tree_leaves(layout):
+        if isinstance(node := leaf.node, Array) and 2 <= len(node.shape) <= 4 and holds_numbers(node):
+            shape = node.shape[-3:]
+            sides = shape if len(shape) == 2 else shape[1:] if _has_channels_first(shape) else shape[:2]
+            if node.size and min(sides) >= _MIN_SIDE:
+                yield leaf
 
 
 def _has_channels_first(shape: tuple[int, ...]) -> bool:

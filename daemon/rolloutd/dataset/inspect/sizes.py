@@ -1,4 +1,4 @@
-"""The room that a table's columns take, from its files' footers."""
+"""The bytes that a table's columns take, from its files' footers."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -69,10 +69,10 @@ def _measure_json(file: DataFile) -> Sizes:
 
 def _measure_parquet(file: DataFile) -> Sizes:
     with file.place.reaching(), file.place.open() as source:
-        # Buffered, so that the check of a chunk does not fetch its pages.
+        # The read is buffered, so that the check of a chunk does not fetch its pages.
         parquet = open_parquet(source, buffer_size=1, pre_buffer=False)
         sizes, footer = Sizes(source.seek(0, 2)), parquet.metadata
-        # By position, since a leaf's dotted path is ambiguous where names have dots.
+        # Leaves are matched by position, since a leaf's dotted path is ambiguous where names have dots.
         owners = [column.name for column in parquet.schema_arrow for _ in range(_leaf_count(column.type))]
         for group in range(footer.num_row_groups):
             for name, leaf in zip(owners, column_chunks(parquet, group), strict=True):

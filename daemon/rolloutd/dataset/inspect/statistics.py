@@ -11,15 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd import names
-from rolloutd.columns.labels import DISCARD
+from rolloutd.columns.labels import discarded
 from rolloutd.columns.layout import describe
+from rolloutd.columns.steps import REWARDS, IdSet, Outcomes, holds_numbers, outcomes
 from rolloutd.dataset.catalog import Labels
+from rolloutd.dataset.episodes import has_episodes, tally
+from rolloutd.dataset.filters import can_discard
 from rolloutd.dataset.inspect import sizes
-from rolloutd.dataset.inspect.outcomes import Outcomes, has_episodes, has_rewards, outcomes, tally
 from rolloutd.dataset.table import Table
 from rolloutd.errors import DatasetError
 
-# Starts a stage of work with a title and an amount, and gives the function that is told of each part done.
+# This function starts a progress bar with a title and a total, and returns the function that advances the bar.
 Stages: TypeAlias = Callable[[str, float], Callable[[float], None]]
 
 _COMMON_VALUES = 5
@@ -27,7 +29,7 @@ _COMMON_VALUES = 5
 
 @dataclass(frozen=True)
 class Spread:
-    """Of the finite values. A figure is None if there are none, or if it overflows."""
+    """Statistics of the finite values. A figure is None if there are none, or if it overflows."""
 
     count: int
     not_finite: int
@@ -57,7 +59,7 @@ class ColumnStatistics:
 
 
 @dataclass(frozen=True)
-class Totals:
+class BasicStatistics:
     files: int
     samples: int
     discarded_samples: int
@@ -68,7 +70,7 @@ class Totals:
 
 
 @dataclass(frozen=True)
-class TableStatistics(Totals):
+class TableStatistics(BasicStatistics):
     spaces: dict[str, str]
     columns: list[ColumnStatistics]
 
@@ -92,8 +94,8 @@ class Statistics(TableStatistics):
 
 
 @dataclass(frozen=True)
-class Survey:
-    """The figures, and the episodes behind them: of the whole and by table, without the discarded ones."""
+class Inspection:
+    """The statistics, and the episodes that are not discarded: those of the whole dataset, and those of each table."""
 
     statistics: Statistics
     tables: Mapping[str, Table]
@@ -101,18 +103,20 @@ class Survey:
     episodes_by_table: dict[str, Outcomes]
 
 
-def survey(tables: Mapping[str, Table], labels: Labels, stages: Stages) -> Survey:
+def survey(tables: Mapping[str, Table], labels: Labels, stages: Stages) -> Inspection:
     """`tables` have their discarded episodes still in them. No observation is read."""
     files = [file for table in tables.values() for file in table.files]
     advance = stages("Reading footers", len(files))
     measured = {name: sizes.measure(table, advance) for name, table in tables.items()}
     episodic = {name: table for name, table in tables.items() if has_episodes(table) and len(table)}
     advance = stages("Reading episodes", sum(map(len, episodic.values())))
-    tallies = {name: tally(name, table, advance) for name, table in episodic.items()}
+    tallies = {name: tally(name, table, lambda _, got: advance(got["rows"].sum())) for name, table in episodic.items()}
     found = {name: outcomes([part]) for name, part in tallies.items()}
     whole = outcomes(list(tallies.values())) if len(found) > 1 else next(iter(found.values()), None)
 
-    hidden = np.array([episode for episode, given in labels.items() if given.get(DISCARD)], np.int64)
+    hidden = discarded(labels)
+    for table in tables.values():
+        can_discard(table, hidden)
     by_table = {
         name: TableStatistics(
             **vars(_totals([table], [measured[name]], found.get(name), hidden)),
@@ -138,24 +142,28 @@ def survey(tables: Mapping[str, Table], labels: Labels, stages: Stages) -> Surve
         modules=modules,
     )
     kept = {name: _without(episodes, hidden) for name, episodes in found.items()}
-    return Survey(statistics, tables, None if whole is None else _without(whole, hidden), kept)
+    return Inspection(statistics, tables, None if whole is None else _without(whole, hidden), kept)
+
+
+def has_rewards(table: Table) -> bool:
+    return holds_numbers(table.layout.nodes().get(REWARDS))
 
 
 def moment(nanoseconds: int) -> datetime:
     return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=int(nanoseconds) // 1000)
 
 
-def _without(episodes: Outcomes, hidden: NDArray[np.int64]) -> Outcomes:
-    return episodes.only(~np.isin(episodes.ids, hidden)) if len(hidden) else episodes
+def _without(episodes: Outcomes, hidden: IdSet) -> Outcomes:
+    return episodes.only(~hidden.matches(episodes.ids)) if len(hidden) else episodes
 
 
 def _totals(
-    tables: Sequence[Table], measured: Sequence[sizes.Sizes], episodes: Outcomes | None, hidden: NDArray[np.int64]
-) -> Totals:
-    figures, discarded = None, 0
+    tables: Sequence[Table], measured: Sequence[sizes.Sizes], episodes: Outcomes | None, hidden: IdSet
+) -> BasicStatistics:
+    figures, hidden_rows = None, 0
     if episodes is not None:
         kept = _without(episodes, hidden)
-        discarded, finished = int(episodes.rows.sum() - kept.rows.sum()), int(kept.finished.sum())
+        hidden_rows, finished = int(episodes.rows.sum() - kept.rows.sum()), int(kept.finished.sum())
         compared = kept.comparable()
         returns = _spread(compared.returns) if any(map(has_rewards, tables)) else None
         figures = EpisodeStatistics(
@@ -163,7 +171,7 @@ def _totals(
         )
     stored, raw = sum(part.files for part in measured), sum(part.raw.total() for part in measured)
     files = len({file.place for table in tables for file in table.files})
-    return Totals(files, sum(map(len, tables)) - discarded, discarded, stored, raw, raw / stored, figures)
+    return BasicStatistics(files, sum(map(len, tables)) - hidden_rows, hidden_rows, stored, raw, raw / stored, figures)
 
 
 def _spread(values: NDArray[Any]) -> Spread:
@@ -194,8 +202,10 @@ def _spaces(table: Table) -> dict[str, str]:
 def _labels(labels: Labels, episodes: Outcomes | None) -> dict[str, LabelStatistics]:
     """The labels are the whole stream's, and the files may be only some of it."""
     ids = np.array(list(labels), np.int64)
+    if episodes is not None and labels:
+        ids = ids[IdSet(episodes.ids.tolist()).matches(ids)]
     values: dict[str, Counter[str]] = {}
-    for episode in (ids if episodes is None else ids[np.isin(ids, episodes.ids)]).tolist():
+    for episode in ids.tolist():
         for name, value in labels[episode].items():
             values.setdefault(name, Counter())[names.shorten(value, 40)] += 1
     return {

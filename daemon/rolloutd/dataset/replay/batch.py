@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutd.columns import trees
+from rolloutd.columns.sparse import NEW_OBS, OBS
+from rolloutd.columns.steps import END_FLAGS, NEW_OBS_MISSING, REWARDS
 from rolloutd.dataset.replay.buffer import Buffer
-from rolloutd.dataset.replay.column import mapped
-from rolloutd.dataset.replay.schema import END_FLAGS, MISSING, NEW_OBS, OBS, REWARDS
 from rolloutd.dataset.replay.slots import NONE, Slots
 from rolloutd.errors import DatasetError
 
-_FROM_LAST_STEP = frozenset({NEW_OBS, MISSING, *END_FLAGS})
+_FROM_LAST_STEP = frozenset({NEW_OBS, NEW_OBS_MISSING, *END_FLAGS})
 
 
 class ReplayBatch(dict[str, Any]):
@@ -44,12 +45,12 @@ def transitions(buffer: Buffer, slots: Slots, n_step: int, gamma: float) -> Repl
         batch.steps += moved.sum(axis=0)
         if REWARDS in schema.given:
             rewards = buffer.columns[REWARDS].take(path.ravel())
-            ready[REWARDS] = mapped(lambda leaf: _discounted(leaf, batch.steps, gamma), rewards)
+            ready[REWARDS] = trees.map(lambda leaf: _discounted(leaf, batch.steps, gamma), rewards)
     if schema.derives_new_obs:
         following = buffer.links.next.take(last)
-        ready[MISSING] = following == NONE
+        ready[NEW_OBS_MISSING] = following == NONE
         if NEW_OBS in schema.given:
-            ready[NEW_OBS] = buffer.columns[OBS].take(np.where(ready[MISSING], last, following))
+            ready[NEW_OBS] = buffer.columns[OBS].take(np.where(ready[NEW_OBS_MISSING], last, following))
     for name in schema.given:
         at = last if name in _FROM_LAST_STEP else slots
         batch[name] = ready[name] if name in ready else buffer.columns[name].take(at)
@@ -68,8 +69,8 @@ def windows(buffer: Buffer, starts: Slots, length: int, gamma: float) -> ReplayB
     def folded(leaf: NDArray[Any]) -> NDArray[Any]:
         return leaf.reshape(len(starts), length, *leaf.shape[1:])
 
-    batch = ReplayBatch(mapped(folded, flat))
-    vars(batch).update(mapped(folded, vars(flat)))
+    batch = ReplayBatch(trees.map(folded, flat))
+    vars(batch).update(trees.map(folded, vars(flat)))
     return batch
 
 
@@ -98,7 +99,7 @@ def _discounted(rewards: NDArray[Any], steps: NDArray[np.int64], gamma: float) -
     """The sum over each draw's first `steps` of the rewards along a path."""
     ahead = np.arange(len(rewards) // max(len(steps), 1)).reshape(-1, 1, *[1] * (rewards.ndim - 1))
     by_step = rewards.reshape(len(ahead), len(steps), *rewards.shape[1:])
-    # Chosen and not multiplied by zero, since a reward may be infinite.
+    # Rewards past the span are replaced, not multiplied by zero, since one may be infinite.
     spanned = np.where(ahead < steps.reshape(-1, *ahead.shape[2:]), by_step, 0)
     total: NDArray[Any] = (spanned * gamma**ahead).sum(axis=0)
     return total.astype(rewards.dtype, copy=False) if rewards.dtype.kind in "fc" else total

@@ -5,21 +5,24 @@ have `capacity` rows, and from then on each new sample replaces the oldest.
 """
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutd.columns import steps
 from rolloutd.columns.decode import select
 from rolloutd.columns.layout import RUN_ID
-from rolloutd.dataset.modules import AGENT
+from rolloutd.columns.sparse import NEW_OBS, OBS
+from rolloutd.columns.steps import AGENT, EPISODE, NEW_OBS_MISSING, STEP, IdSet, as_ids
+from rolloutd.dataset.filters import warn_of_kept_discards
 from rolloutd.dataset.passes import Columns
-from rolloutd.dataset.replay.column import Column
+from rolloutd.dataset.replay.column import HeldColumn
 from rolloutd.dataset.replay.links import Links
 from rolloutd.dataset.replay.priorities import Priorities
 from rolloutd.dataset.replay.reach import Reach
-from rolloutd.dataset.replay.schema import NEW_OBS, OBS, STEP, Schema, flags
+from rolloutd.dataset.replay.schema import Schema
 from rolloutd.dataset.replay.slots import NONE, Slots, grown
-from rolloutd.dataset.table import EPISODE
 
 _UNLIMITED = 1 << 62
 
@@ -31,7 +34,7 @@ class Buffer:
         self.schema = schema
         self.capacity = capacity or _UNLIMITED
         self.added = 0
-        self.columns = {name: Column(example[name]) for name in schema.stored}
+        self.columns = {name: HeldColumn(example[name]) for name in schema.stored}
         self.links = Links()
         self.priorities = None if alpha is None else Priorities(alpha)
         self.ids: NDArray[np.int64] = np.empty(0, np.int64)
@@ -69,7 +72,9 @@ class Buffer:
         vars(self).pop("reach", None)
         self._make_room(min(self.added + rows, self.capacity))
         self.ids[slots], self.times_drawn[slots] = ids, 0
-        self.ended[slots], self.terminated[slots], self._missing[slots] = flags(columns, rows)
+        ends = steps.ends(columns, rows)
+        self.ended[slots], self.terminated[slots] = ends.ended, ends.terminated
+        self._missing[slots] = steps.any_set(columns, [NEW_OBS_MISSING], rows)
         if self.priorities is not None:
             self.priorities.add(slots)
         self._put(slots, columns, self._link(ids, slots, columns))
@@ -77,12 +82,12 @@ class Buffer:
 
     def _link(self, ids: NDArray[np.int64], slots: Slots, columns: Columns) -> tuple[Slots, Slots]:
         if not self.schema.has_steps:
-            # Only a guess at which images are the same, which is checked.
+            # Each row probably follows the one before. Images are compared before they are shared.
             later = slots[ids > 0]
             return (later - 1) % self.capacity, later
         self.links.cut_out(slots[ids >= self.capacity])
-        agents = columns[AGENT] if AGENT in self.schema.keys else None
-        return self.links.add(slots, columns[EPISODE], agents, columns[STEP], self.ended[slots])
+        agents = as_ids(columns[AGENT]) if AGENT in self.schema.keys else None
+        return self.links.add(slots, as_ids(columns[EPISODE]), agents, as_ids(columns[STEP]), self.ended[slots])
 
     def _put(self, slots: Slots, columns: Columns, pairs: tuple[Slots, Slots]) -> None:
         is_shared = OBS in self.columns and NEW_OBS in self.columns
@@ -103,13 +108,17 @@ class Buffer:
         self._missing, self.times_drawn = grown(self._missing, size), grown(self.times_drawn, size)
         self.ids = grown(self.ids, size)
 
-    def discard(self, episode_ids: NDArray[np.int64]) -> bool:
+    def keys(self, name: str, slots: Slots) -> NDArray[Any]:
+        """The values of one of the schema's `keys`."""
+        return as_ids(self.columns[name].take(slots))
+
+    def discard(self, episodes: IdSet) -> bool:
         """Returns whether any of them was here."""
-        if EPISODE not in self.schema.keys:
-            return False
         slots = self.held()
-        episodes = self.columns[EPISODE].take(slots)
-        if episodes.dtype == object or not len(slots := slots[np.isin(episodes, episode_ids)]):
+        if EPISODE not in self.schema.keys or isinstance(self.keys(EPISODE, np.zeros(1, np.int64))[0], str | bytes):
+            warn_of_kept_discards(self.schema.where)
+            return False
+        if not len(slots := slots[episodes.matches(self.keys(EPISODE, slots))]):
             return False
         vars(self).pop("reach", None)
         self.ids[slots] = NONE

@@ -8,23 +8,15 @@ from rolloutd.dataset.replay.leaves import Leaf, Packed, leaf_for
 from rolloutd.dataset.replay.slots import Slots, grown
 
 
-def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: mapped(function, inner) for key, inner in tree.items()}
-    if isinstance(tree, tuple):
-        return tuple(mapped(function, inner) for inner in tree)
-    return function(tree)
-
-
-class Column:
+class HeldColumn:
     def __init__(self, example: Any) -> None:
-        self._tree = mapped(leaf_for, example)
+        self._tree = trees.map(leaf_for, example)
         self.leaves: list[Any] = list(trees.leaves(self._tree))
-        # A small batch takes about as long to gather as to walk a tree for.
+        # A plain array skips the walk, which would take about as long as gathering a small batch.
         self.take: Callable[[Slots], Any] = self._tree.take if isinstance(self._tree, Leaf) else self._take_nested
 
     def _take_nested(self, slots: Slots) -> Any:
-        return mapped(lambda leaf: leaf.take(slots), self._tree)
+        return trees.map(lambda leaf: leaf.take(slots), self._tree)
 
     def grow(self, size: int) -> None:
         for leaf in self.leaves:
@@ -35,7 +27,7 @@ class Column:
             leaf.put(slots, array)
 
     def put_sharing(
-        self, slots: Slots, values: Any, obs: "Column", obs_values: Any, pairs: tuple[Slots, Slots]
+        self, slots: Slots, values: Any, obs: "HeldColumn", obs_values: Any, pairs: tuple[Slots, Slots]
     ) -> None:
         """Put `new_obs`, whose images in the first slot of a pair are likely those of `obs` in the second."""
         twins = zip(obs.leaves, trees.leaves(obs_values), strict=True)
@@ -46,3 +38,6 @@ class Column:
                 leaf.put_sharing(slots, array, twin, twin_array, following)
             else:
                 leaf.put(slots, array)
+
+
+Column = HeldColumn  # A replay that version 1 pickled has this name.

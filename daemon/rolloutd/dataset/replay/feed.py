@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
-from rolloutd.columns.labels import DISCARD
+from rolloutd.columns.labels import discarded
+from rolloutd.columns.steps import IdSet
 from rolloutd.dataset.catalog import Labels
 from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.replay.schema import to_read
 
-# The key of the only table, in data that does not come by module.
+# Data that does not come by module has its only table under this key.
 ONLY = ""
 
 
@@ -30,8 +28,7 @@ class Feed:
         for group in self._follower:
             yield from group.items() if isinstance(group, ModuleBatch) else [(ONLY, group)]
 
-    def discarded(self) -> NDArray[np.int64]:
+    def discarded(self) -> IdSet:
         """The ids of the discarded episodes; none if no label has come since the last call."""
         known, self._labels = self._labels, self._follower.labels
-        labels = self._labels if self._hides_discarded and self._labels is not known else {}
-        return np.array([episode for episode, given in labels.items() if given.get(DISCARD)], np.int64)
+        return discarded(self._labels if self._hides_discarded and self._labels is not known else {})

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.dataset.replay.slots import NONE, Slots, grown, numbered
+from rolloutd.columns.steps import numbered
+from rolloutd.dataset.replay.slots import NONE, Slots, grown
 
-# A trajectory's episode and agent, and the `t` of the later of two rows.
+# Two consecutive rows meet at a joint: their episode, their agent, and the `t` of the later row.
 _Joint = tuple[Any, Any, int]
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from rolloutd.columns.layout import RUN_ID
 from rolloutd.dataset import arguments
 from rolloutd.dataset.dataset import Dataset
-from rolloutd.dataset.modules import ModuleBatch
+from rolloutd.dataset.episodes import warn_of_flags
+from rolloutd.dataset.modules import ModuleBatch, title
 from rolloutd.dataset.replay import batch
 from rolloutd.dataset.replay.batch import ReplayBatch
 from rolloutd.dataset.replay.buffer import Buffer
@@ -58,13 +59,14 @@ class Replay:
         count = 0
         for name, columns in self._feed.new_rows():
             if name not in self._buffers:
-                schema = Schema("the dataset" if name == ONLY else f"module {name!r}", columns, self._columns)
+                warn_of_flags(name, columns)
+                schema = Schema(title(name), columns, self._columns)
                 self._buffers[name] = Buffer(schema, columns, self._capacity, self._alpha)
                 self._buffers = dict(sorted(self._buffers.items()))
             self._steps = None
             self._buffers[name].add(columns)
             count += len(columns[RUN_ID])
-        if len(discarded := self._feed.discarded()):
+        if discarded := self._feed.discarded():
             for buffer in self._buffers.values():
                 if buffer.discard(discarded):
                     self._steps = None

@@ -4,33 +4,30 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rolloutd.columns import trees
 from rolloutd.columns.layout import RUN_ID
-from rolloutd.dataset.modules import AGENT, ENV_STEP
+from rolloutd.columns.sparse import NEW_OBS, OBS
+from rolloutd.columns.steps import AGENT, ENV_STEP, EPISODE, NEW_OBS_MISSING, REWARDS, STEP, as_id, is_like_a_flag
 from rolloutd.dataset.passes import Columns
-from rolloutd.dataset.table import EPISODE
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.names import shorten
 
-OBS, NEW_OBS, MISSING, REWARDS, STEP = "obs", "new_obs", "new_obs_missing", "rewards", "t"
-END_FLAGS = ("terminateds", "truncateds", "dones")
 _KEYS = (EPISODE, AGENT, STEP, ENV_STEP)
 
 
 def to_read(wanted: Sequence[str], known: Sequence[str]) -> list[str]:
-    """The columns that it takes to give the wanted ones. `run_id` is always there to count the rows by."""
-    needed = {*wanted, *_KEYS, *END_FLAGS, MISSING, RUN_ID}
+    """The columns to read in order to give the wanted ones. `run_id` is always there to count the rows by."""
+    needed = {*wanted, *_KEYS, *filter(is_like_a_flag, known), NEW_OBS_MISSING, RUN_ID}
     if NEW_OBS in wanted and NEW_OBS not in known:
         needed.add(OBS)
     # Unknown names stay in, for the reader to refuse with a list of the known ones.
-    unknown = [name for name in wanted if name not in known and name not in (NEW_OBS, MISSING)]
+    unknown = [name for name in wanted if name not in known and name not in (NEW_OBS, NEW_OBS_MISSING)]
     return [name for name in known if name in needed] + unknown
 
 
 class Schema:
-    """Made from a table's first rows.
+    """What a replay holds and gives of a table, worked out from the table's first rows.
 
     Attributes:
         keys: Those of the columns that place a row in its episode which hold one value a row.
@@ -45,7 +42,7 @@ class Schema:
         self.keys = [name for name in _KEYS if _is_key(name, example.get(name))]
         self.has_steps = EPISODE in self.keys and STEP in self.keys
         can_derive = self.has_steps and OBS in example and NEW_OBS not in example
-        known = list(dict.fromkeys([*example, NEW_OBS, MISSING] if can_derive else example))
+        known = list(dict.fromkeys([*example, NEW_OBS, NEW_OBS_MISSING] if can_derive else example))
         self.given = known if wanted is None else list(dict.fromkeys(wanted))
         for name in self.given:
             if name == NEW_OBS and name not in known:
@@ -55,7 +52,7 @@ class Schema:
                 )
             if name not in known:
                 raise UsageError(f"{where} has no column {shorten(name)}; it has {known}")
-        self.derives_new_obs = can_derive and (NEW_OBS in self.given or MISSING in self.given)
+        self.derives_new_obs = can_derive and (NEW_OBS in self.given or NEW_OBS_MISSING in self.given)
         needed = {*self.given, *self.keys, *([OBS] if self.derives_new_obs else [])}
         self.stored = [name for name in example if name in needed]
         rewards = trees.leaves(example[REWARDS]) if REWARDS in self.given else ()
@@ -69,24 +66,9 @@ class Schema:
             )
 
 
-def flags(columns: Columns, rows: int) -> tuple[NDArray[np.bool_], ...]:
-    """For each row: whether it ends its episode, whether by termination, and whether its `new_obs` is missing."""
-    terminated, truncated, done, missing = (_flag(columns.get(name), rows) for name in (*END_FLAGS, MISSING))
-    # Older data says `dones` for `terminateds`.
-    return terminated | truncated | done, terminated if "terminateds" in columns else done & ~truncated, missing
-
-
-def _flag(column: Any, rows: int) -> NDArray[np.bool_]:
-    if not isinstance(column, np.ndarray):
-        return np.zeros(rows, bool)
-    if column.dtype == object:
-        return np.array([bool(np.any(value)) for value in column])
-    return np.asarray(column.reshape(rows, -1).any(axis=1))
-
-
 def _is_key(name: str, column: Any) -> bool:
-    if not isinstance(column, np.ndarray) or column.ndim != 1:
+    if not isinstance(column, np.ndarray) or column.size != len(column):
         return False
     if name in (STEP, ENV_STEP):
         return column.dtype.kind in "iu"
-    return column.dtype != object or isinstance(column[0], str | bytes | int | np.integer | None)
+    return column.dtype != object or isinstance(column[0], str | bytes) or isinstance(as_id(column[0]), int | None)

@@ -1,16 +1,13 @@
 """All agents' rows of one environment step."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.dataset.modules import AGENT, ENV_STEP
+from rolloutd.columns.steps import AGENT, ENV_STEP, EPISODE, STEP, concat_ids, numbered
 from rolloutd.dataset.replay.buffer import Buffer
-from rolloutd.dataset.replay.schema import STEP
-from rolloutd.dataset.replay.slots import Slots, numbered
-from rolloutd.dataset.table import EPISODE
+from rolloutd.dataset.replay.slots import Slots
 
 _Numbers = NDArray[np.int64]
 
@@ -29,7 +26,7 @@ class Steps:
         for buffer in buffers.values():
             buffer.schema.require_steps("drawing agents together")
         held = {name: buffer.held() for name, buffer in buffers.items()}
-        episodes = numbered(np.concatenate([buffers[name].columns[EPISODE].take(held[name]) for name in held]))
+        episodes = numbered(concat_ids([buffers[name].keys(EPISODE, held[name]) for name in held]))
         times = np.concatenate([_times(buffers[name], held[name]) for name in held])
         keys, steps = np.unique(episodes * len(times) + numbered(times), return_inverse=True)
         self._episodes = keys // max(len(times), 1)
@@ -59,10 +56,10 @@ class Steps:
         size = len(self._episodes)
         if not len(slots):
             return np.zeros(size, bool)
-        agents = numbered(buffer.columns[AGENT].take(slots)) if AGENT in buffer.schema.keys else np.zeros_like(slots)
+        agents = numbered(buffer.keys(AGENT, slots)) if AGENT in buffer.schema.keys else np.zeros_like(slots)
         order = np.lexsort((steps, agents))
         slots, steps = slots[order], steps[order]
-        episodes, t = self._episodes[steps], buffer.columns[STEP].take(slots).astype(np.int64)
+        episodes, t = self._episodes[steps], buffer.keys(STEP, slots).astype(np.int64)
         goes_on = (np.diff(agents[order]) == 0) & (np.diff(episodes) == 0)
         begins_late = np.r_[True, ~goes_on] & (t > 0)
         stops_early = np.r_[~goes_on, True] & ~buffer.ended[slots]
@@ -73,6 +70,5 @@ class Steps:
         return depth.cumsum()[:size] > 0
 
 
-def _times(buffer: Buffer, slots: Slots) -> NDArray[Any]:
-    times: NDArray[Any] = buffer.columns[ENV_STEP if ENV_STEP in buffer.schema.keys else STEP].take(slots)
-    return times.astype(np.int64)
+def _times(buffer: Buffer, slots: Slots) -> _Numbers:
+    return buffer.keys(ENV_STEP if ENV_STEP in buffer.schema.keys else STEP, slots).astype(np.int64)

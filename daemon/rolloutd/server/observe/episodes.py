@@ -3,32 +3,30 @@
 import threading
 from collections import OrderedDict, deque
 from functools import lru_cache
-from itertools import pairwise
 from logging import getLogger
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.columns.batch import LENGTH, Batch, Flat, concat, offsets
-from rolloutd.columns.layout import Array, Json, Layout, Node, Struct, Text, buffer_count
+from rolloutd.columns import steps, trees
+from rolloutd.columns.batch import Batch, concat
+from rolloutd.columns.decode import decode
+from rolloutd.columns.layout import Layout, Struct, positions
+from rolloutd.columns.steps import AGENT, EPISODE, REWARDS, STEP, Totals
 from rolloutd.output.threads import detach
 from rolloutd.server.observe.metrics import StreamMetrics
 
 logger = getLogger(__name__)
 
-Columns: TypeAlias = dict[str, NDArray[Any]]
-
-# Of all streams together, at about 300 bytes each. The one that has been quiet longest goes first.
+# All streams together keep this many unfinished episodes, at about 300 bytes each. The least recently seen goes first.
 MAX_OPEN = 1 << 16
 # One return past this would swallow all later ones in a counter's float.
 _MAX_RETURN = 1e15
-_ENDS = ("terminateds", "truncateds", "dones")
-_KEYS = ("eps_id", "agent_id")
 _MIXER = 0x2545F4914F6CDD1D
 # Counting takes about a hundred bytes a row, so this many rows are counted together.
 _ROWS_AT_ONCE = 1 << 16
-# What a waiting excerpt costs beside its bytes.
+# A waiting excerpt costs this many bytes beside those of its columns.
 _OVERHEAD = 1024
 
 
@@ -40,7 +38,7 @@ class _Excerpt(NamedTuple):
 
 
 class EpisodeCounter:
-    """Shared by all streams. Up to `limit` bytes of excerpts wait for a scrape, or to be worth a thread."""
+    """All streams share one. Up to `limit` bytes of excerpts wait for a scrape, or until they are worth a thread."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -50,6 +48,7 @@ class EpisodeCounter:
         self._has_thread = False
         self._counting = threading.Lock()
         self._open: OrderedDict[tuple[int, int], tuple[float, int]] = OrderedDict()
+        self._warned: set[tuple[str, str]] = set()
 
     def add(self, metrics: StreamMetrics, table: str, producer: int, batch: Batch) -> None:
         """Take the `excerpt` of a stored batch. It is called on the loop, and never waits."""
@@ -71,8 +70,12 @@ class EpisodeCounter:
             while self._waiting and self._counted_bytes < target:
                 for (metrics, table, _), excerpts in self._next_rows().items():
                     try:
+                        columns = decode(concat([excerpt.batch for excerpt in excerpts]))
+                        if (problem := steps.flag_warning(columns)) and (metrics.stream, problem) not in self._warned:
+                            self._warned.add((metrics.stream, problem))
+                            logger.warning("stream %r: %s", metrics.stream, problem)
                         with np.errstate(all="ignore"):
-                            self._count(hash((metrics.stream, table)), _columns(excerpts), metrics)
+                            self._count(hash((metrics.stream, table)), _totals(columns, excerpts), metrics)
                     except Exception:
                         logger.exception("stream %r: episodes could not be counted", metrics.stream)
                         metrics.uncounted_samples.add(sum(excerpt.batch.rows for excerpt in excerpts))
@@ -87,28 +90,25 @@ class EpisodeCounter:
             self._counted_bytes += excerpt.batch.nbytes + _OVERHEAD
         return tables
 
-    def _count(self, table: int, columns: Columns, metrics: StreamMetrics) -> None:
+    def _count(self, table: int, rows: Totals, metrics: StreamMetrics) -> None:
         """A *stretch* is consecutive rows of one episode."""
-        keys = columns["key"]
-        is_last = np.append(keys[1:] != keys[:-1], True)
-        if 2 * np.count_nonzero(is_last) > len(keys):
+        is_last = np.append(rows["key"][1:] != rows["key"][:-1], True)
+        if 2 * np.count_nonzero(is_last) > len(is_last):
             # The rows are likely interleaved, and each stretch that is no whole episode costs a lookup.
-            order = np.argsort(keys, kind="stable")
-            columns = {name: column[order] for name, column in columns.items()}
-            keys = columns["key"]
-            is_last = np.append(keys[1:] != keys[:-1], True)
-        last = np.flatnonzero(is_last | columns["end"])
+            rows = trees.take(rows, np.argsort(rows["key"], kind="stable"))
+            is_last = np.append(rows["key"][1:] != rows["key"][:-1], True)
+        last = np.flatnonzero(is_last | rows["ended"])
         first = np.append(0, last[:-1] + 1)
-        returns = np.add.reduceat(columns["rewards"], first, dtype=np.float64)
-        lengths, ended = last - first + 1, columns["end"][last]
-        begins = columns["t"][first] == 0 if "t" in columns else np.append(False, ~is_last[last[:-1]])
+        totals = steps.add_up(rows, first)
+        returns, lengths, ended = totals.get(REWARDS, np.full(len(last), np.nan)), last - first + 1, totals["ended"]
+        begins = rows[STEP][first] == 0 if STEP in rows else np.append(False, ~is_last[last[:-1]])
         partial = np.flatnonzero(~(begins & ended))
-        stretches = (keys[first], begins, ended, returns, lengths)
+        stretches = (totals["key"], begins, ended, returns, lengths)
         returns[partial], lengths[partial] = self._carry(table, *(part[partial].tolist() for part in stretches))
 
         measured = ended & (np.abs(returns) < _MAX_RETURN)
-        if "t" in columns:
-            measured &= columns["t"][last] == lengths - 1
+        if STEP in rows:
+            measured &= totals[STEP] == lengths - 1
         returns = returns[measured]
         metrics.episodes.add(int(np.count_nonzero(ended)))
         metrics.measured_episodes.add(len(returns))
@@ -132,7 +132,7 @@ class EpisodeCounter:
 
 
 def excerpt(batch: Batch) -> Batch | None:
-    """A copy of the few columns that counting reads, so that the body can be freed. None if no episode can end."""
+    """A copy of the few columns that counting reads, so that the body can be freed. None without end flags."""
     layout, buffers = _counted(batch.layout)
     return Batch(layout, batch.rows, [batch.buffers[number].copy() for number in buffers]) if buffers else None
 
@@ -140,38 +140,27 @@ def excerpt(batch: Batch) -> Batch | None:
 @lru_cache(maxsize=1024)
 def _counted(layout: Layout) -> tuple[Layout, list[int]]:
     """The columns that count, and the numbers of their buffers."""
-    buffers: list[int] = []
-    fields, start = [], 0
-    for field in layout.fields:
-        node, stop = field.node, start + buffer_count(field.node)
-        is_number = isinstance(node, Array) and node.size == 1 and np.dtype(node.dtype).kind != "c"
-        is_text_key = isinstance(node, Text | Json) and field.key in _KEYS
-        if is_text_key or (is_number and field.key in (*_ENDS, *_KEYS, "rewards", "t")):
-            fields.append(field)
-            buffers += range(start, stop)
-        start = stop
-    return Struct(tuple(fields)), buffers if any(field.key in _ENDS for field in fields) else []
+    nodes = layout.nodes()
+    kept = set(filter(steps.is_like_a_flag, nodes))
+    # Without a usable flag no episode ends, and the others are kept only to be warned of.
+    if any(steps.holds_numbers(nodes.get(name)) for name in steps.END_FLAGS):
+        kept |= {name for name in (EPISODE, AGENT) if steps.holds_ids(nodes.get(name))}
+        kept |= {name for name in (REWARDS, STEP) if steps.holds_numbers(nodes.get(name))}
+    spans = [at.buffers for at in positions(layout) if len(at.path) == 1 and not at.above and at.path[0] in kept]
+    buffers = [number for span in spans for number in range(span.start, span.stop)]
+    return Struct(tuple(field for field in layout.fields if field.key in kept)), buffers
 
 
-def _columns(excerpts: list[_Excerpt]) -> Columns:
-    """Without `eps_id`, a producer's episodes follow each other. Without `rewards`, no return is known."""
-    batch = concat([excerpt.batch for excerpt in excerpts])
-    nodes = batch.layout.nodes()
-    found = {str(name): _numbers(nodes[name], buffers) for name, buffers in batch.columns().items()}
-    if "eps_id" in found:
-        key = found["eps_id"].astype(np.int64)
-    else:
-        key = np.repeat([excerpt.producer for excerpt in excerpts], [excerpt.batch.rows for excerpt in excerpts])
-    if "agent_id" in found:
-        key = key * _MIXER + found["agent_id"].astype(np.int64, copy=False)
-    end = np.logical_or.reduce([found[name] for name in _ENDS if name in found])
-    rewards = found.get("rewards", np.full(batch.rows, np.nan))
-    return {"key": key, "end": end, "rewards": rewards} | ({"t": found["t"]} if "t" in found else {})
+def _totals(columns: dict[str, Any], excerpts: list[_Excerpt]) -> Totals:
+    """Each row's totals and its episode's `key`. Without `eps_id`, a producer's episodes follow each other."""
+    counts = [excerpt.batch.rows for excerpt in excerpts]
+    key = _hashes(columns[EPISODE]) if EPISODE in columns else np.repeat([e.producer for e in excerpts], counts)
+    if AGENT in columns:
+        key = key * _MIXER + _hashes(columns[AGENT])
+    return {"key": key} | steps.row_totals(columns, len(key))
 
 
-def _numbers(node: Node, buffers: list[Flat]) -> NDArray[Any]:
-    """A column's numbers, or a hash of each of its texts."""
-    if isinstance(node, Array):
-        return buffers[0].view(node.dtype)
-    bounds, text = offsets(buffers[0].view(LENGTH)).tolist(), buffers[1].tobytes()
-    return np.array([hash(text[start:stop]) for start, stop in pairwise(bounds)], np.int64)
+def _hashes(column: NDArray[Any]) -> NDArray[np.int64]:
+    ids = steps.as_ids(column)
+    # Python's hash of an integer is a remainder, so two ids could easily share one.
+    return ids.astype(np.int64) if ids.dtype.kind in "biu" else np.array([hash(repr(n)) for n in ids.tolist()])
