@@ -127,7 +127,7 @@ def test_a_missing_column_is_named(daemon, stream, out, column):
 @pytest.mark.parametrize("kind", ["episodes", "json"])
 def test_memory_does_not_grow_with_the_episodes_that_are_under_way(daemon, stream, out, monkeypatch, kind):
     monkeypatch.setattr(windows, "WINDOW_BYTES", 2 << 20)
-    monkeypatch.setattr("rolloutd.export.to_episodes._GROUP_BYTES", 1)
+    monkeypatch.setattr("rolloutd.rllib.exporting.to_episodes._GROUP_BYTES", 1)
     episodes = [episode(n, 6, (256, 256), np.uint8) for n in range(60)]
     folder = publish(daemon, f"ten/{stream}", episodes)
     export(publish(daemon, stream, episodes[:1]), "--format", kind, "--output", out / "imports")

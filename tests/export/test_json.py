@@ -50,7 +50,7 @@ def test_one_module_is_single_agent_data(hunt, out):
 
 def test_an_episode_too_long_to_hold_is_cut_between_steps(hunt, images, tmp_path, monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_BYTES", 1000)
-    monkeypatch.setattr("rolloutd.export.to_json._RECORD_BYTES", 1000)
+    monkeypatch.setattr("rolloutd.rllib.exporting.to_json._RECORD_BYTES", 1000)
     assert "Exported 58 samples" in export(hunt[0], "--format", "json", "--output", tmp_path / "hunt")
     steps = []
     for record in records(tmp_path / "hunt"):

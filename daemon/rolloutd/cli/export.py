@@ -22,6 +22,14 @@ if TYPE_CHECKING:
     from rolloutd.dataset.dataset import Dataset
     from rolloutd.export.target import Target
 
+# Each format's module has a `write(job, target)`.
+_FORMATS = {
+    "json": "rolloutd.rllib.exporting.to_json",
+    "episodes": "rolloutd.rllib.exporting.to_episodes",
+    "parquet": "rolloutd.rllib.exporting.to_parquet",
+    "minari": "rolloutd.export.to_minari",
+}
+
 
 def _parsed(parse: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, str | None], Any]:
     def callback(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
@@ -39,7 +47,7 @@ def _names(text: str) -> list[str]:
 
 @click.command("export")
 @paths_and_credentials
-@click.option("--format", "kind", type=click.Choice(["json", "episodes", "parquet", "minari"]), required=True)
+@click.option("--format", "kind", type=click.Choice(list(_FORMATS)), required=True)
 @click.option(
     "--output", "-o", metavar="PATH", required=True, callback=_parsed(output_path), help="A new folder or URL."
 )
@@ -91,7 +99,7 @@ def command(
 
     if compress_columns is not None and kind != "json":
         raise click.UsageError("--compress-columns is for --format json")
-    write = import_module(f"rolloutd.export.to_{kind}").write
+    write = import_module(_FORMATS[kind]).write
     target = _target(paths, Output(path=output, max_file_size=max_file_size), storage_options)
     with _exiting_on_sigterm(), progress() as stages, target.open():
         keep = None if incomplete is None else incomplete == "keep"

@@ -1,1 +1,1 @@
-"""Datasets in the formats that trainers read. Each format has a `to_` file, with one `write(job, target)`."""
+"""What every export shares, and the Minari format. RLlib's formats are in `rllib/exporting/`."""

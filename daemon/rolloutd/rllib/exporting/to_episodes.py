@@ -13,13 +13,13 @@ from rolloutd.columns.layout import Bytes, Field, Struct, describe, walk
 from rolloutd.columns.sparse import OBS
 from rolloutd.errors import DatasetError
 from rolloutd.export import trajectories
-from rolloutd.export.advice import note_untrainable
 from rolloutd.export.job import Job, Source
 from rolloutd.export.parts import up_to
 from rolloutd.export.spaces import PORTABLE, is_made_of, space_of
-from rolloutd.export.tables import write_tables
 from rolloutd.export.target import Target
 from rolloutd.export.trajectories import Trajectory
+from rolloutd.rllib.exporting.advice import note_untrainable
+from rolloutd.rllib.exporting.tables import write_tables
 from rolloutd.rllib.formats.spaces_to_dicts import gym_space_to_dict
 
 _LAYOUT = Struct((Field("item", Bytes()),))

@@ -12,11 +12,11 @@ from rolloutd.dataset.episodes import has_episodes
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.passes import Columns
 from rolloutd.export import windows
-from rolloutd.export.advice import note_untrainable
 from rolloutd.export.incomplete import drop_incomplete
 from rolloutd.export.job import Job, Source
 from rolloutd.export.parts import write_parts
 from rolloutd.export.target import Target
+from rolloutd.rllib.exporting.advice import note_untrainable
 from rolloutd.rllib.formats.writing import DEFAULT_PACKED, multi_agent_batch, sample_batch
 
 # Rows with no episodes are cut into records of this size. As text or lists they take many times as much.

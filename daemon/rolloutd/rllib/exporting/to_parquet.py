@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.layout import ARROW_DTYPES, Array, Node, Struct, rewrite
 from rolloutd.columns.sparse import OBS
-from rolloutd.export.advice import note_untrainable
 from rolloutd.export.incomplete import drop_incomplete
 from rolloutd.export.job import Job, Source
-from rolloutd.export.tables import write_tables
 from rolloutd.export.target import Target
+from rolloutd.rllib.exporting.advice import note_untrainable
+from rolloutd.rllib.exporting.tables import write_tables
 
 
 def write(job: Job, target: Target) -> None:
