@@ -24,7 +24,7 @@ from rolloutd.errors import DatasetError, UsageError
 from rolloutd.export.spaces import flat_space, space_to_flatten
 
 
-class Source:
+class ExportSource:
     """One table's rows, with the columns and the observations that the export is to have."""
 
     def __init__(self, dataset: Dataset, module: str, columns: Collection[str] | None, is_flat: bool) -> None:
@@ -117,9 +117,9 @@ class Job:
             if name not in known:
                 raise UsageError(f"the dataset has no column {names.shorten(name)}; it has {known}")
 
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[ExportSource]:
         parts = {module: self.dataset[module] for module in self.dataset.modules} or {names.MAIN: self.dataset}
-        sources = [Source(part, module, self.columns, self.flatten) for module, part in parts.items()]
+        sources = [ExportSource(part, module, self.columns, self.flatten) for module, part in parts.items()]
         for source in sources if self.flatten else ():
             self.notes.append(f"The observations of {source.title} are now {describe(source.nodes[OBS])}.")
         return sources

@@ -9,7 +9,7 @@ from rolloutd.columns import trees
 from rolloutd.columns.decode import decode
 from rolloutd.columns.layout import Array, Json, Node, Struct, walk
 from rolloutd.dataset.scanning import scan
-from rolloutd.export.job import Job, Source
+from rolloutd.export.job import ExportSource, Job
 from rolloutd.export.trajectories import INFOS, RESET_INFOS, Trajectory, extra_columns
 from rolloutd.names import shorten
 
@@ -24,7 +24,7 @@ _MAX_KEYS = 256
 class Infos:
     """Keys of the infos that are numbers of one shape throughout, and the extra columns that are."""
 
-    def __init__(self, job: Job, source: Source) -> None:
+    def __init__(self, job: Job, source: ExportSource) -> None:
         extras = extra_columns(source)
         self._columns = [name for name in extras if is_name(name) and all(map(_is_numbers, walk(source.nodes[name])))]
         found = _survey(job, source)
@@ -69,11 +69,11 @@ def _mask(path: Path) -> Path:
     return (*path[:-1], f"_{path[-1]}")
 
 
-def _info_columns(source: Source) -> list[str]:
+def _info_columns(source: ExportSource) -> list[str]:
     return [name for name in (INFOS, RESET_INFOS) if name in source.columns]
 
 
-def _survey(job: Job, source: Source) -> dict[Path, Kind | None]:
+def _survey(job: Job, source: ExportSource) -> dict[Path, Kind | None]:
     found: dict[Path, Kind | None] = {}
     names = [name for name in _info_columns(source) if isinstance(source.nodes[name], Json)]
     advance = job.stages("Reading infos", len(source.table) * len(names))

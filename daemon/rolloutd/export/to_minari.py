@@ -16,7 +16,7 @@ from rolloutd.columns.layout import Array, Node, Struct, Text, describe, walk
 from rolloutd.columns.sparse import OBS
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.export import trajectories
-from rolloutd.export.job import Job, Source
+from rolloutd.export.job import ExportSource, Job
 from rolloutd.export.minari_infos import Infos, is_name
 from rolloutd.export.spaces import PORTABLE, is_made_of, space_of
 from rolloutd.export.target import Target
@@ -65,7 +65,7 @@ def _check_version() -> None:
         raise UsageError(f"Minari {minari.__version__} is too old; run `pip install --upgrade 'rolloutd[minari]'`")
 
 
-def _episodes(job: Job, source: Source, ids: list[str]) -> Iterator[Any]:
+def _episodes(job: Job, source: ExportSource, ids: list[str]) -> Iterator[Any]:
     infos = Infos(job, source)
     for episode in trajectories.trajectories(job, source):
         is_last = np.arange(episode.steps) == episode.steps - 1
@@ -88,7 +88,7 @@ def _storable(episode: str, column: Any) -> Any:
     return column.tolist()
 
 
-def _space(job: Job, source: Source, column: str, recorded: Any) -> Any:
+def _space(job: Job, source: ExportSource, column: str, recorded: Any) -> Any:
     node = source.nodes[column]
     widest = space_of(node)
     if all(map(_is_storable, walk(node))) and is_made_of(recorded, PORTABLE):
@@ -108,7 +108,7 @@ def _is_storable(node: Node) -> bool:
     return isinstance(node, Text) or (isinstance(node, Array) and node.size > 0)
 
 
-def _env_spec(job: Job, source: Source) -> EnvSpec | None:
+def _env_spec(job: Job, source: ExportSource) -> EnvSpec | None:
     """The spec that all runs share. It is only parsed: nothing that it names is imported."""
     texts = {_spec_text(run.metadata.get("env_spec")) for run in source.dataset.runs.values()}
     if source.is_flattened:

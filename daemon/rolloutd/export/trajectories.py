@@ -17,7 +17,7 @@ from rolloutd.columns.steps import AGENT, END_FLAGS, ENV_STEP, EPISODE, NEW_OBS_
 from rolloutd.dataset.passes import Columns
 from rolloutd.errors import DatasetError
 from rolloutd.export import windows
-from rolloutd.export.job import Job, Source
+from rolloutd.export.job import ExportSource, Job
 
 INFOS = "infos"
 RESET_INFOS = "reset_infos"
@@ -42,12 +42,12 @@ class Trajectory:
     extras: Columns
 
 
-def extra_columns(source: Source) -> list[str]:
+def extra_columns(source: ExportSource) -> list[str]:
     """The chosen columns for which an episode has no place of its own."""
     return source.without((*_STRUCTURE, INFOS, RESET_INFOS), unless_named=_BOOKKEEPING)
 
 
-def check(source: Source) -> None:
+def check(source: ExportSource) -> None:
     for name in _REQUIRED:
         if name not in source.nodes:
             raise DatasetError(
@@ -62,7 +62,7 @@ def check(source: Source) -> None:
         )
 
 
-def trajectories(job: Job, source: Source) -> Iterator[Trajectory]:
+def trajectories(job: Job, source: ExportSource) -> Iterator[Trajectory]:
     """A source's trajectories. It adds their rows to `job`, with a note of what it has left out or cut."""
     extras = extra_columns(source)
     flaws: Counter[str] = Counter()
@@ -82,7 +82,7 @@ def trajectories(job: Job, source: Source) -> Iterator[Trajectory]:
     _note(job, source, flaws, flawed_rows, unobserved)
 
 
-def _by_agent(job: Job, source: Source, wanted: Collection[str]) -> Iterator[tuple[str, Columns]]:
+def _by_agent(job: Job, source: ExportSource, wanted: Collection[str]) -> Iterator[tuple[str, Columns]]:
     job.stages("Finding episodes", 1)
     columns = windows.readable(source.dataset, wanted)
     episodes = source.dataset.episodes(columns)
@@ -141,7 +141,7 @@ def _trajectory(name: str, piece: Columns, extras: list[str]) -> Trajectory:
     )
 
 
-def _note(job: Job, source: Source, flaws: Counter[str], flawed_rows: int, unobserved: int) -> None:
+def _note(job: Job, source: ExportSource, flaws: Counter[str], flawed_rows: int, unobserved: int) -> None:
     if flaws:
         listed = ", ".join(f"{count:,} {flaw}" for flaw, count in flaws.items())
         found = f"Incomplete episodes in {source.title}: {listed} (samples: {flawed_rows:,})."

@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Collection
 
 from rolloutd.columns.layout import ARROW_DTYPES, Array, Bytes, Node, Ragged, describe, walk
-from rolloutd.export.job import Job, Source
+from rolloutd.export.job import ExportSource, Job
 
 
-def note_untrainable(job: Job, source: Source, columns: Collection[str], also: tuple[type, ...] = ()) -> None:
+def note_untrainable(job: Job, source: ExportSource, columns: Collection[str], also: tuple[type, ...] = ()) -> None:
     """`also` are the kinds of node that stop it in this format alone."""
     broken = [name for name in columns if any(_stops_rllib(node, also) for node in walk(source.nodes[name]))]
     if broken:

@@ -8,7 +8,7 @@ from pathlib import Path
 from rolloutd import names
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.layout import Json, Layout
-from rolloutd.export.job import Source
+from rolloutd.export.job import ExportSource
 from rolloutd.export.parts import write_parts
 from rolloutd.export.target import Target
 from rolloutd.formats.parquet import SUFFIX, ParquetWriter
@@ -30,7 +30,7 @@ class _NotingWriter:
             self._writer.finish(self._file, self._note.to_pairs())
 
 
-def write_tables(target: Target, source: Source, layout: Layout, batches: Iterable[Batch]) -> None:
+def write_tables(target: Target, source: ExportSource, layout: Layout, batches: Iterable[Batch]) -> None:
     note = ExportNote(
         source.module,
         are_normalized(run.metadata for file in source.table.files for run in file.metadata.runs),

@@ -13,7 +13,7 @@ from rolloutd.columns.layout import Bytes, Field, Struct, describe, walk
 from rolloutd.columns.sparse import OBS
 from rolloutd.errors import DatasetError
 from rolloutd.export import trajectories
-from rolloutd.export.job import Job, Source
+from rolloutd.export.job import ExportSource, Job
 from rolloutd.export.parts import up_to
 from rolloutd.export.spaces import PORTABLE, is_made_of, space_of
 from rolloutd.export.target import Target
@@ -39,7 +39,7 @@ def write(job: Job, target: Target) -> None:
         note_untrainable(job, source, trajectories.extra_columns(source))
 
 
-def _check_keys(source: Source) -> None:
+def _check_keys(source: ExportSource) -> None:
     for name in (OBS, "actions"):
         dicts = [node for node in walk(source.nodes[name]) if isinstance(node, Struct) and node.form == "dict"]
         if not all(isinstance(key, str) for node in dicts for key in node.nodes()):
@@ -54,7 +54,7 @@ def _groups(items: Iterator[bytes], size: int) -> Iterator[Batch]:
         yield Batch(_LAYOUT, len(group), [flat(np.fromiter(map(len, group), LENGTH)), flat(b"".join(group))])
 
 
-def _items(job: Job, source: Source) -> Iterator[bytes]:
+def _items(job: Job, source: ExportSource) -> Iterator[bytes]:
     recorded = {OBS: source.observation_space, "actions": source.action_space}
     known = {name: space for name, space in recorded.items() if is_made_of(space, PORTABLE)}
     spaces = {name: gym_space_to_dict(known.get(name)) for name in recorded}

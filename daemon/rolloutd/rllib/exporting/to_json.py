@@ -13,7 +13,7 @@ from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.passes import Columns
 from rolloutd.export import windows
 from rolloutd.export.incomplete import drop_incomplete
-from rolloutd.export.job import Job, Source
+from rolloutd.export.job import ExportSource, Job
 from rolloutd.export.parts import write_parts
 from rolloutd.export.target import Target
 from rolloutd.rllib.exporting.advice import note_untrainable
@@ -47,7 +47,7 @@ def _lines(job: Job) -> Iterator[bytes]:
         advance(rows)
 
 
-def _records(job: Job, sources: Mapping[str, Source]) -> Iterator[Columns]:
+def _records(job: Job, sources: Mapping[str, ExportSource]) -> Iterator[Columns]:
     """Columns, or for multi-agent data columns by module. No environment step is in two of them."""
     dataset = job.dataset
     chosen = [name for source in sources.values() for name in source.stored]

@@ -9,7 +9,7 @@ from rolloutd.columns.batch import Batch
 from rolloutd.columns.layout import ARROW_DTYPES, Array, Node, Struct, rewrite
 from rolloutd.columns.sparse import OBS
 from rolloutd.export.incomplete import drop_incomplete
-from rolloutd.export.job import Job, Source
+from rolloutd.export.job import ExportSource, Job
 from rolloutd.export.target import Target
 from rolloutd.rllib.exporting.advice import note_untrainable
 from rolloutd.rllib.exporting.tables import write_tables
@@ -26,7 +26,7 @@ def write(job: Job, target: Target) -> None:
             job.notes.append(f"The observations of {source.title} are nested. RLlib's default models need --flatten.")
 
 
-def _batches(job: Job, source: Source, layout: Struct, advance: Callable[[float], None]) -> Iterator[Batch]:
+def _batches(job: Job, source: ExportSource, layout: Struct, advance: Callable[[float], None]) -> Iterator[Batch]:
     for batch in source.batches():
         # A cell's buffer is that of a tensor already.
         yield Batch(layout, batch.rows, batch.buffers)
