@@ -38,6 +38,7 @@ def test_an_empty_file_or_section_means_the_defaults(loads, text):
         "output:\xa0\n\xa0\xa0path:\xa0/a",
         "output:\n\xa0\xa0path: /a",
         "output:\n  path:\xa0/a\n  format: json",
+        "output:\n  path:\xa0/a\n  # a comment\n  format: json",
         "output:\n  path: /a\xa0# a comment",
         "output:\n  storage_options:\n    \xa0region: eu",
         "output:\n  storage_options:\n    secret: \xa0abc",

@@ -130,14 +130,15 @@ def _syntax_error(path: str, error: yaml.MarkedYAMLError) -> ConfigError:
     problem = re.sub(r"(alias|anchor|handle) ['\"].*", r"\1", problem)
     if "\t" in line:
         problem += "; use spaces, not tabs"
-    elif "\N{NO-BREAK SPACE}" in "".join(lines[max(0, number - 1) : number + 1]):
-        problem += "; use plain spaces, not no-break spaces"
     elif line.startswith("```"):
         problem += "; remove the Markdown fence"
     elif re.search(r"[*\[@%]|\$\{", line):
         problem += "; put quotes around text that starts with *, [, @ or %, and around a ${VARIABLE}"
     else:
         problem += "; check the indentation, the quotes and the space after each colon"
+    # PyYAML takes a no-break space for text, and may fail only some lines later.
+    if suspects := [index + 1 for index, text in enumerate(lines[: number + 1]) if "\N{NO-BREAK SPACE}" in text]:
+        problem += f". Line {suspects[-1]} has no-break spaces, which YAML does not take for spaces"
     return ConfigError(f"{path}, line {number + 1}: this is not valid YAML: {problem}")
 
 
