@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import rolloutd
-from rolloutd.client.rows import Transitions
+from rolloutd.client.rows import TransitionRows
 from tests.support.samples import assert_same
 
 DISCRETE, BOX = spaces.Discrete(5), spaces.Box(-9, 9, (2,), np.float32)
@@ -84,7 +84,7 @@ def test_both_ways_store_the_same_and_refuse_the_same(daemon, stream, monkeypatc
         columns["eps_id"] -= columns["eps_id"][0]
         del columns["run_id"], columns["written_at"]
         outcomes.append((raised, columns, len(appended)))
-        monkeypatch.setattr(Transitions, "of", lambda *_: None)
+        monkeypatch.setattr(TransitionRows, "of", lambda *_: None)
     short, long = outcomes
     assert_same(short[:2], long[:2])
     assert len(long[0]) > 10

@@ -30,7 +30,7 @@ class AsyncWriter:
         self.stream = writer.stream
         self.set_spaces = writer.set_spaces
         self.new_episode_id = writer.new_episode_id
-        self._turn = anyio.Lock()
+        self._call_order = anyio.Lock()
         # Our own, so that a stalled daemon takes no thread from the rest of the program.
         self._threads = anyio.CapacityLimiter(math.inf)
 
@@ -68,7 +68,7 @@ class AsyncWriter:
         return await anyio.to_thread.run_sync(work, limiter=self._threads)
 
     async def write(self, columns: Any, module_id: str | None = None, *, lanes: Any = None) -> None:
-        async with self._turn:
+        async with self._call_order:
             await self._write(columns, module_id, lanes)
 
     async def _write(self, batch: Any, module_id: str | None, lanes: Any) -> None:
@@ -83,13 +83,13 @@ class AsyncWriter:
     async def write_rollout(
         self, columns: Mapping[str, Any], module_id: str | None = None, *, keep: Any = None
     ) -> None:
-        async with self._turn:
+        async with self._call_order:
             rows, done = await self._copy(partial(self._writer._flatten, columns, module_id, keep))
             await self._write(rows, module_id, None)
             done()
 
     async def append(self, sample: Mapping[str, Any], module_id: str | None = None, *, lane: int | None = None) -> None:
-        async with self._turn:
+        async with self._call_order:
             if self._writer._is_ready(table := table_of(module_id)):
                 self._writer.append(sample, module_id, lane=lane)
                 return
@@ -97,7 +97,7 @@ class AsyncWriter:
             await self._copy(partial(self._writer.append, sample, module_id, lane=lane))
 
     async def label(self, episode_id: int, /, **labels: Any) -> None:
-        async with self._turn:
+        async with self._call_order:
             await self._wait(partial(self._writer._get_ready, names.LABELS, None))
             await self._copy(partial(self._writer.label, episode_id, **labels))
 
@@ -114,8 +114,8 @@ class AsyncWriter:
         await self._after_earlier_calls(partial(self._writer.close, timeout))
 
     async def _after_earlier_calls(self, wait: Callable[[], None]) -> None:
-        await self._turn.acquire()
-        self._turn.release()
+        await self._call_order.acquire()
+        self._call_order.release()
         await self._wait(wait)
 
 

@@ -11,7 +11,7 @@ from rolloutd.protocol import frames
 
 _WORTHWHILE_RATIO = 3
 # After a batch that did not shrink so far, this many of its table go as they are.
-_PAUSE = 64
+_SKIPPED_BATCHES = 64
 
 
 class Compressed(NamedTuple):
@@ -28,19 +28,19 @@ class Compressor:
     """Any thread may use it. A count that two of them get wrong only moves the next try."""
 
     def __init__(self) -> None:
-        self._pauses: dict[str, int] = {}
+        self._skips: dict[str, int] = {}
 
     def compress(self, table: str, buffers: Sequence[Flat]) -> Compressed | None:
         """None where it does not pay."""
-        if pause := self._pauses.get(table):
-            self._pauses[table] = pause - 1
+        if skips := self._skips.get(table):
+            self._skips[table] = skips - 1
             return None
         sizes = [len(buffer) for buffer in buffers]
         size = frames.body_size(sizes)
         encoder = lz4.frame.LZ4FrameCompressor(lz4.frame.BLOCKSIZE_MAX256KB, auto_flush=True)
         parts = [encoder.begin(size), *map(encoder.compress, _runs(buffers)), encoder.flush()]
         if sum(map(len, parts)) * _WORTHWHILE_RATIO > size:
-            self._pauses[table] = _PAUSE
+            self._skips[table] = _SKIPPED_BATCHES
             return None
         return Compressed(b"".join(parts), sizes)
 

@@ -42,7 +42,7 @@ def _close_all() -> None:
         # An outage that a call has waited out already is not waited out again.
         waited = max(clock.now() - began, producer.outbox.offline_for())
         try:
-            producer.close(max(producer.terms.timeout - waited, min(producer.terms.timeout, 0.5)))
+            producer.close(max(producer.options.timeout - waited, min(producer.options.timeout, 0.5)))
         except Error as error:
             print(f"rolloutd: at exit, {error}", file=sys.stderr)
     _running.clear()
@@ -51,7 +51,7 @@ def _close_all() -> None:
 def _in_child() -> None:
     """The parent's queued rows are the parent's to send. Each writer starts anew here, as another producer."""
     for producer in list(_running):
-        producer.release()
+        producer.close_descriptors()
     _running.clear()
     for writer in list(writers):
         writer._after_fork()

@@ -29,7 +29,7 @@ class InterruptSafeLock(_thread.RLock):  # type: ignore[misc]
             raise
 
 
-class Changes:
+class InterruptSafeCondition:
     """A condition variable whose waiters do not hold its lock.
 
     `threading.Condition` releases and retakes the lock in Python code, and an interrupt in between leaves

@@ -16,7 +16,7 @@ from rolloutd import addresses, names
 from rolloutd.client import clock, control
 from rolloutd.client.locking import start_thread
 from rolloutd.client.outbox import Declaration, Outbox, Row
-from rolloutd.client.packing import Packer, Piece
+from rolloutd.client.packing import Packer, QueuedRows
 from rolloutd.client.sender import Sender
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.layout import Layout
@@ -30,7 +30,7 @@ _MAX_WARNED_KEYS = 1000
 
 
 @dataclass(frozen=True)
-class Terms:
+class WriterOptions:
     """What a producer takes over from its writer, also after a fork."""
 
     stream: str
@@ -45,11 +45,11 @@ class Terms:
 class Producer:
     """It starts its thread, and connects, when it is first used."""
 
-    def __init__(self, terms: Terms, on_start: Callable[["Producer"], None]) -> None:
-        self.terms = terms
+    def __init__(self, options: WriterOptions, on_start: Callable[["Producer"], None]) -> None:
+        self.options = options
         # Not from `random`, which rollouts seed.
         self.id = int.from_bytes(os.urandom(8), "little") & _ID_MASK
-        self.outbox = Outbox(terms.buffer_size, terms.linger, self._wake)
+        self.outbox = Outbox(options.buffer_size, options.linger, self._wake)
         self.packer = Packer()
         self._started_at = time.time_ns()
         self._episodes = itertools.count(1)
@@ -70,12 +70,12 @@ class Producer:
         if key not in self._warned_keys and len(self._warned_keys) < _MAX_WARNED_KEYS:
             self._warned_keys.add(key)
             text = f"{key!r} holds a {type(value).__name__}, which cannot be stored, so its repr is"
-            warnings.warn(f"stream {self.terms.stream!r}: {text}", RecordingWarning, stacklevel=2)
+            warnings.warn(f"stream {self.options.stream!r}: {text}", RecordingWarning, stacklevel=2)
 
     def _start(self) -> None:
         """With the lock held."""
         if self.outbox.is_closing:
-            raise UsageError(f"the writer of stream {self.terms.stream!r} is closed; open another")
+            raise UsageError(f"the writer of stream {self.options.stream!r} is closed; open another")
         if not self._is_started:
             # Ctrl-C may end this anywhere, so each step can be repeated.
             if self._wake_fd is None:
@@ -83,19 +83,19 @@ class Producer:
             if self._sender is None:
                 self.outbox.offline_since = clock.now()
             self._on_start(self)
-            start_thread(threading.Thread(target=self._send, name=f"rolloutd {self.terms.stream}", daemon=True))
+            start_thread(threading.Thread(target=self._send, name=f"rolloutd {self.options.stream}", daemon=True))
             self._is_started = True
 
     def _send(self) -> None:
-        outbox, terms = self.outbox, self.terms
+        outbox, options = self.outbox, self.options
         hello = messages.Hello(
-            terms.stream, self.id, 0, 0, self._started_at, socket.gethostname(), os.getpid(), terms.metadata
+            options.stream, self.id, 0, 0, self._started_at, socket.gethostname(), os.getpid(), options.metadata
         )
         with outbox.lock:
             if self._sender is not None or self._wake_fd is None:
                 return
             sender = self._sender = Sender(
-                outbox, self.packer, terms.candidates, hello, self._wake_fd, self.make_encoder
+                outbox, self.packer, options.candidates, hello, self._wake_fd, self.make_encoder
             )
         try:
             sender.run()
@@ -105,10 +105,10 @@ class Producer:
         finally:
             with outbox.lock:
                 outbox.is_finished = True
-                self.release()
+                self.close_descriptors()
                 outbox.changed.notify_all()
 
-    def release(self) -> None:
+    def close_descriptors(self) -> None:
         """Close our descriptors and tell no one, which is all that a forked child may do with its parent's."""
         if self._wake_fd is not None:
             fd, self._wake_fd = self._wake_fd, None
@@ -126,7 +126,7 @@ class Producer:
         outbox = self.outbox
         with outbox.lock:
             self._start()
-            if self.terms.drops:
+            if self.options.drops:
                 if proposal is not None:
                     outbox.declarations.append(declaration)
                     outbox.encoders[table] = self.make_encoder(proposal)
@@ -135,7 +135,7 @@ class Producer:
             outbox.declarations.append(declaration)
             self._wake()
         try:
-            self._wait(lambda: declaration.is_answered, self.terms.timeout)
+            self._wait(lambda: declaration.is_answered, self.options.timeout)
         except BaseException:
             declaration.proposal = None  # a call that raised fixes no layout
             raise
@@ -143,62 +143,64 @@ class Producer:
             raise declaration.error
         return outbox.encoders.get(table)
 
-    def put(self, table: str, pieces: list[Piece], size: int) -> None:
-        """Queue all of `pieces`, or raise or drop, and queue none."""
-        self._queue(table, partial(self.outbox.put, table, pieces, size), pieces)
+    def put(self, table: str, parts: list[QueuedRows], size: int) -> None:
+        """Queue all of `parts`, or raise or drop, and queue none."""
+        self._queue(table, partial(self.outbox.put, table, parts, size), parts)
 
     def put_row(self, row: Row, size: int) -> None:
         """The same for a row that the outbox had no credit for."""
-        self._queue(self.outbox.table_of(row), partial(self.outbox.put_row_anyway, row, size), None)
+        self._queue(self.outbox.table_of(row), partial(self.outbox.put_row_locked, row, size), None)
 
-    def _queue(self, table: str, put: Callable[[], None], pieces: list[Piece] | None) -> None:
+    def _queue(self, table: str, put: Callable[[], None], parts: list[QueuedRows] | None) -> None:
         outbox = self.outbox
         with outbox.lock:
-            if outbox.is_clear():
+            if outbox.can_queue():
                 put()
                 return
-        has_room = self.make_room(table)
+        has_room = self.wait_for_room(table)
         with outbox.lock:
             self._start()
             if has_room:
                 put()
                 return
-            outbox.dropped += sum(piece.rows for piece in pieces) if pieces else 1
+            outbox.dropped += sum(part.rows for part in parts) if parts else 1
             self._wake()
         if monotonic() - self._warned_at >= _DROP_WARNING_SECONDS:
             self._warned_at = monotonic()
             self._warn_dropped()
 
-    def make_room(self, table: str) -> bool:
+    def wait_for_room(self, table: str) -> bool:
         """Wait until a call can be queued. False where it is to be dropped instead."""
-        outbox, timeout = self.outbox, self.terms.timeout
+        outbox, timeout = self.outbox, self.options.timeout
         with outbox.lock:
             self._start()
         self._raise_late_error()
-        if self.terms.drops:
+        if self.options.drops:
             # A label is small, and a lost `discard` would let a bad take through.
             return outbox.has_room() or table == names.LABELS
         if outbox.offline_for() > timeout:
             self._wait(lambda: outbox.offline_since is None, 0.5, reported=timeout)
         if not outbox.has_room():
-            outbox.hurry()
+            outbox.request_flush()
             self._wait(outbox.has_room, timeout)
         return True
 
     def _warn_dropped(self) -> None:
-        text = f"stream {self.terms.stream!r}: {self.outbox.dropped} samples dropped so far, because {self._problem()}"
+        text = (
+            f"stream {self.options.stream!r}: {self.outbox.dropped} samples dropped so far, because {self._trouble()}"
+        )
         warnings.warn(text, RecordingWarning, stacklevel=5)
 
     def _raise_late_error(self) -> None:
         with self.outbox.lock:
             error = self.outbox.late_errors.popleft() if self.outbox.late_errors else None
         if error:
-            if not (self.terms.drops and isinstance(error, InDoubtError)):
+            if not (self.options.drops and isinstance(error, InDoubtError)):
                 raise error
             warnings.warn(str(error), RecordingWarning, stacklevel=6)
 
     def flush(self, timeout: float) -> None:
-        self._wait(self.outbox.hurry(), timeout)
+        self._wait(self.outbox.request_flush(), timeout)
         self._raise_late_error()
 
     def publish(self, timeout: float) -> None:
@@ -211,7 +213,7 @@ class Producer:
             self._wait(lambda: outbox.offline_since is None, deadline.left(), reported=timeout)
             try:
                 left = max(deadline.left(), 0.1)
-                request = messages.Publish(outbox.stream or self.terms.stream)
+                request = messages.Publish(outbox.stream or self.options.stream)
                 control.ask([outbox.address or ""], request, messages.Done, left)
                 return
             except control.NoDaemonError:
@@ -233,7 +235,7 @@ class Producer:
         try:
             self.flush(timeout)
         except UnavailableError as error:
-            if not self.terms.drops:
+            if not self.options.drops:
                 raise
             warnings.warn(str(error), RecordingWarning, stacklevel=3)
             return
@@ -243,29 +245,33 @@ class Producer:
     def _wait(self, is_done: Callable[[], bool], timeout: float, reported: float | None = None) -> None:
         outbox = self.outbox
         if not outbox.changed.wait_for(lambda: is_done() or outbox.refusal is not None, timeout) or outbox.refusal:
-            cause = None if outbox.refusal else self._ask_why(reported or timeout)
+            cause = None if outbox.refusal else self._ask_daemon_why(reported or timeout)
             with outbox.lock:
                 if not is_done():
-                    raise self._giving_up(reported or timeout, cause)
+                    raise self._timeout_error(reported or timeout, cause)
 
-    def _ask_why(self, waited: float) -> str | None:
+    def _ask_daemon_why(self, waited: float) -> str | None:
         outbox = self.outbox
         if not (waited and outbox.reached):
             return None
-        return control.why_held_up(outbox.reached, outbox.stream or self.terms.stream, waited)
+        return control.why_held_up(outbox.reached, outbox.stream or self.options.stream, waited)
 
-    def _giving_up(self, waited: float, cause: str | None) -> Error:
+    def _timeout_error(self, waited: float, cause: str | None) -> Error:
         outbox = self.outbox
         count = outbox.unacknowledged()
-        held = f"{count} samples of stream {self.terms.stream!r} are unacknowledged"
+        held = f"{count} samples of stream {self.options.stream!r} are unacknowledged"
         if outbox.refusal is not None:
             return type(outbox.refusal)(f"{outbox.refusal}" + (f"; {held}" if count else ""))
         advice = cause or ("`rolloutd status` says why" if outbox.offline_since is None else addresses.HOW_TO_START)
-        return UnavailableError(f"gave up after {waited:g} s: {self._problem()}; {held}. {advice}", count)
+        return UnavailableError(f"gave up after {waited:g} s: {self._trouble()}; {held}. {advice}", count)
 
-    def _problem(self) -> str:
+    def _trouble(self) -> str:
         outbox = self.outbox
         if outbox.offline_since is None:
             return f"the daemon at {outbox.address} is not keeping up"
-        where = outbox.address or " or ".join(self.terms.candidates)
+        where = outbox.address or " or ".join(self.options.candidates)
         return outbox.problem if where.partition(" or ")[0] in outbox.problem else f"{outbox.problem} ({where})"
+
+
+# Version 1's pickled writers name this class.
+Terms = WriterOptions

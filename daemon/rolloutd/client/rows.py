@@ -13,7 +13,7 @@ import numpy as np
 
 from rolloutd import names
 from rolloutd.client.outbox import BUFFER_OVERHEAD, Outbox, Row
-from rolloutd.client.packing import ELIDE_BYTES, Piece
+from rolloutd.client.packing import ELIDE_BYTES, QueuedRows
 from rolloutd.columns import sparse
 from rolloutd.columns.batch import LENGTH, MAX_ROWS
 from rolloutd.columns.encode import TableEncoder
@@ -28,19 +28,19 @@ _INFOS = ("infos", "reset_infos")
 _MAX_PACKED_OBS = 512
 
 
-class Samples:
+class SampleRows:
     """Rows of `append`: the key, and then the sample's buffers."""
 
     def __init__(self, outbox: Outbox, table: str, layout: Layout) -> None:
         self.layout = layout
-        self.key = outbox.register(table, self._pieces)
+        self.key = outbox.register(table, self._convert)
 
-    def _pieces(self, rows: Sequence[Row], batch_size: int, written_at: int) -> Iterator[Piece]:
+    def _convert(self, rows: Sequence[Row], batch_size: int, written_at: int) -> Iterator[QueuedRows]:
         buffers = [b"".join(parts) for parts in list(zip(*rows, strict=True))[1:]]
-        yield Piece(self.layout, self.layout, len(rows), buffers, sum(map(len, buffers)), written_at)
+        yield QueuedRows(self.layout, self.layout, len(rows), buffers, sum(map(len, buffers)), written_at)
 
 
-class Transitions:
+class TransitionRows:
     """Rows of a recorder whose observations and actions are plain arrays or numbers, and who has checked them.
 
     A row is the key; `obs` as bytes; the action, as an integer if `has_int_actions` and else as bytes; the reward;
@@ -53,7 +53,7 @@ class Transitions:
         self._encoder = encoder
         self._info_columns = sum(name in encoder.fields for name in _INFOS)
         self._is_sparse = obs.nbytes >= ELIDE_BYTES
-        self.key = outbox.register(names.MAIN, self._pieces)
+        self.key = outbox.register(names.MAIN, self._convert)
         self.outbox = outbox
         self._fixed_size = 2 * obs.nbytes + action.nbytes + 2 * BUFFER_OVERHEAD
         self.obs_dtype, self.obs_shape = np.dtype(obs.dtype), obs.shape
@@ -68,7 +68,7 @@ class Transitions:
         self.cost = self._fixed_size if self.pack else self._fixed_size - obs.nbytes
 
     @classmethod
-    def of(cls, outbox: Outbox, encoder: TableEncoder) -> "Transitions | None":
+    def of(cls, outbox: Outbox, encoder: TableEncoder) -> "TransitionRows | None":
         """None unless the table has just a recorder's own columns, of their usual types."""
         nodes = encoder.layout.nodes()
         obs, action = nodes.get("obs"), nodes.get("actions")
@@ -87,7 +87,7 @@ class Transitions:
         self._encoder.fields[column].row(info, out)
         return out[1]
 
-    def _pieces(self, rows: Sequence[Any], batch_size: int, written_at: int) -> Iterator[Piece]:
+    def _convert(self, rows: Sequence[Any], batch_size: int, written_at: int) -> Iterator[QueuedRows]:
         is_packed, count = set(map(type, rows)) == {bytes}, len(rows)
         if not is_packed:
             rows = [(*self._struct.unpack(row), b"", b"") if type(row) is bytes else row for row in rows]
@@ -95,12 +95,12 @@ class Transitions:
         if count > 1 and (size > batch_size or count > MAX_ROWS):
             step = max(1, min(MAX_ROWS, count * batch_size // size))
             for start in range(0, count, step):
-                yield from self._pieces(rows[start : start + step], batch_size, written_at)
+                yield from self._convert(rows[start : start + step], batch_size, written_at)
             return
         is_sparse = self._is_sparse and not is_packed
         buffers = self._of_packed(rows) if is_packed else self._of_tuples(rows, is_sparse)
-        form: Layout = sparse.sparse_form(self._layout) if is_sparse else self._layout
-        yield Piece(self._layout, form, count, buffers, sum(map(len, buffers)), written_at)
+        wire_layout: Layout = sparse.sparse_form(self._layout) if is_sparse else self._layout
+        yield QueuedRows(self._layout, wire_layout, count, buffers, sum(map(len, buffers)), written_at)
 
     def _of_packed(self, rows: Sequence[bytes]) -> list[bytes]:
         records = np.frombuffer(b"".join(rows), self._record)
@@ -109,19 +109,19 @@ class Transitions:
 
     def _of_tuples(self, rows: Sequence[Row], is_sparse: bool) -> list[bytes]:
         _, obs, actions, rewards, new_obs, terminated, truncated, ids, steps, *infos = zip(*rows, strict=True)
-        taken = _numbers(actions, np.int64) if self.has_int_actions else b"".join(actions)
-        buffers = [b"".join(obs), taken, _numbers(rewards, np.float64)]
+        taken = _to_bytes(actions, np.int64) if self.has_int_actions else b"".join(actions)
+        buffers = [b"".join(obs), taken, _to_bytes(rewards, np.float64)]
         if is_sparse:
             stored = bytes(map(is_not, new_obs, (*obs[1:], None)))
             buffers += (stored, b"".join(compress(new_obs, stored)))
         else:
             buffers.append(b"".join(new_obs))
-        buffers += (_numbers(flags, bool) for flags in (terminated, truncated))
-        buffers += (_numbers(ids, np.int64), _numbers(steps, np.int64), bytes(len(rows)))
+        buffers += (_to_bytes(flags, bool) for flags in (terminated, truncated))
+        buffers += (_to_bytes(ids, np.int64), _to_bytes(steps, np.int64), bytes(len(rows)))
         for column in infos[: self._info_columns]:
-            buffers += (_numbers(list(map(len, column)), LENGTH), b"".join(column))
+            buffers += (_to_bytes(list(map(len, column)), LENGTH), b"".join(column))
         return buffers
 
 
-def _numbers(values: Sequence[Any], dtype: Any) -> bytes:
+def _to_bytes(values: Sequence[Any], dtype: Any) -> bytes:
     return np.fromiter(values, dtype, len(values)).tobytes()

@@ -15,7 +15,7 @@ from rolloutd.client.channel import Channel
 from rolloutd.client.compressing import Compressed
 from rolloutd.client.connecting import connect
 from rolloutd.client.outbox import Declaration, Outbox
-from rolloutd.client.packing import Packer, Parcel
+from rolloutd.client.packing import Packer, PendingBatch
 from rolloutd.columns.decode import decode
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.layout import Layout
@@ -60,7 +60,7 @@ class Sender:
         self._reported_drops = 0
         self.channel: Channel | None = None
         # These belong to one connection.
-        self._unsent: deque[Parcel] = deque()
+        self._unsent: deque[PendingBatch] = deque()
         self._agreed: dict[str, Layout | Error] = {}
         self._replies: deque[Reply] = deque()
 
@@ -70,7 +70,7 @@ class Sender:
             while True:
                 settled = self._settled
                 try:
-                    self._converse()
+                    self._run_connection()
                 except _Reconnect:
                     continue
                 except (OSError, Error) as error:
@@ -94,25 +94,25 @@ class Sender:
         poll = select.poll()
         poll.register(self._wake_fd, select.POLLIN)
         for step in clock.Deadline(pause).steps():
-            self._tend()
+            self._pack_due_rows()
             if self._outbox.is_closing and self._outbox.is_empty():
                 raise _Finished
             poll.poll(step * 1000)
 
-    def _tend(self) -> None:
+    def _pack_due_rows(self) -> None:
         """Turn what callers have queued into batches, if it is time."""
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self._wake_fd)
         outbox = self._outbox
         if outbox.due_in() == 0:
             taken = outbox.take().items()
-            parcels = [p for table, pieces in taken for p in self._packer.parcels(table, pieces, outbox.batch_size)]
-            for parcel in parcels:
-                parcel.sequence = self._numbered = self._numbered + 1
+            parcels = [p for table, parts in taken for p in self._packer.pack(table, parts, outbox.batch_size)]
+            for batch in parcels:
+                batch.sequence = self._numbered = self._numbered + 1
             outbox.add(parcels)
             self._unsent += parcels
 
-    def _converse(self) -> None:
+    def _run_connection(self) -> None:
         self._unsent.clear()
         outbox = self._outbox
         channel, address = connect([outbox.address] if outbox.address else self._candidates, math.inf)
@@ -120,13 +120,13 @@ class Sender:
         self._replies.clear()
         with contextlib.closing(channel) as self.channel:
             outbox.reached, outbox.problem = address, f"the daemon at {address} does not answer"
-            self._greet(address)
+            self._say_hello(address)
             while True:
-                self._tend()
+                self._pack_due_rows()
                 if not self._send_next():
                     self._receive(outbox.due_in())
 
-    def _greet(self, address: str) -> None:
+    def _say_hello(self, address: str) -> None:
         hello = msgspec.structs.replace(self._hello, acknowledged=self._settled, sent=max(self._sent, self._settled))
         welcome = self._ask(hello)
         if not isinstance(welcome, messages.Welcome) or welcome.stored > self._numbered:
@@ -134,7 +134,7 @@ class Sender:
         self._settle(welcome.stored)
         outbox = self._outbox
         with outbox.lock:
-            self._unsent = deque(outbox.parcels)
+            self._unsent = deque(outbox.pending)
             outbox.address, outbox.offline_since, outbox.refusal = address, None, None
             outbox.stream = welcome.stream
             outbox.batch_size, outbox.max_frame_size = welcome.batch_size, welcome.max_frame_size
@@ -150,7 +150,7 @@ class Sender:
             self._send(messages.Dropped(dropped - self._reported_drops))
             self._reported_drops = dropped
         elif self._unsent:
-            return self._send_parcel(self._unsent[0])
+            return self._send_batch(self._unsent[0])
         elif outbox.is_closing and outbox.is_empty():
             self._ask(messages.Goodbye())
             raise _Finished
@@ -176,34 +176,34 @@ class Sender:
             declaration.is_answered = True
             outbox.changed.notify_all()
 
-    def _send_parcel(self, parcel: Parcel) -> bool:
-        if parcel.table not in self._agreed:
-            self._declare(self._declared.get(parcel.table) or Declaration(parcel.table, parcel.layout, {}))
-        if refusal := self._conform(parcel, self._agreed[parcel.table]):
-            if parcel is not self._outbox.parcels[0]:
+    def _send_batch(self, batch: PendingBatch) -> bool:
+        if batch.table not in self._agreed:
+            self._declare(self._declared.get(batch.table) or Declaration(batch.table, batch.layout, {}))
+        if refusal := self._conform(batch, self._agreed[batch.table]):
+            if batch is not self._outbox.pending[0]:
                 return False  # batches are given up in order too
-            self._give_up(parcel.sequence, refusal)
-        body, is_sparse = parcel.body, parcel.form != parcel.layout
-        message = messages.Data(parcel.table, parcel.sequence, parcel.rows, parcel.written_at, parcel.sizes, is_sparse)
-        message.delays = parcel.delays
+            self._give_up(batch.sequence, refusal)
+        body, is_sparse = batch.body, batch.wire_layout != batch.layout
+        message = messages.Data(batch.table, batch.sequence, batch.rows, batch.written_at, batch.sizes, is_sparse)
+        message.delays = batch.delays
         if isinstance(body, Compressed):
             message.codec = "lz4"
-        self._sent = max(self._sent, parcel.sequence)
+        self._sent = max(self._sent, batch.sequence)
         self._unsent.popleft()
         self._send(message, [body.data] if isinstance(body, Compressed) else body.buffers)
         return True
 
-    def _conform(self, parcel: Parcel, agreed: Layout | Error) -> Error | None:
+    def _conform(self, batch: PendingBatch, agreed: Layout | Error) -> Error | None:
         """Rows that were queued before the table's layout was known are checked against it now."""
         if isinstance(agreed, Error):
             return agreed
-        if agreed is not parcel.layout and agreed != parcel.layout:
+        if agreed is not batch.layout and agreed != batch.layout:
             try:
-                parcel.body = self._make_encoder(agreed).batch(decode(parcel.full_batch()))
-                parcel.layout = parcel.form = agreed
+                batch.body = self._make_encoder(agreed).batch(decode(batch.full_batch()))
+                batch.layout = batch.wire_layout = agreed
             except ColumnError as error:
                 return error
-        size, limit = body_size(parcel.sizes), self._outbox.max_frame_size
+        size, limit = body_size(batch.sizes), self._outbox.max_frame_size
         if size > limit:
             return LimitError(f"they take {size} bytes, and the daemon's limits.max_frame_size is now {limit}")
         return None
@@ -217,13 +217,13 @@ class Sender:
 
     def _settle(self, sequence: int, error: Callable[[int], Error] | None = None) -> None:
         self._settled = max(self._settled, sequence)
-        self._outbox.settle(sequence, error)
+        self._outbox.release(sequence, error)
 
     def _send(self, message: Request, buffers: Sequence[Any] = ()) -> None:
         assert self.channel is not None
 
         def meanwhile() -> None:
-            self._tend()
+            self._pack_due_rows()
             self._receive(0)
 
         self.channel.send(message, buffers, meanwhile)
@@ -233,7 +233,7 @@ class Sender:
         self._send(request)
         needed_at = clock.now()
         while not self._replies:
-            self._tend()
+            self._pack_due_rows()
             now = clock.now()
             if not (self._outbox.is_closing and self._outbox.is_empty()):
                 needed_at = now

@@ -12,12 +12,12 @@ import msgspec
 import numpy as np
 
 from rolloutd import addresses, names, system
-from rolloutd.client import lifecycle, rollouts, sample_batches
+from rolloutd.client import lifecycle, rollouts
 from rolloutd.client.episode import Episode
 from rolloutd.client.outbox import BUFFER_OVERHEAD, Row
-from rolloutd.client.packing import Piece, copied
-from rolloutd.client.producer import Producer, Terms
-from rolloutd.client.rows import Samples, Transitions
+from rolloutd.client.packing import QueuedRows, copied
+from rolloutd.client.producer import Producer, WriterOptions
+from rolloutd.client.rows import SampleRows, TransitionRows
 from rolloutd.columns import declared, tagged
 from rolloutd.columns import layout as layouts
 from rolloutd.columns.batch import split
@@ -28,16 +28,17 @@ from rolloutd.columns.labels import DISCARD, LABELS_LAYOUT
 from rolloutd.errors import ColumnError, LimitError, UnavailableError, UsageError
 from rolloutd.protocol.frames import ALIGNMENT, MAX_MESSAGE_SIZE
 from rolloutd.protocol.messages import MAX_METADATA_BYTES
+from rolloutd.rllib.formats import sample_batches
 
 _MAX_SPACES_BYTES = MAX_MESSAGE_SIZE // 2
 _ROLES = {"observation": ("obs", "new_obs"), "action": ("actions",)}
 
 
-class _Rows(NamedTuple):
+class _TableWrite(NamedTuple):
     """What one call has for one table, checked and copied."""
 
     table: str
-    pieces: list[Piece]
+    parts: list[QueuedRows]
     size: int
 
 
@@ -87,41 +88,41 @@ class Writer:
         self._descriptions: dict[str, dict[str, Any]] = {}
         self.set_spaces(None, observation_space, action_space)
         candidates, drops = addresses.candidates(address), on_full == "drop"
-        self._begin(Terms(stream, candidates, _plain(metadata), timeout, drops, int(buffer_size), linger))
+        self._begin(WriterOptions(stream, candidates, _plain(metadata), timeout, drops, int(buffer_size), linger))
 
-    def _begin(self, terms: Terms) -> None:
-        self._producer = Producer(terms, lifecycle.started)
+    def _begin(self, options: WriterOptions) -> None:
+        self._producer = Producer(options, lifecycle.started)
         # By table, for `append`; and for a recorder, once it has asked and the columns allow.
-        self._samples: dict[str, Samples] = {}
-        self._transitions: Transitions | None = None
-        self._has_offered = False
+        self._samples: dict[str, SampleRows] = {}
+        self._transitions: TransitionRows | None = None
+        self._has_tried_transitions = False
         self._rollouts: dict[str, rollouts.Numbering | None] = {}
         # A writer that is dropped unclosed still has its samples sent.
         self._finalizer = weakref.finalize(self, self._producer.finish)
         self._finalizer.atexit = False
         lifecycle.writers.add(self)
 
-    def _successor_terms(self) -> Terms:
-        terms, address = self._producer.terms, self._producer.outbox.address
-        return dataclasses.replace(terms, candidates=[address]) if address else terms
+    def _options_for_copy(self) -> WriterOptions:
+        options, address = self._producer.options, self._producer.outbox.address
+        return dataclasses.replace(options, candidates=[address]) if address else options
 
     def _after_fork(self) -> None:
         was_closed = self._producer.outbox.is_closing
         self._finalizer.detach()
-        self._begin(self._successor_terms())
+        self._begin(self._options_for_copy())
         if was_closed:
             self._producer.finish()
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._successor_terms(), self._columns, self._spaces, self._descriptions
+        return self._options_for_copy(), self._columns, self._spaces, self._descriptions
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         system.require_linux("recording")
-        terms, self._columns, self._spaces, self._descriptions = state
-        self.stream = terms.stream
+        options, self._columns, self._spaces, self._descriptions = state
+        self.stream = options.stream
         # Where no daemon was named or reached, the one to use is that of the host and user at hand.
-        is_open = len(terms.candidates) > 1
-        self._begin(dataclasses.replace(terms, candidates=addresses.candidates(None)) if is_open else terms)
+        is_open = len(options.candidates) > 1
+        self._begin(dataclasses.replace(options, candidates=addresses.candidates(None)) if is_open else options)
 
     def __repr__(self) -> str:
         return f"<rolloutd.Writer {self.stream!r}, run {self.run_id}>"
@@ -198,7 +199,7 @@ class Writer:
         elif copies:
             self._producer.put(*copies[0])
 
-    def _copy(self, table: str, columns: Mapping[str, Any], lanes: Any) -> _Rows | None:
+    def _copy(self, table: str, columns: Mapping[str, Any], lanes: Any) -> _TableWrite | None:
         """None where there are no rows."""
         encoder = self._producer.outbox.encoders.get(table) or self._agree(table, columns)
         if encoder is None:
@@ -213,13 +214,13 @@ class Writer:
         outbox, overhead = self._producer.outbox, BUFFER_OVERHEAD * len(batch.buffers)
         if batch.nbytes + overhead > outbox.max_frame_size:
             self._check_size(max(part.nbytes for part in split(batch, outbox.batch_size)), len(batch.buffers))
-        pieces = self._producer.packer.pieces(table, batch, outbox.batch_size, time_ns(), lanes)
-        return _Rows(table, pieces, sum(piece.size + overhead for piece in pieces))
+        parts = self._producer.packer.copy(table, batch, outbox.batch_size, time_ns(), lanes)
+        return _TableWrite(table, parts, sum(part.size + overhead for part in parts))
 
-    def _put_together(self, first: _Rows, *others: _Rows) -> None:
+    def _put_together(self, first: _TableWrite, *others: _TableWrite) -> None:
         """The other tables' rows share the fate of the first's: they are queued, dropped or refused with them."""
         producer, outbox = self._producer, self._producer.outbox
-        producer.make_room(first.table)
+        producer.wait_for_room(first.table)
         with outbox.lock:
             dropped = outbox.dropped
             producer.put(*first)
@@ -227,7 +228,7 @@ class Writer:
                 if outbox.dropped == dropped:
                     outbox.put(*rows)
                 else:
-                    outbox.dropped += sum(piece.rows for piece in rows.pieces)
+                    outbox.dropped += sum(part.rows for part in rows.parts)
 
     def append(self, sample: Mapping[str, Any], module_id: str | None = None, *, lane: int | None = None) -> None:
         """Queue one sample: a dict with one value a column. For `lane`, see `write`."""
@@ -245,21 +246,21 @@ class Writer:
         if cost > outbox.max_frame_size:
             self._check_size(size, len(buffers))
         if lane is not None:
-            producer.put(table, [Piece(encoder.layout, encoder.layout, 1, buffers, size, time_ns(), lane)], cost)
+            producer.put(table, [QueuedRows(encoder.layout, encoder.layout, 1, buffers, size, time_ns(), lane)], cost)
             return
         samples = self._samples.get(table)
         if samples is None or (samples.layout is not encoder.layout and samples.layout != encoder.layout):
-            samples = self._samples[table] = Samples(outbox, table, encoder.layout)
+            samples = self._samples[table] = SampleRows(outbox, table, encoder.layout)
         row = samples.key, *buffers
         if not outbox.put_row(row, cost):
             producer.put_row(row, cost)
 
-    def _offer_transitions(self) -> Transitions | None:
+    def _enable_transition_rows(self) -> TransitionRows | None:
         """Set `_transitions`, once the daemon has agreed the layout. Only the call that does so returns it."""
         outbox = self._producer.outbox
-        if self._has_offered or outbox.declarations or not (encoder := outbox.encoders.get(names.MAIN)):
+        if self._has_tried_transitions or outbox.declarations or not (encoder := outbox.encoders.get(names.MAIN)):
             return None
-        self._has_offered, self._transitions = True, Transitions.of(outbox, encoder)
+        self._has_tried_transitions, self._transitions = True, TransitionRows.of(outbox, encoder)
         return self._transitions
 
     def _put_row(self, row: Row, size: int, size_alone: int) -> None:
@@ -324,17 +325,17 @@ class Writer:
 
     def _is_ready(self, table: str) -> bool:
         """Whether a write would be queued without any wait."""
-        return table in self._producer.outbox.encoders and self._producer.outbox.is_clear()
+        return table in self._producer.outbox.encoders and self._producer.outbox.can_queue()
 
     def _get_ready(self, table: str, columns: Mapping[str, Any] | None) -> None:
         """All the waiting that a write of `columns`, or with None a label, would do. It queues nothing."""
         if columns is not None and table not in self._producer.outbox.encoders:
             self._agree(table, columns)
-        self._producer.make_room(table)
+        self._producer.wait_for_room(table)
 
     def _timeout(self, timeout: float | None) -> float:
         if timeout is None:
-            return self._producer.terms.timeout
+            return self._producer.options.timeout
         _check_number("timeout", timeout, least=0)
         return timeout
 

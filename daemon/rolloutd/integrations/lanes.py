@@ -27,7 +27,7 @@ _SUSPECT = (
     "a final observation equals the first of the next episode, and is stored as it came; "
     "if reset() overwrites the array that step() returned, it is wrong: have the environment return copies"
 )
-_ADRIFT = "an environment was stepped after its episode had ended or a call had raised; its next episode is recorded"
+_SKIPPED = "an environment was stepped after its episode had ended or a call had raised; its next episode is recorded"
 
 
 @dataclass(slots=True)
@@ -108,7 +108,7 @@ class Lanes:
         done = step.terminated | step.truncated
         only_reset = step.restarted & ~done
         rows = self._was_live & ~only_reset
-        problems = [] if (self._was_live | only_reset).all() else [_ADRIFT]
+        problems = [] if (self._was_live | only_reset).all() else [_SKIPPED]
         obs = batches.copy_batch(step.obs, self._space)
         new_obs, missing = self._new_obs(obs, step, rows & step.restarted, problems)
         extras, self._given = self._given, {}

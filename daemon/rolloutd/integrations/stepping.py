@@ -10,7 +10,7 @@ import numpy as np
 from numpy import ndarray
 
 from rolloutd.client.outbox import Row
-from rolloutd.client.rows import Transitions
+from rolloutd.client.rows import TransitionRows
 from rolloutd.columns.numbers import EXACT_IN_FLOAT
 from rolloutd.errors import UsageError
 from rolloutd.integrations.recording import IMMUTABLE, Recording, snapshot
@@ -105,14 +105,14 @@ class Stepper:
         if pack and not has_infos:
             row = pack(rows.key, last, taken, reward, new, terminated, truncated, self.episode_id, t)
         else:
-            texts = self._texts(rows, info) if has_infos else (b"", b"")
+            texts = self._encode_infos(rows, info) if has_infos else (b"", b"")
             row = rows.key, last, taken, reward, new, terminated, truncated, self.episode_id, t, *texts
             cost += len(texts[0]) + len(texts[1])
         if not rows.outbox.put_row(row, cost):
             self._writer._put_row(row, cost, cost + len(new))
         return result
 
-    def _texts(self, rows: Transitions, info: Any) -> tuple[bytes, bytes]:
+    def _encode_infos(self, rows: TransitionRows, info: Any) -> tuple[bytes, bytes]:
         reset_info, self._reset_info = self._reset_info, None
         first = rows.encode_info("reset_infos", reset_info[0]) if reset_info else b""
         return rows.encode_info("infos", self._recording.narrow(info)), first
@@ -148,6 +148,6 @@ class Stepper:
         self._hold(obs)
         self._t, self._reset_info, self._is_live = self._t + 1, None, not (terminated or truncated)
         writer.append(sample)
-        if not extras and (rows := writer._offer_transitions()):
+        if not extras and (rows := writer._enable_transition_rows()):
             held, self._form = self._held(), (rows.obs_dtype, rows.obs_shape)
             self._hold(held)

@@ -8,7 +8,7 @@ from rolloutd.errors import UsageError
 from rolloutd.names import shorten
 from rolloutd.rllib.new_stack import write_episodes
 from rolloutd.rllib.old_stack import BatchOutput
-from rolloutd.rllib.recorder import Recorder, Target
+from rolloutd.rllib.recorder import HookOptions, Recorder
 
 _Config = TypeVar("_Config")
 
@@ -46,7 +46,7 @@ def output(stream: str | None, **options: Any) -> Callable[[Any], BatchOutput]:
 
     The options are those of `record`.
     """
-    target = Target(stream, **options)
+    target = HookOptions(stream, **options)
 
     # RLlib takes anything but a plain function for a path.
     def rolloutd_output(context: Any) -> BatchOutput:
@@ -62,22 +62,22 @@ class RecordingCallback:
     """
 
     def __init__(self, stream: str | None, **options: Any) -> None:
-        self.__setstate__(Target(stream, **options))
+        self.__setstate__(HookOptions(stream, **options))
 
-    def __getstate__(self) -> Target:
+    def __getstate__(self) -> HookOptions:
         """RLlib copies a config for each runner and checkpoint, and each runner needs a writer of its own."""
-        return self._target
+        return self._options
 
-    def __setstate__(self, target: Target) -> None:
-        self._target = target
+    def __setstate__(self, target: HookOptions) -> None:
+        self._options = target
         self._recorders: weakref.WeakKeyDictionary[Any, Recorder | None] = weakref.WeakKeyDictionary()
 
     def __repr__(self) -> str:
-        return f"RecordingCallback({self._target.stream!r}, evaluation={self._target.evaluation!r})"
+        return f"RecordingCallback({self._options.stream!r}, evaluation={self._options.evaluation!r})"
 
     def repeats(self, other: "RecordingCallback") -> bool:
         """Whether the two would put the same steps into one stream."""
-        ours, theirs = self._target, other._target
+        ours, theirs = self._options, other._options
         pairs = (ours.stream, theirs.stream), (ours.evaluation, theirs.evaluation)
         return any(one is not None and one == another for one, another in pairs)
 
@@ -85,6 +85,6 @@ class RecordingCallback:
         if env_runner is None or samples is None:
             raise UsageError("a RecordingCallback is given as config.callbacks(on_sample_end=RecordingCallback(...))")
         if env_runner not in self._recorders:
-            self._recorders[env_runner] = self._target.open(env_runner.config, env_runner.worker_index)
+            self._recorders[env_runner] = self._options.open(env_runner.config, env_runner.worker_index)
         if recorder := self._recorders[env_runner]:
             write_episodes(recorder, env_runner, samples)

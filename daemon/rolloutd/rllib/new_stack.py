@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rolloutd.client.sample_batches import DEFAULT_POLICY
+from rolloutd.rllib.formats.sample_batches import DEFAULT_POLICY
 from rolloutd.rllib.recorder import Recorder, Spaces, module_of
 
 
@@ -17,7 +17,7 @@ def write_episodes(recorder: Recorder, runner: Any, episodes: Iterable[Any]) -> 
             _write_agents(recorder, runner, episode)
         elif len(episode):
             recorder.write(_steps(episode, episode.id_), None, partial(_spaces, runner, episode, DEFAULT_POLICY))
-    recorder.settle()
+    recorder.flush()
 
 
 def _write_agents(recorder: Recorder, runner: Any, episode: Any) -> None:
@@ -46,7 +46,7 @@ def _steps(chunk: Any, episode_id: Any) -> dict[str, Any]:
         "new_obs": chunk.get_observations(slice(1, rows + 1)),
         "terminateds": _on_last(chunk.is_terminated, rows),
         "truncateds": _on_last(chunk.is_truncated, rows),
-        "eps_id": np.full(rows, _number(episode_id)),
+        "eps_id": np.full(rows, _numeric_id(episode_id)),
         "t": np.arange(chunk.t_started, chunk.t_started + rows),
         "infos": infos[1:],
         "reset_infos": [{} if chunk.t_started else infos[0]] + [{}] * (rows - 1),
@@ -62,7 +62,7 @@ def _on_last(flag: Any, rows: int) -> Any:
     return flags
 
 
-def _number(episode_id: Any) -> int:
+def _numeric_id(episode_id: Any) -> int:
     """RLlib's ids are random text, so the chunks of an episode agree on 63 bits with nothing to remember."""
     return int.from_bytes(hashlib.blake2b(str(episode_id).encode(), digest_size=8).digest()) >> 1
 

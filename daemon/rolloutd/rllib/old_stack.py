@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rolloutd.client import sample_batches
 from rolloutd.columns import trees
+from rolloutd.rllib.formats import sample_batches
 from rolloutd.rllib.recorder import Recorder, Spaces, module_of
 
 _MULTI_AGENT_ENVS = {"MultiAgentEnv", "ExternalMultiAgentEnv"}
@@ -22,7 +22,7 @@ class BatchOutput:
     def __init__(self, recorder: Recorder | None, worker: Any) -> None:
         self._recorder = recorder
         self._worker = worker
-        self._agents = _Agents(worker.callbacks) if recorder and _is_multi_agent(worker) else None
+        self._agents = _AgentSteps(worker.callbacks) if recorder and _is_multi_agent(worker) else None
 
     def write(self, sample_batch: Any) -> None:
         if (recorder := self._recorder) is None:
@@ -30,12 +30,12 @@ class BatchOutput:
         policies = list(self._worker.policy_map.keys())
         for policy, columns in sample_batches.by_policy(sample_batch).items():
             if self._agents:
-                columns = self._agents.mended(columns, policy)
+                columns = self._agents.repair(columns, policy)
             if "eps_id" in columns:
                 # RLlib draws these from the config's seed, so two runs with one seed would share them.
                 columns["eps_id"] = np.asarray(columns["eps_id"], np.int64) ^ recorder.writer.run_id
             recorder.write(columns, module_of(policy, policies), partial(self._spaces, policy))
-        recorder.settle()
+        recorder.flush()
 
     def _spaces(self, policy_id: str) -> Spaces:
         if (policy := self._worker.policy_map.get(policy_id)) is None:
@@ -48,7 +48,7 @@ def _is_multi_agent(worker: Any) -> bool:
     return worker.config.is_multi_agent or any(base.__name__ in _MULTI_AGENT_ENVS for base in type(worker.env).__mro__)
 
 
-class _Agents:
+class _AgentSteps:
     """Mends multi-agent batches, which have only a number for each agent and the environment's step as `t`.
 
     They also repeat the last rows of an agent that has left, in each batch until its episode ends. The callback for
@@ -60,11 +60,11 @@ class _Agents:
         self._progress: weakref.WeakKeyDictionary[Any, dict[Any, tuple[int, int]]] = weakref.WeakKeyDictionary()
         # By episode and agent's number: the name and step of each row that is sampled and not yet written.
         self._waiting: dict[tuple[int, int], deque[tuple[str, int]]] = {}
-        self._theirs = callbacks.on_postprocess_trajectory
+        self._users_callback = callbacks.on_postprocess_trajectory
         callbacks.on_postprocess_trajectory = self._note
 
     def _note(self, **arguments: Any) -> None:
-        self._theirs(**arguments)
+        self._users_callback(**arguments)
         episode, agent = arguments["episode"], arguments["agent_id"]
         progress = self._progress.setdefault(episode, {})
         waiting = self._waiting.setdefault((episode.episode_id, episode.agent_index(agent)), deque())
@@ -74,7 +74,7 @@ class _Agents:
             if env_t > latest:
                 progress[agent] = steps + 1, env_t
 
-    def mended(self, columns: dict[str, Any], policy: str) -> dict[str, Any]:
+    def repair(self, columns: dict[str, Any], policy: str) -> dict[str, Any]:
         keys = zip(*(np.asarray(columns[name]).tolist() for name in ("eps_id", "agent_index", "t")), strict=True)
         rows = [self._take(*key) for key in keys]
         columns = columns | {

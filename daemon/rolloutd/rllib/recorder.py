@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 from rolloutd import addresses, names
-from rolloutd.client.sample_batches import DEFAULT_POLICY
 from rolloutd.client.writer import Writer
 from rolloutd.columns.spaces.standard import kind_of
 from rolloutd.errors import UnavailableError, UsageError
 from rolloutd.rllib.formats.action_scales import ACTIONS_NORMALIZED
+from rolloutd.rllib.formats.sample_batches import DEFAULT_POLICY
 
 # With on_full="drop", a runner waits this long for the daemon and, if that was in vain, not at all for a while.
 _BRIEF_WAIT_SECONDS = 0.5
-_HURRIED_SECONDS = 30.0
+_NO_WAIT_SECONDS = 30.0
 
 # A module's possible observation spaces and its possible action spaces, the likeliest first.
 Spaces = tuple[Iterable[Any], Iterable[Any]]
 
 
-class Target:
+class HookOptions:
     """A hook's arguments. They are checked in the driver, and travel to the runners with the config."""
 
     def __init__(
@@ -83,7 +83,7 @@ class Recorder:
         self._options = options
         self._left_out = () if has_infos else ("infos", "reset_infos")
         self._begun: set[str | None] = set()
-        self._hurried_until = 0.0
+        self._no_wait_until = 0.0
 
     def write(self, columns: Mapping[str, Any], module_id: str | None, spaces: Callable[[], Spaces]) -> None:
         if module_id not in self._begun:
@@ -102,16 +102,16 @@ class Recorder:
             return given
         return next((space for space in candidates if space is not None and _fits(space, column)), None)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """RLlib closes no hook and may kill a runner at any time, so steps are safe before the algorithm gets them."""
         if self._options.get("on_full") != "drop":
             self.writer.flush()
-        elif monotonic() >= self._hurried_until:
+        elif monotonic() >= self._no_wait_until:
             try:
                 self.writer.flush(_BRIEF_WAIT_SECONDS)
             except UnavailableError:
                 # The steps stay queued, and the writer warns once it has to drop any.
-                self._hurried_until = monotonic() + _HURRIED_SECONDS
+                self._no_wait_until = monotonic() + _NO_WAIT_SECONDS
 
 
 def module_of(policy: str, policies: Iterable[str]) -> str | None:
@@ -140,3 +140,7 @@ def _holds(space: Any, value: Any, batch_dimensions: int) -> bool:
             return np.asarray(value).dtype.kind in "OU"
     # RLlib leaves values of the other kinds as they are, or makes one array of numbers of them.
     return not isinstance(value, np.ndarray) or value.dtype.kind == "O"
+
+
+# Version 1's pickled RLlib configs and checkpoints name this class.
+Target = HookOptions

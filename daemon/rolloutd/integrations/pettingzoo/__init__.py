@@ -5,8 +5,8 @@ from typing import Any
 
 from pettingzoo import ParallelEnv
 
-from rolloutd.integrations.pettingzoo.ledger import Ledger
 from rolloutd.integrations.pettingzoo.parallel import RecordedParallelEnv
+from rolloutd.integrations.pettingzoo.tracker import MoveTracker
 from rolloutd.integrations.pettingzoo.turns import RecordedAECEnv
 
 
@@ -17,5 +17,5 @@ def record_agents(
 
     `options` are those of `Writer`, and `module_of`: a mapping or a function from an agent to its module id.
     """
-    ledger = Ledger(env, stream, infos, options)
-    return RecordedParallelEnv(env, ledger) if isinstance(env, ParallelEnv) else RecordedAECEnv(env, ledger)
+    tracker = MoveTracker(env, stream, infos, options)
+    return RecordedParallelEnv(env, tracker) if isinstance(env, ParallelEnv) else RecordedAECEnv(env, tracker)

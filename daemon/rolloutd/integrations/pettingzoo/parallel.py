@@ -6,8 +6,8 @@ from typing import Any
 from pettingzoo import ParallelEnv
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
-from rolloutd.integrations.pettingzoo.ledger import Ledger
 from rolloutd.integrations.pettingzoo.recorder import AgentRecorder
+from rolloutd.integrations.pettingzoo.tracker import MoveTracker
 from rolloutd.integrations.recording import snapshot
 
 _ByAgent = dict[Any, Any]
@@ -19,9 +19,9 @@ class RecordedParallelEnv(AgentRecorder, BaseParallelWrapper[Any, Any, Any]):  #
     A reward from a step in which an agent did not act, such as the one that it joined in, is added to its next row.
     """
 
-    def __init__(self, env: ParallelEnv[Any, Any, Any], ledger: Ledger) -> None:
+    def __init__(self, env: ParallelEnv[Any, Any, Any], tracker: MoveTracker) -> None:
         super().__init__(env)
-        self._ledger = ledger
+        self._tracker = tracker
         # Not `env.agents`, where some environments keep an agent that has ended.
         self._live: list[Any] = []
         self._listed: set[Any] = set()
@@ -30,26 +30,26 @@ class RecordedParallelEnv(AgentRecorder, BaseParallelWrapper[Any, Any, Any]):  #
 
     def add(self, **columns: Any) -> None:
         """Extra columns for the next step: each a dict by agent, or one value for all agents."""
-        self._ledger.recording.add(columns)
+        self._tracker.recording.add(columns)
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[_ByAgent, _ByAgent]:
-        ledger = self._ledger
-        ledger.end()
-        ledger.write()
+        tracker = self._tracker
+        tracker.end()
+        tracker.write()
         observations, infos = self.env.reset(seed=seed, options=options)
-        ledger.begin()
+        tracker.begin()
         self._live, self._listed, self._obs = [], set(), {}
-        self._take_in(observations, {}, {}, infos)
-        ledger.admit(self._live)
+        self._complete_moves(observations, {}, {}, infos)
+        tracker.admit(self._live)
         return observations, infos
 
     def step(self, actions: _ByAgent) -> tuple[_ByAgent, _ByAgent, _ByAgent, _ByAgent, _ByAgent]:
-        ledger = self._ledger
-        ledger.admit(self._live)
+        tracker = self._tracker
+        tracker.admit(self._live)
         # Environments clip actions in place.
         taken = {agent: snapshot(actions[agent]) for agent in self._live if actions.get(agent) is not None}
         observations, rewards, terminations, truncations, infos = self.env.step(actions)
-        extras = ledger.recording.take_extras()
+        extras = tracker.recording.take_extras()
         by_agent = {name for name, value in extras.items() if self._is_by_agent(value)}
         for agent, action in taken.items():
             own = {
@@ -57,29 +57,31 @@ class RecordedParallelEnv(AgentRecorder, BaseParallelWrapper[Any, Any, Any]):  #
                 for name, value in extras.items()
                 if name not in by_agent or agent in value
             }
-            ledger.open(agent, self._obs.pop(agent, None), action, own)
-        ledger.advance()
-        ledger.credit(rewards)
-        self._take_in(observations, terminations, truncations, infos)
-        ledger.write()
+            tracker.begin_move(agent, self._obs.pop(agent, None), action, own)
+        tracker.advance()
+        tracker.add_rewards(rewards)
+        self._complete_moves(observations, terminations, truncations, infos)
+        tracker.write()
         return observations, rewards, terminations, truncations, infos
 
     def close(self) -> None:
         try:
             try:
-                self._ledger.end()
-                self._ledger.write()
+                self._tracker.end()
+                self._tracker.write()
             finally:
                 self.writer.close()
         finally:
             self.env.close()
 
     def _is_by_agent(self, value: Any) -> bool:
-        return isinstance(value, Mapping) and (not value or any(key in self._ledger.roster for key in value))
+        return isinstance(value, Mapping) and (not value or any(key in self._tracker.roster for key in value))
 
-    def _take_in(self, observations: _ByAgent, terminations: _ByAgent, truncations: _ByAgent, infos: _ByAgent) -> None:
+    def _complete_moves(
+        self, observations: _ByAgent, terminations: _ByAgent, truncations: _ByAgent, infos: _ByAgent
+    ) -> None:
         """Settle the step's moves, and work out who is live now."""
-        ledger, listed, live = self._ledger, set(self.env.agents), []
+        tracker, listed, live = self._tracker, set(self.env.agents), []
         # One that had ended is back only if it was gone in between, or the environment says that it has not ended.
         arrivals = [
             agent
@@ -87,14 +89,14 @@ class RecordedParallelEnv(AgentRecorder, BaseParallelWrapper[Any, Any, Any]):  #
             if agent not in self._listed or not (terminations.get(agent, True) or truncations.get(agent, False))
         ]
         for agent in dict.fromkeys([*self._live, *arrivals]):
-            outcome = ledger.outcome(agent, snapshot(observations.get(agent)), terminations, truncations, infos)
-            ledger.introduce(agent, outcome.info)
-            ledger.settle(agent, outcome)
-            if outcome.is_end or agent not in listed:
+            feedback = tracker.feedback(agent, snapshot(observations.get(agent)), terminations, truncations, infos)
+            tracker.note_first_info(agent, feedback.info)
+            tracker.complete_move(agent, feedback)
+            if feedback.is_end or agent not in listed:
                 self._obs.pop(agent, None)
-                ledger.retire(agent)
+                tracker.finish_agent(agent)
                 continue
             live.append(agent)
-            if outcome.obs is not None:
-                self._obs[agent] = outcome.obs
+            if feedback.obs is not None:
+                self._obs[agent] = feedback.obs
         self._live, self._listed = live, listed

@@ -53,25 +53,25 @@ class Roster:
         self._spaces: dict[str, tuple[Any, dict[str, Any]]] = {}
         self.possible_agents = list(getattr(env, "possible_agents", ()))
         for agent in self.possible_agents:
-            self._enrol(agent)
+            self._add(agent)
 
     def __contains__(self, agent: Any) -> bool:
         return agent in self._members
 
     def admit(self, agent: Any, writer: Writer) -> Member:
         """Make sure that the agent has a module, and that the module's spaces are the agent's."""
-        member = self._members.get(agent) or self._enrol(agent)
+        member = self._members.get(agent) or self._add(agent)
         given = self._given_spaces
         spaces = {role: given[role] if role in given else getattr(self._env, role)(agent) for role in _ROLES}
         if member.module_id not in self._spaces:
             writer.set_spaces(member.module_id, **spaces)
             self._spaces[member.module_id] = agent, spaces
-        first, settled = self._spaces[member.module_id]
+        first, stored = self._spaces[member.module_id]
         for role, space in spaces.items():
             # `==` on spaces overlooks key order and small differences in bounds.
-            if space is not settled[role] and describe(space) != describe(settled[role]):
+            if space is not stored[role] and describe(space) != describe(stored[role]):
                 raise UsageError(
-                    f"module {member.module_id!r} has the {role} {shorten(settled[role])} from agent {shorten(first)}, "
+                    f"module {member.module_id!r} has the {role} {shorten(stored[role])} from agent {shorten(first)}, "
                     f"and agent {shorten(agent)} now has {shorten(space)}; a module has one pair of spaces, so "
                     + ("record to another stream" if agent == first else "give them two modules with module_of")
                 )
@@ -81,7 +81,7 @@ class Roster:
         """Of an agent that has been admitted."""
         return self._spaces[member.module_id][1]["observation_space"]
 
-    def _enrol(self, agent: Any) -> Member:
+    def _add(self, agent: Any) -> Member:
         agent_id, module_id = str(agent), self._module(agent)
         if (other := self._agents_by_id.setdefault(agent_id, agent)) != agent:
             raise UsageError(

@@ -5,8 +5,8 @@ from typing import Any
 from pettingzoo import AECEnv
 from pettingzoo.utils.wrappers import BaseWrapper
 
-from rolloutd.integrations.pettingzoo.ledger import Ledger, Outcome
 from rolloutd.integrations.pettingzoo.recorder import AgentRecorder
+from rolloutd.integrations.pettingzoo.tracker import Feedback, MoveTracker
 from rolloutd.integrations.recording import snapshot
 
 
@@ -20,15 +20,15 @@ class RecordedAECEnv(AgentRecorder, BaseWrapper[Any, Any, Any]):  # type: ignore
     and itself observes only where the caller did not.
     """
 
-    def __init__(self, env: AECEnv[Any, Any, Any], ledger: Ledger) -> None:
+    def __init__(self, env: AECEnv[Any, Any, Any], tracker: MoveTracker) -> None:
         super().__init__(env)
-        self._ledger = ledger
+        self._tracker = tracker
         # What the caller has observed since the last step, by agent.
         self._seen: dict[Any, Any] = {}
 
     def add(self, **columns: Any) -> None:
         """Extra columns for the row of the agent that steps next."""
-        self._ledger.recording.add(columns)
+        self._tracker.recording.add(columns)
 
     def agent_iter(self, max_iter: int = 2**63) -> Any:
         return self.env.agent_iter(max_iter)
@@ -48,42 +48,42 @@ class RecordedAECEnv(AgentRecorder, BaseWrapper[Any, Any, Any]):  # type: ignore
         self._end_episode()
         self.env.reset(seed=seed, options=options)
         self._seen = {}
-        self._ledger.begin()
+        self._tracker.begin()
         # What `last` would report to each agent, such as an ante.
-        self._ledger.credit(getattr(self.env, "_cumulative_rewards", {}))
-        self._ledger.admit(self.env.agents)
+        self._tracker.add_rewards(getattr(self.env, "_cumulative_rewards", {}))
+        self._tracker.admit(self.env.agents)
 
     def step(self, action: Any) -> None:
-        env, ledger = self.env, self._ledger
-        ledger.admit(())
+        env, tracker = self.env, self._tracker
+        tracker.admit(())
         if not env.agents:
             env.step(action)
             return
         agent = env.agent_selection
-        ledger.admit([agent])
+        tracker.admit([agent])
         is_dead = env.terminations.get(agent) or env.truncations.get(agent)
         acts = action is not None and not is_dead
-        turn = self._outcome(agent, observe=acts or agent in ledger.waiting())
+        turn = self._feedback(agent, observe=acts or agent in tracker.waiting())
         # Environments clip actions in place.
         taken = snapshot(action)
         env.step(action)
         self._seen = {}
-        extras = ledger.recording.take_extras()
-        ledger.introduce(agent, turn.info)
-        ledger.settle(agent, turn)
+        extras = tracker.recording.take_extras()
+        tracker.note_first_info(agent, turn.info)
+        tracker.complete_move(agent, turn)
         if is_dead:
-            ledger.retire(agent)
+            tracker.finish_agent(agent)
         else:
             if acts:
-                ledger.open(agent, turn.obs, taken, extras)
-            ledger.advance()
-        ledger.credit(env.rewards)
+                tracker.begin_move(agent, turn.obs, taken, extras)
+            tracker.advance()
+        tracker.add_rewards(env.rewards)
         listed = set(env.agents)
-        for other in ledger.waiting():
+        for other in tracker.waiting():
             if other not in listed:
                 # Removed without a last turn, and an environment need not be able to observe for it any more.
-                ledger.settle(other, self._outcome(other, observe=False))
-        ledger.write()
+                tracker.complete_move(other, self._feedback(other, observe=False))
+        tracker.write()
 
     def close(self) -> None:
         try:
@@ -94,18 +94,18 @@ class RecordedAECEnv(AgentRecorder, BaseWrapper[Any, Any, Any]):  # type: ignore
         finally:
             self.env.close()
 
-    def _outcome(self, agent: Any, *, observe: bool) -> Outcome:
+    def _feedback(self, agent: Any, *, observe: bool) -> Feedback:
         env = self.env
         if observe and agent not in self._seen:
             self.observe(agent)
-        return self._ledger.outcome(agent, self._seen.get(agent), env.terminations, env.truncations, env.infos)
+        return self._tracker.feedback(agent, self._seen.get(agent), env.terminations, env.truncations, env.infos)
 
     def _end_episode(self) -> None:
         """Open moves are settled by what the environment shows now, end flags and all."""
-        ledger = self._ledger
+        tracker = self._tracker
         try:
-            for agent in ledger.waiting():
-                ledger.settle(agent, self._outcome(agent, observe=True))
+            for agent in tracker.waiting():
+                tracker.complete_move(agent, self._feedback(agent, observe=True))
         finally:
-            ledger.end()
-            ledger.write()
+            tracker.end()
+            tracker.write()

@@ -26,7 +26,7 @@ from rolloutd.server.intake import validate
 from rolloutd.server.intake.access import Caller
 from rolloutd.server.intake.budget import Claim
 from rolloutd.server.intake.refusals import Refusals
-from rolloutd.server.intake.wire import SMALL, STALL_SECONDS, Disconnected, Wire
+from rolloutd.server.intake.wire import SMALL, STALL_SECONDS, ClientSocket, Disconnected
 from rolloutd.server.publish.row_groups import BATCH_OVERHEAD
 from rolloutd.server.shared import in_thread
 from rolloutd.server.stream import Stream
@@ -43,22 +43,22 @@ _OVERSIZE_BYTES = 2 * _BATCH_BYTES
 # What a number takes in a list.
 _INT_BYTES = 40
 # How long an ending connection waits to send its last acknowledgement or its refusal.
-_FAREWELL_SECONDS = 2.0
+_LAST_REPLY_SECONDS = 2.0
 _MEASURE_SECONDS = 0.1
 # How long a client over TCP has to show its token.
-_STRANGER_SECONDS = 10.0
+_AUTHENTICATION_SECONDS = 10.0
 
 
 class Connection:
-    """`screeners` limits the threads that check spaces, for all connections together."""
+    """`space_checks` limits the threads that check spaces, for all connections together."""
 
     def __init__(
         self,
-        wire: Wire,
+        wire: ClientSocket,
         streams: Streams,
         report: Callable[[], Report],
         refusals: Refusals,
-        screeners: anyio.CapacityLimiter,
+        space_checks: anyio.CapacityLimiter,
     ) -> None:
         # Cancelled to stop reading. What has been read is still stored and answered.
         self.reading = anyio.CancelScope()
@@ -67,7 +67,7 @@ class Connection:
         self._shared = streams.shared
         self._report = report
         self._refusals = refusals
-        self._screeners = screeners
+        self._space_checks = space_checks
         self._caller: Caller | None = None
         self._token = ""
         self._stream: Stream | None = None
@@ -91,17 +91,17 @@ class Connection:
                         self._refusal = self._refuse(error, closing=True)
                 self._refusal = self._refusal or self._fencing()
                 self._detach()
-                with anyio.move_on_after(_FAREWELL_SECONDS), contextlib.suppress(Disconnected):
-                    await self._farewell()
+                with anyio.move_on_after(_LAST_REPLY_SECONDS), contextlib.suppress(Disconnected):
+                    await self._send_last_replies()
                 tasks.cancel_scope.cancel()
         finally:
             self._detach()
 
     @property
-    def is_stranger(self) -> bool:
+    def is_unauthenticated(self) -> bool:
         return self._wire.uid is None and not self._token
 
-    def is_over(self) -> bool:
+    def is_abandoned(self) -> bool:
         """Whether its client has gone, or a reload has taken its token away."""
         return self._wire.has_hung_up() or bool(self._token and self._shared.guard.caller(self._token) != self._caller)
 
@@ -115,7 +115,7 @@ class Connection:
         if self._stream and self._stream.producers.get(self._producer) is self.reading:
             del self._stream.producers[self._producer]
 
-    async def _farewell(self) -> None:
+    async def _send_last_replies(self) -> None:
         while self._in_flight:
             await self._changed.wait()
         await self._send_ack()
@@ -149,11 +149,11 @@ class Connection:
         return self._refusals.refuse(self._wire.client, error, sequence, closing)
 
     async def _read(self) -> None:
-        with anyio.move_on_after(_STRANGER_SECONDS if self.is_stranger else STALL_SECONDS) as silence:
-            if self.is_stranger and (tls := self._shared.guard.tls):
+        with anyio.move_on_after(_AUTHENTICATION_SECONDS if self.is_unauthenticated else STALL_SECONDS) as silence:
+            if self.is_unauthenticated and (tls := self._shared.guard.tls):
                 await self._wire.start_tls(tls)
             frames.check_preamble(await self._wire.read_start(len(frames.PREAMBLE)))
-            if self.is_stranger:
+            if self.is_unauthenticated:
                 await self._authenticate()
         while not silence.cancelled_caught:
             if reply := await self._next_frame():
@@ -170,7 +170,7 @@ class Connection:
         self._caller, self._token = caller, request.token
         await self._send(messages.Done())
 
-    async def _who(self) -> Caller:
+    async def _identify(self) -> Caller:
         if self._caller is None:
             assert self._wire.uid is not None, "a client over TCP has shown its token"
             self._caller = await in_thread(self._shared.lookups, partial(Caller.local, self._wire.uid), abandon=True)
@@ -280,11 +280,11 @@ class Connection:
 
     async def _publish(self, stream: str | None) -> None:
         if stream is not None and stream not in self._streams.by_name:
-            stream = self._streams.find(stream, (await self._who()).user)
+            stream = self._streams.find(stream, (await self._identify()).user)
         await self._streams.publish(stream)
 
     async def _forget(self, stream: str) -> None:
-        caller, admins = await self._who(), self._shared.config.listen.admins
+        caller, admins = await self._identify(), self._shared.config.listen.admins
         is_admin = await in_thread(self._shared.lookups, partial(caller.is_admin, admins), abandon=True)
         await self._streams.forget(self._streams.find(stream, caller.user), None if is_admin else caller.user)
 
@@ -317,11 +317,11 @@ class Connection:
             raise ProtocolError("the client said hello twice")
         validate.check_numbers(hello.producer, hello.acknowledged, hello.sent, hello.started_at, hello.pid)
         validate.check_metadata(hello.metadata)
-        caller = await self._who()
+        caller = await self._identify()
         run = Run(hello.producer, hello.started_at, hello.host[:255], caller.user, hello.pid, hello.metadata)
         self._run = msgspec.json.encode(run)
-        back = hello.producer if hello.sent or hello.acknowledged else None
-        stream = await self._streams.open(self._streams.name_for(hello.stream, caller.user, back))
+        returning = hello.producer if hello.sent or hello.acknowledged else None
+        stream = await self._streams.open(self._streams.name_for(hello.stream, caller.user, returning))
         stream.check_producer(hello.producer, caller.identity)
         self._stream, self._producer = stream, hello.producer
         if fenced := stream.producers.get(hello.producer):
@@ -347,8 +347,8 @@ class Connection:
             names.check_module(table)
         known = stream.tables[table].encoder.spaces if table in stream.tables else {}
         if new := {role: space for role, space in request.spaces.items() if role not in known}:
-            await in_thread(self._screeners, partial(validate.check_spaces, new))
-        user = (await self._who()).user
+            await in_thread(self._space_checks, partial(validate.check_spaces, new))
+        user = (await self._identify()).user
         layout = await stream.declare(table, proposed, request.spaces, self._streams.claim_folder, user)
         if layout is not None:
             self._layouts[table] = layout

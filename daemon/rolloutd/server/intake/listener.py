@@ -17,7 +17,7 @@ from rolloutd.protocol import frames
 from rolloutd.protocol.messages import Report
 from rolloutd.server.intake.connection import Connection
 from rolloutd.server.intake.refusals import Refusals
-from rolloutd.server.intake.wire import Wire
+from rolloutd.server.intake.wire import ClientSocket
 from rolloutd.server.streams import Streams
 from rolloutd.server.waiting import Signal
 
@@ -31,7 +31,7 @@ _SHORTAGE_REPEAT_SECONDS = 30.0
 _SHARE_OF_DESCRIPTORS = 0.5
 _SWEEP_SECONDS = 0.5
 # Clients over TCP that have shown no token yet. One more ends the oldest, so they cannot crowd out the others.
-_MAX_STRANGERS = 128
+_MAX_UNAUTHENTICATED = 128
 # What Linux passes on from a connection that broke while it waited.
 _BROKEN = (errno.ECONNABORTED, errno.EPROTO, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 
@@ -48,12 +48,12 @@ class Listener:
         self._streams = streams
         self._report = report
         self._connections: set[Connection] = set()
-        self._strangers: list[Connection] = []
+        self._unauthenticated: list[Connection] = []
         self._arrived = Signal()
         streams.shared.metrics.connections.set_function(lambda: len(self._connections))
         self._refusals = Refusals(streams.shared.metrics)
         # One at a time, since a short description can stand for a very large space.
-        self._screeners = anyio.CapacityLimiter(1)
+        self._space_checks = anyio.CapacityLimiter(1)
 
     async def serve(self, stop: anyio.Event) -> None:
         """Serve until `stop`, and then until each connection has had its last acknowledgement."""
@@ -61,7 +61,7 @@ class Listener:
             async with anyio.create_task_group() as accepting:
                 for sock in self._sockets:
                     accepting.start_soon(self._accept, sock, connections.start_soon)
-                accepting.start_soon(self._sweep)
+                accepting.start_soon(self._end_abandoned)
                 await stop.wait()
                 accepting.cancel_scope.cancel()
             # Refuse those who come now, so that they wait for the next daemon rather than for this one.
@@ -70,7 +70,7 @@ class Listener:
             for connection in self._connections:
                 connection.reading.cancel()
 
-    async def _sweep(self) -> None:
+    async def _end_abandoned(self) -> None:
         """End connections whose clients have gone while they wait for something else, such as room in the spool.
 
         A socket with unread data is always readable, so this can only be polled for. Each gets one more round,
@@ -83,7 +83,7 @@ class Listener:
             await anyio.sleep(_SWEEP_SECONDS)
             for connection in gone:
                 connection.reading.cancel()
-            gone = set(filter(Connection.is_over, self._connections))
+            gone = set(filter(Connection.is_abandoned, self._connections))
 
     async def _accept(self, listening: socket.socket, start: Callable[..., object]) -> None:
         warned_at = -_SHORTAGE_REPEAT_SECONDS
@@ -101,24 +101,28 @@ class Listener:
                     logger.error("cannot accept connections for now: %s; raise the limit on open files", error)
                 await anyio.sleep(_SHORTAGE_PAUSE)
                 continue
-            wire = Wire(sock, address, self._streams.shared.stalled)
+            wire = ClientSocket(sock, address, self._streams.shared.stalled)
             if excess := self._past_limit():
                 refusal = self._refusals.refuse(wire.client, excess, closing=True)
                 with sock, contextlib.suppress(OSError):  # a client that has gone needs no answer
                     sock.send(frames.head(refusal))
             else:
-                connection = Connection(wire, self._streams, self._report, self._refusals, self._screeners)
+                connection = Connection(wire, self._streams, self._report, self._refusals, self._space_checks)
                 self._connections.add(connection)
                 self._arrived.notify()
-                if connection.is_stranger:
-                    self._admit_stranger(connection)
+                if connection.is_unauthenticated:
+                    self._limit_unauthenticated(connection)
                 start(self._run, connection, wire)
 
-    def _admit_stranger(self, connection: Connection) -> None:
-        self._strangers = [other for other in self._strangers if other.is_stranger and other in self._connections]
-        if len(self._strangers) >= min(_MAX_STRANGERS, self._streams.shared.config.limits.max_connections / 4):
-            self._strangers.pop(0).reading.cancel()
-        self._strangers.append(connection)
+    def _limit_unauthenticated(self, connection: Connection) -> None:
+        self._unauthenticated = [
+            other for other in self._unauthenticated if other.is_unauthenticated and other in self._connections
+        ]
+        if len(self._unauthenticated) >= min(
+            _MAX_UNAUTHENTICATED, self._streams.shared.config.limits.max_connections / 4
+        ):
+            self._unauthenticated.pop(0).reading.cancel()
+        self._unauthenticated.append(connection)
 
     def _past_limit(self) -> LimitError | None:
         count, (descriptors, _) = len(self._connections), resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -132,7 +136,7 @@ class Listener:
             f"the daemon has {count} connections, which is {limit}; close some writers, or raise the limit"
         )
 
-    async def _run(self, connection: Connection, wire: Wire) -> None:
+    async def _run(self, connection: Connection, wire: ClientSocket) -> None:
         try:
             await connection.run()
         except Exception:

@@ -36,7 +36,7 @@ class Disconnected(Exception):
     """The client has gone, between two frames."""
 
 
-class Wire:
+class ClientSocket:
     """One task reads and one writes."""
 
     def __init__(self, sock: socket.socket, address: Any, stalled: Budget) -> None:
@@ -52,7 +52,7 @@ class Wire:
             self.client = f"host {address[0]}"
         self._stalled = stalled
         # The seconds that the client may still take over the frame that it is sending.
-        self._patience = STALL_SECONDS
+        self._stall_seconds_left = STALL_SECONDS
         self._is_torn = False
 
     def close(self) -> None:
@@ -99,7 +99,7 @@ class Wire:
         view = memoryview(bytearray(size))
         while not (count := self._receive(view, is_start=True)):
             await anyio.wait_readable(self._socket)
-        self._patience = STALL_SECONDS
+        self._stall_seconds_left = STALL_SECONDS
         return bytes(view[:count]) + (await self.read(size - count) if count < size else b"")
 
     async def read(self, size: int) -> bytearray:
@@ -125,7 +125,7 @@ class Wire:
             count = await self._fill(view, len(received), claim)
             if count == size:
                 return flat(view)
-            with self._parked(count):
+            with self._counted_as_stalled(count):
                 received = bytearray(view[:count])
                 del view
                 claim.release()
@@ -135,18 +135,18 @@ class Wire:
 
     async def _fill(self, view: memoryview, count: int, claim: Claim) -> int:
         """Read on from `count` to the end, or until the client has kept others waiting. Returns how far it got."""
-        grace_ends = self._patience - _GRACE_SECONDS
+        grace_ends = self._stall_seconds_left - _GRACE_SECONDS
         while count < len(view):
             if more := self._receive(view[count:]):
                 count += more
-            elif self._patience <= grace_ends and claim.is_contended:
+            elif self._stall_seconds_left <= grace_ends and claim.is_contended:
                 break
             else:
                 await self._wait(_GRACE_SECONDS)
         return count
 
     @contextlib.contextmanager
-    def _parked(self, size: int) -> Iterator[None]:
+    def _counted_as_stalled(self, size: int) -> Iterator[None]:
         """Count bytes that a stalled client makes us hold, or drop the client if there is no room for them."""
         if self._stalled.used + size > self._stalled.limit:
             raise Disconnected  # a sound writer reconnects and sends the batch again
@@ -157,12 +157,12 @@ class Wire:
             self._stalled.release(size)
 
     async def _wait(self, timeout: float) -> None:
-        if self._patience <= 0:
+        if self._stall_seconds_left <= 0:
             raise ProtocolError(f"the client stalled in mid-frame for {STALL_SECONDS:.0f} s")
         began = monotonic()
-        with anyio.move_on_after(min(timeout, self._patience)):
+        with anyio.move_on_after(min(timeout, self._stall_seconds_left)):
             await anyio.wait_readable(self._socket)
-        self._patience -= monotonic() - began
+        self._stall_seconds_left -= monotonic() - began
 
     def has_hung_up(self) -> bool:
         if self._socket.fileno() < 0:
@@ -186,7 +186,7 @@ class Wire:
         self._is_torn = True
         try:
             if rest := await self._send_within(rest, _REPLY_GRACE_SECONDS):
-                with self._parked(len(data)) if len(data) > SMALL else contextlib.nullcontext():
+                with self._counted_as_stalled(len(data)) if len(data) > SMALL else contextlib.nullcontext():
                     if await self._send_within(rest, STALL_SECONDS):
                         raise Disconnected
         except Disconnected:

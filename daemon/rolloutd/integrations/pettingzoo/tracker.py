@@ -1,0 +1,212 @@
+"""The books of a multi-agent episode, which are the same for both of PettingZoo's APIs.
+
+A move is *opened* when an agent has acted, and *settled* into a row when its outcome is known. Neither
+writes: a recorder first brings the books up to date and then calls `write`, so a write that raises
+leaves a hole in `t` and no wrong row after it.
+"""
+
+import functools
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rolloutd.columns.declared import Column
+from rolloutd.errors import ColumnError, LimitError, RecordingWarning, UsageError
+from rolloutd.integrations.batches import blank
+from rolloutd.integrations.pettingzoo.roster import Member, Roster
+from rolloutd.integrations.recording import Recording, snapshot
+from rolloutd.names import shorten
+
+_TYPES = {"agent_id": Column(str), "module_id": Column(str), "env_t": Column(np.int64, ())}
+
+_NO_NEW_OBS = "acted and got no observation back; such rows have new_obs_missing set and zeros for new_obs"
+_NO_OBS = "acted without an observation; such a step has no row, and leaves a hole in t"
+_LOST_REWARD = "got a reward with no action of its own to store it with; such rewards are not recorded"
+_LOST_END = "ended in a step in which it had no action under way; the last row of such an agent has no end flag"
+
+
+class Feedback(NamedTuple):
+    """What the environment shows an agent, copied. `obs` is None where it shows none."""
+
+    obs: Any
+    terminated: Any
+    truncated: Any
+    info: Any
+
+    @property
+    def is_end(self) -> bool:
+        return bool(self.terminated or self.truncated)
+
+
+@dataclass
+class AgentState:
+    """One agent in one episode."""
+
+    member: Member | None = None
+    t: int = 0
+    first_info: Any = None
+    # The columns that were known when the agent acted, and the run in which it did.
+    move: dict[str, Any] | None = None
+    run_id: int = 0
+    # Those that are in no row yet. They are added up at the write, where a bad one costs only its own row.
+    rewards: list[Any] = field(default_factory=list)
+
+
+class MoveTracker:
+    def __init__(self, env: Any, stream: str, infos: bool | Collection[Any], options: Mapping[str, Any]) -> None:
+        self.roster = Roster(env, options)
+        name = getattr(env, "metadata", {}).get("name") or type(env.unwrapped).__name__
+        for_writer = {key: value for key, value in options.items() if key != "module_of"}
+        for_writer["columns"] = {**_TYPES, **(options.get("columns") or {})}
+        for_writer["metadata"] = {"env_id": name, **(options.get("metadata") or {})}
+        self.recording = Recording(stream, None, infos, for_writer)
+        self.writer = self.recording.writer
+        self.episode_id: int | None = None
+        self._is_under_way = False
+        self._run_id = 0
+        self._env_t = 0
+        self._agents: dict[Any, AgentState] = {}
+        self._unchecked = self.roster.possible_agents
+        self._rows: list[tuple[Member, dict[str, Any]]] = []
+        self._warnings: list[str] = []
+        self._warned: set[str] = set()
+
+    def begin(self) -> None:
+        self.episode_id, self._run_id = self.writer.new_episode_id(), self.writer.run_id
+        self._is_under_way, self._env_t = True, 0
+
+    def end(self) -> None:
+        """Moves that are still open are the caller's to settle first."""
+        for agent in self._agents:
+            self.finish_agent(agent)
+        self._is_under_way, self._agents = False, {}
+
+    def admit(self, agents: Iterable[Any]) -> None:
+        """Raise, before the environment steps, what would keep these agents from being recorded."""
+        if not self._is_under_way:
+            raise UsageError("reset the recorded environment before its first step, so that it sees the first obs")
+        # Not before the first reset, until which some environments have no spaces.
+        for agent in self._unchecked:
+            self.roster.admit(agent, self.writer)
+        self._unchecked = []
+        for agent in agents:
+            if (state := self._state_of(agent)).member is None:
+                state.member = self.roster.admit(agent, self.writer)
+        if self._run_id != self.writer.run_id:
+            # A forked or unpickled copy goes on from here as an episode of its own.
+            self.episode_id, self._run_id = self.writer.new_episode_id(), self.writer.run_id
+
+    def feedback(self, agent: Any, obs: Any, terminations: Any, truncations: Any, infos: Any) -> Feedback:
+        """`obs` is the agent's own, and a copy already. The rest are the environment's dicts by agent."""
+        info = snapshot(self.recording.narrow(infos.get(agent, {}))) if self.recording.has_infos else None
+        return Feedback(obs, snapshot(terminations.get(agent, False)), snapshot(truncations.get(agent, False)), info)
+
+    def waiting(self) -> list[Any]:
+        """The agents that have an open move of this run's."""
+        run_id = self.writer.run_id
+        return [agent for agent, state in self._agents.items() if state.move and state.run_id == run_id]
+
+    def note_first_info(self, agent: Any, info: Any) -> None:
+        """The first info that an agent is given goes into its first row."""
+        if (state := self._state_of(agent)).first_info is None:
+            state.first_info = info
+
+    def add_rewards(self, rewards: Mapping[Any, Any]) -> None:
+        """Each reward goes to the agent's open move or, where it has none, to its next."""
+        for agent, reward in rewards.items():
+            state = self._state_of(agent)
+            if state.move or _is_nonzero(reward):
+                state.rewards.append(snapshot(reward))
+
+    def begin_move(self, agent: Any, obs: Any, action: Any, extras: Mapping[str, Any]) -> None:
+        """`agent` has been admitted, and all values are copies."""
+        state = self._agents[agent]
+        state.move = {"obs": obs, "actions": action, "t": state.t, "env_t": self._env_t, "extras": extras}
+        state.t, state.run_id = state.t + 1, self._run_id
+
+    def advance(self) -> None:
+        self._env_t += 1
+
+    def complete_move(self, agent: Any, feedback: Feedback) -> None:
+        state = self._state_of(agent)
+        if state.move is None:
+            if feedback.is_end and state.t:
+                self._warn(agent, _LOST_END)
+            return
+        move, rewards, state.move, state.rewards = state.move, state.rewards, None, []
+        if state.run_id != self.writer.run_id:
+            return  # made before this copy was forked or pickled, and so the original's to write
+        if move["obs"] is None:
+            self._warn(agent, _NO_OBS)
+            return
+        if is_missing := feedback.obs is None:
+            self._warn(agent, _NO_NEW_OBS)
+        assert state.member is not None
+        row = {
+            "obs": move["obs"],
+            "actions": move["actions"],
+            "rewards": rewards,
+            "new_obs": blank(move["obs"], self.roster.observation_space(state.member)) if is_missing else feedback.obs,
+            "terminateds": feedback.terminated,
+            "truncateds": feedback.truncated,
+            "eps_id": self.episode_id,
+            "t": move["t"],
+            "new_obs_missing": is_missing,
+            "agent_id": state.member.agent_id,
+            "module_id": state.member.module_id,
+            "env_t": move["env_t"],
+        }
+        if self.recording.has_infos:
+            row["infos"], row["reset_infos"] = feedback.info, {} if move["t"] else state.first_info
+        self._rows.append((state.member, row | move["extras"]))
+
+    def finish_agent(self, agent: Any) -> None:
+        """The agent acts no more, so no row is to come for the rewards that it still has."""
+        state = self._state_of(agent)
+        if state.rewards and not state.move and self._run_id == self.writer.run_id:
+            self._warn(agent, _LOST_REWARD)
+        state.rewards = []
+
+    def write(self) -> None:
+        """Queue the settled rows. One agent's unfit row costs the others none of theirs."""
+        rows, self._rows = self._rows, []
+        refusals = []
+        for member, row in rows:
+            try:
+                self.writer.append(row | {"rewards": _total(row["rewards"])}, member.module_id, lane=member.lane)
+            except (ColumnError, LimitError) as error:
+                error.add_note(f"while writing the row of agent {shorten(member.agent_id)} with t={row['t']}")
+                refusals.append(error)
+        if refusals:
+            for other in refusals[1:]:
+                refusals[0].add_note(f"also: {other}, {other.__notes__[-1]}")
+            raise refusals[0]
+        while self._warnings:
+            warnings.warn(self._warnings.pop(0), RecordingWarning, stacklevel=3)
+
+    def _state_of(self, agent: Any) -> AgentState:
+        if agent not in self._agents:
+            self._agents[agent] = AgentState()
+        return self._agents[agent]
+
+    def _warn(self, agent: Any, what: str) -> None:
+        """Put off until `write`, since a warning may be set to raise."""
+        if what not in self._warned:
+            self._warned.add(what)
+            self._warnings.append(f"agent {shorten(agent)} of stream {self.writer.stream!r} {what}")
+
+
+def _is_nonzero(reward: Any) -> bool:
+    return bool(reward if isinstance(reward, int | float) else np.any(snapshot(reward)))
+
+
+def _total(rewards: list[Any]) -> Any:
+    if not rewards:
+        return 0.0
+    try:
+        return functools.reduce(functools.partial(np.add, dtype=np.float64), rewards)
+    except (TypeError, ValueError) as error:
+        raise ColumnError(f"column 'rewards': cannot add up {shorten(rewards)}") from error
