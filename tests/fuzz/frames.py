@@ -150,7 +150,8 @@ def _conversation(choices):
 
 def _requests(data):
     while len(data) >= frames.PREFIX.size:
-        size, body = frames.parse_prefix(data[: frames.PREFIX.size], _MAX_FRAME_SIZE)
+        size, body = frames.PREFIX.unpack_from(data)
+        frames.check_sizes(size, body, _MAX_FRAME_SIZE)
         data = data[frames.PREFIX.size :]
         yield frames.parse_request(data[:size]), flat(data[size : size + body])
         data = data[size + body :]

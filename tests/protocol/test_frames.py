@@ -40,6 +40,6 @@ def test_buffers_start_at_multiples_of_eight():
 
 def test_sizes_are_checked_before_anything_is_read():
     with pytest.raises(LimitError, match=r"limits\.max_frame_size is 100"):
-        frames.parse_prefix(frames.PREFIX.pack(10, 101), 100)
+        frames.check_sizes(10, 101, 100)
     with pytest.raises(ProtocolError, match="announced a message"):
-        frames.parse_prefix(frames.PREFIX.pack(1 << 31, 0), 100)
+        frames.check_sizes(1 << 31, 0, 100)

@@ -9,7 +9,8 @@ from typing import Any
 
 from rolloutd.client.clock import Deadline
 from rolloutd.protocol import frames
-from rolloutd.protocol.messages import Data, Reply, Request
+from rolloutd.protocol.messages import Data, Refused, Reply, Request
+from rolloutd.protocol.states import ConnectionState
 
 # A send blocks, so that a whole frame leaves on one turn of the GIL, but comes up for air this often.
 _SEND_SLICE = struct.pack("ll", 0, 100_000)
@@ -35,6 +36,7 @@ class Channel:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
         self._socket = sock
         self._parser = frames.ReplyParser()
+        self._protocol = ConnectionState(needs_token=sock.family != socket.AF_UNIX)
         self._opening = frames.PREAMBLE
 
     def close(self) -> None:
@@ -45,6 +47,7 @@ class Channel:
 
         Where the daemon has hung up this returns, since `receive` has its last words and then the error.
         """
+        self._protocol.on_request(message)
         sizes = [len(buffer) for buffer in buffers]
         is_padded = isinstance(message, Data) and message.codec == "none"
         parts = [self._opening + frames.head(message, frames.body_size(sizes) if is_padded else sum(sizes))]
@@ -82,11 +85,18 @@ class Channel:
         data = self._socket.recv(1 << 16)
         if not data:
             raise ConnectionResetError("the daemon closed the connection")
-        return self._parser.feed(self._plain(data))
+        replies = self._parser.feed(self._plain(data))
+        for reply in replies:
+            self._protocol.on_reply(reply)
+        return replies
 
-    def next_reply(self, deadline: Deadline) -> Reply | None:
-        """The answer to the one request that is open. None if it does not come in time."""
-        return next((reply for step in deadline.steps() for reply in self.receive(step)), None)
+    def ask(self, request: Request, deadline: Deadline) -> Reply | None:
+        """Send a request and return its reply, or None if that does not come in time. A refusal is raised."""
+        self.send(request)
+        reply = next((reply for step in deadline.steps() for reply in self.receive(step)), None)
+        if isinstance(reply, Refused):
+            raise reply.error()
+        return reply
 
     def _plain(self, data: bytes) -> bytes:
         return data

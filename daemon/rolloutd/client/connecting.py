@@ -11,8 +11,8 @@ from rolloutd import addresses, tokens
 from rolloutd.addresses import TcpAddress
 from rolloutd.client.channel import Channel, wait_until_ready
 from rolloutd.client.clock import Deadline
-from rolloutd.errors import AccessError, ProtocolError
-from rolloutd.protocol.messages import Authenticate, Done, Refused
+from rolloutd.errors import AccessError
+from rolloutd.protocol.messages import Authenticate
 
 # Room for a lost packet or two.
 _TCP_SECONDS = 5.0
@@ -51,13 +51,8 @@ def _open(target: TcpAddress, token: str, timeout: float) -> Channel:
         # By the address that was reached, so that no name can lead a token onto a network in the clear.
         is_plain = ca_file is None and ipaddress.ip_address(sock.getpeername()[0]).is_loopback
         channel = Channel(sock) if is_plain else _encrypted(sock, target, ca_file, deadline)
-        channel.send(Authenticate(token))
-        if (reply := channel.next_reply(deadline)) is None:
+        if channel.ask(Authenticate(token), deadline) is None:
             raise TimeoutError("timed out")
-        if isinstance(reply, Refused):
-            raise reply.error()
-        if not isinstance(reply, Done):
-            raise ProtocolError(f"the daemon at {target} answered a token with {type(reply).__name__}")
         on_failure.pop_all()
         return channel
 

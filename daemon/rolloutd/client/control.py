@@ -6,8 +6,8 @@ from typing import TypeVar
 from rolloutd import addresses
 from rolloutd.client.clock import Deadline
 from rolloutd.client.connecting import connect
-from rolloutd.errors import Error, ProtocolError, UnavailableError
-from rolloutd.protocol.messages import Publish, Refused, Reply, Report, Request, Status
+from rolloutd.errors import Error, UnavailableError
+from rolloutd.protocol.messages import Publish, Reply, Report, Request, Status
 
 _R = TypeVar("_R", bound=Reply)
 
@@ -27,8 +27,7 @@ def ask(candidates: list[str], request: Request, expected: type[_R], timeout: fl
         raise NoDaemonError(f"{error}. {addresses.HOW_TO_START}") from None
     with closing(channel):
         try:
-            channel.send(request)
-            reply = channel.next_reply(deadline)
+            reply = channel.ask(request, deadline)
         except OSError as error:
             raise NoDaemonError(f"the daemon at {address} went away: {error}. {addresses.HOW_TO_START}") from None
     if reply is None:
@@ -37,10 +36,7 @@ def ask(candidates: list[str], request: Request, expected: type[_R], timeout: fl
             f"the daemon at {address} did not finish within {timeout:.3g} s. What it has acknowledged is safe in its "
             f"spool. {cause or '`rolloutd status` says what holds it up'}"
         )
-    if isinstance(reply, Refused):
-        raise reply.error()
-    if not isinstance(reply, expected):
-        raise ProtocolError(f"the daemon at {address} answered with {type(reply).__name__}")
+    assert isinstance(reply, expected), "the channel has checked the reply against the request"
     return reply
 
 

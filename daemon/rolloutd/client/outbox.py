@@ -44,7 +44,6 @@ class Declaration:
     proposal: Layout | None
     spaces: dict[str, dict[str, object]]
     is_answered: bool = False
-    layout: Layout | None = None
     error: Error | None = None
 
 
@@ -162,24 +161,25 @@ class Outbox:
     def request_flush(self) -> Callable[[], bool]:
         """Have all that is queued sent now. The result tells when that much has been answered."""
         with self.lock:
-            take = self._rounds_begun
+            last = self._rounds_begun
             if self._queue:
-                take += 1
+                last += 1
                 self._is_urgent = True
                 self.wake()
-        return lambda: self._rounds_packed >= take and not (self.pending and self.pending[0].take <= take)
+        return lambda: self._rounds_packed >= last and not (self.pending and self.pending[0].round <= last)
 
     def unacknowledged(self) -> int:
         with self.lock:
             return self._packing_samples + _samples(list(self._queue)) + _samples_in(list(self.pending))
 
-    def is_empty(self) -> bool:
-        return not self._queue and self._rounds_packed == self._rounds_begun and not self.pending
+    def is_done(self) -> bool:
+        """Whether the writer is closing and has nothing left to send."""
+        return self.is_closing and not self._queue and self._rounds_packed == self._rounds_begun and not self.pending
 
     # The rest is for the sending thread.
 
     def due_in(self) -> float | None:
-        """Seconds until `take` has something. Young rows wait for the batches ahead, and grow meanwhile."""
+        """Seconds until `round` has something. Young rows wait for the batches ahead, and grow meanwhile."""
         with self.lock:
             if not self._queue and self._queued_at is None:
                 return None
@@ -187,7 +187,7 @@ class Outbox:
                 return 0.0
             return None if self.pending else max(0.0, self._queued_at + self._linger - monotonic())
 
-    def take(self) -> dict[str, list[QueuedRows]]:
+    def dequeue(self) -> dict[str, list[QueuedRows]]:
         with self.lock:
             written_at = self._queued_at_ns if self._queued_at is not None else time_ns()
             self._queued_at, self._credit = None, 0
@@ -212,7 +212,7 @@ class Outbox:
         """The batches that the last take has become."""
         with self.lock:
             for batch in pending:
-                batch.take = self._rounds_begun
+                batch.round = self._rounds_begun
                 batch.size += BUFFER_OVERHEAD * 4 * len(batch.sizes)
             self.pending += pending
             self._held_bytes += sum(batch.size for batch in pending) - self._packing_bytes

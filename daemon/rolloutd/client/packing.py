@@ -48,7 +48,7 @@ class PendingBatch:
     delays: list[int] = field(default_factory=list)
     sequence: int = 0
     # Which of the outbox's takes it came from.
-    take: int = 0
+    round: int = 0
 
     @property
     def sizes(self) -> list[int]:

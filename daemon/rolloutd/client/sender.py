@@ -6,9 +6,8 @@ import os
 import select
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
-
-import msgspec
 
 from rolloutd.client import clock
 from rolloutd.client.channel import Channel
@@ -19,10 +18,11 @@ from rolloutd.client.packing import Packer, PendingBatch
 from rolloutd.columns.decode import decode
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.layout import Layout
-from rolloutd.errors import ColumnError, Error, InDoubtError, LimitError, ProtocolError
+from rolloutd.errors import ColumnError, Error, InDoubtError, LimitError
 from rolloutd.protocol import messages
 from rolloutd.protocol.frames import body_size
 from rolloutd.protocol.messages import Refused, Reply, Request
+from rolloutd.protocol.states import SendWindow
 
 _FIRST_PAUSE = 0.01
 _LONGEST_PAUSE = 0.25
@@ -54,8 +54,7 @@ class Sender:
         self._hello = hello
         self._wake_fd = wake_fd
         self._make_encoder = make_encoder
-        # The last batch numbered, the last of which any byte was sent, and the last that needs no more sending.
-        self._numbered = self._sent = self._settled = 0
+        self._window = SendWindow()
         self._declared: dict[str, Declaration] = {}
         self._reported_drops = 0
         self.channel: Channel | None = None
@@ -68,14 +67,14 @@ class Sender:
         pause = _FIRST_PAUSE
         with contextlib.suppress(_Finished):
             while True:
-                settled = self._settled
+                resolved = self._window.resolved
                 try:
                     self._run_connection()
                 except _Reconnect:
                     continue
                 except (OSError, Error) as error:
                     self._went_offline(error)
-                pause = _FIRST_PAUSE if self._settled > settled else min(2 * pause, _LONGEST_PAUSE)
+                pause = _FIRST_PAUSE if self._window.resolved > resolved else min(2 * pause, _LONGEST_PAUSE)
                 self._idle(pause)
 
     def _went_offline(self, error: OSError | Error) -> None:
@@ -95,7 +94,7 @@ class Sender:
         poll.register(self._wake_fd, select.POLLIN)
         for step in clock.Deadline(pause).steps():
             self._pack_due_rows()
-            if self._outbox.is_closing and self._outbox.is_empty():
+            if self._outbox.is_done():
                 raise _Finished
             poll.poll(step * 1000)
 
@@ -105,12 +104,12 @@ class Sender:
             os.eventfd_read(self._wake_fd)
         outbox = self._outbox
         if outbox.due_in() == 0:
-            taken = outbox.take().items()
-            parcels = [p for table, parts in taken for p in self._packer.pack(table, parts, outbox.batch_size)]
-            for batch in parcels:
-                batch.sequence = self._numbered = self._numbered + 1
-            outbox.add(parcels)
-            self._unsent += parcels
+            queued = outbox.dequeue().items()
+            batches = [b for table, parts in queued for b in self._packer.pack(table, parts, outbox.batch_size)]
+            for batch in batches:
+                batch.sequence = self._window.next_sequence()
+            outbox.add(batches)
+            self._unsent += batches
 
     def _run_connection(self) -> None:
         self._unsent.clear()
@@ -127,12 +126,12 @@ class Sender:
                     self._receive(outbox.due_in())
 
     def _say_hello(self, address: str) -> None:
-        hello = msgspec.structs.replace(self._hello, acknowledged=self._settled, sent=max(self._sent, self._settled))
-        welcome = self._ask(hello)
-        if not isinstance(welcome, messages.Welcome) or welcome.stored > self._numbered:
-            raise ProtocolError(f"the daemon at {address} answered hello with {welcome}")
-        self._settle(welcome.stored)
-        outbox = self._outbox
+        outbox, welcome = self._outbox, self._ask(self._window.hello(self._hello))
+        if isinstance(welcome, Refused):
+            raise welcome.error()
+        assert isinstance(welcome, messages.Welcome)
+        self._window.on_welcome(welcome.stored)
+        outbox.release(self._window.resolved)
         with outbox.lock:
             self._unsent = deque(outbox.pending)
             outbox.address, outbox.offline_since, outbox.refusal = address, None, None
@@ -151,7 +150,7 @@ class Sender:
             self._reported_drops = dropped
         elif self._unsent:
             return self._send_batch(self._unsent[0])
-        elif outbox.is_closing and outbox.is_empty():
+        elif outbox.is_done():
             self._ask(messages.Goodbye())
             raise _Finished
         else:
@@ -161,15 +160,14 @@ class Sender:
     def _declare(self, declaration: Declaration) -> None:
         table = declaration.table
         reply = self._ask(messages.Declare(table, declaration.proposal, declaration.spaces))
-        if not isinstance(reply, messages.Agreed | Refused):
-            raise ProtocolError(f"the daemon answered a declaration with {reply}")
+        assert isinstance(reply, messages.Agreed | Refused)
         outbox = self._outbox
         with outbox.lock:
             if isinstance(reply, Refused):
                 declaration.error = self._agreed[table] = reply.error()
                 outbox.encoders.pop(table, None)
             elif reply.layout is not None:
-                declaration.layout = self._agreed[table] = reply.layout
+                self._agreed[table] = reply.layout
                 self._declared[table] = Declaration(table, reply.layout, declaration.spaces)
                 if table not in outbox.encoders or outbox.encoders[table].layout != reply.layout:
                     outbox.encoders[table] = self._make_encoder(reply.layout)
@@ -180,15 +178,14 @@ class Sender:
         if batch.table not in self._agreed:
             self._declare(self._declared.get(batch.table) or Declaration(batch.table, batch.layout, {}))
         if refusal := self._conform(batch, self._agreed[batch.table]):
-            if batch is not self._outbox.pending[0]:
-                return False  # batches are given up in order too
-            self._give_up(batch.sequence, refusal)
+            self._give_up(refusal, batch.sequence)
+            return False  # earlier batches have yet to be resolved
         body, is_sparse = batch.body, batch.wire_layout != batch.layout
         message = messages.Data(batch.table, batch.sequence, batch.rows, batch.written_at, batch.sizes, is_sparse)
         message.delays = batch.delays
         if isinstance(body, Compressed):
             message.codec = "lz4"
-        self._sent = max(self._sent, batch.sequence)
+        self._window.on_send(batch.sequence)
         self._unsent.popleft()
         self._send(message, [body.data] if isinstance(body, Compressed) else body.buffers)
         return True
@@ -208,16 +205,11 @@ class Sender:
             return LimitError(f"they take {size} bytes, and the daemon's limits.max_frame_size is now {limit}")
         return None
 
-    def _give_up(self, sequence: int, cause: Error) -> None:
-        def error(samples: int) -> Error:
-            return type(cause)(f"{samples} samples from earlier calls were refused, and are not stored: {cause}")
-
-        self._settle(sequence, error)
-        raise _Reconnect
-
-    def _settle(self, sequence: int, error: Callable[[int], Error] | None = None) -> None:
-        self._settled = max(self._settled, sequence)
-        self._outbox.release(sequence, error)
+    def _give_up(self, cause: Error, sequence: int | None) -> None:
+        """If `cause` resolves batches, leave an error for the writer's next call, and reconnect."""
+        if self._window.give_up(cause, sequence):
+            self._outbox.release(self._window.resolved, partial(_late_error, cause))
+            raise _Reconnect
 
     def _send(self, message: Request, buffers: Sequence[Any] = ()) -> None:
         assert self.channel is not None
@@ -235,7 +227,7 @@ class Sender:
         while not self._replies:
             self._pack_due_rows()
             now = clock.now()
-            if not (self._outbox.is_closing and self._outbox.is_empty()):
+            if not self._outbox.is_done():
                 needed_at = now
             elif now - needed_at > _GOODBYE_SECONDS:
                 raise _Finished
@@ -248,24 +240,20 @@ class Sender:
         assert self.channel is not None
         for reply in self.channel.receive(timeout, self._wake_fd):
             if isinstance(reply, messages.Ack):
-                self._settle(min(reply.sequence, self._sent))
+                self._window.on_ack(reply.sequence)
+                self._outbox.release(self._window.resolved)
             elif isinstance(reply, Refused) and reply.closing:
-                self._turned_away(reply)
+                self._give_up(reply.error(), reply.sequence)
+                raise reply.error()
             else:
                 self._replies.append(reply)
 
-    def _turned_away(self, refusal: Refused) -> None:
-        error = refusal.error()
-        if isinstance(error, InDoubtError):
-            self._settle(self._sent, lambda samples: InDoubtError(_in_doubt(samples, error), samples))
-            raise _Reconnect
-        if refusal.sequence == self._settled + 1:
-            self._give_up(refusal.sequence, error)
-        raise error
 
-
-def _in_doubt(samples: int, cause: Error) -> str:
-    return (
+def _late_error(cause: Error, samples: int) -> Error:
+    if not isinstance(cause, InDoubtError):
+        return type(cause)(f"{samples} samples from earlier calls were refused, and are not stored: {cause}")
+    return InDoubtError(
         f"{samples} samples were sent and never acknowledged, and {cause}. They may or may not be stored, so "
-        "they are not sent again. The writer goes on with the samples after them"
+        "they are not sent again. The writer goes on with the samples after them",
+        samples,
     )

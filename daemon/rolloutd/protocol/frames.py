@@ -46,13 +46,10 @@ def check_preamble(data: bytes) -> None:
         )
 
 
-def parse_prefix(data: bytes, max_frame_size: int) -> tuple[int, int]:
-    """The sizes of a frame's message and body."""
-    message, body = PREFIX.unpack(data)
+def check_sizes(message: int, body: int, max_frame_size: int) -> None:
     if message > MAX_MESSAGE_SIZE:
         raise ProtocolError(f"the client announced a message of {message} bytes; the most is {MAX_MESSAGE_SIZE}")
     _check_body(body, max_frame_size)
-    return message, body
 
 
 def _check_body(size: int, max_frame_size: int) -> None:

@@ -1,8 +1,7 @@
 """One client's conversation with the daemon.
 
-One task reads frames and answers requests in order. Another sends acknowledgements, of which only the
-latest matters, so a client that does not read holds no memory. A refused batch ends the connection:
-no later batch can then be stored, and hide the refusal from a client that reconnects.
+One task reads frames and answers requests in order. Another sends acknowledgements. Only the latest of those matters,
+so a client that does not read holds no memory. protocol/states.py says which message is legal when.
 """
 
 import contextlib
@@ -14,11 +13,11 @@ import msgspec
 
 from rolloutd import names
 from rolloutd.columns.labels import LABELS_LAYOUT
-from rolloutd.columns.layout import Layout, buffer_count
 from rolloutd.errors import AccessError, Error, InDoubtError, ProtocolError
 from rolloutd.formats.metadata import Run
 from rolloutd.protocol import frames, messages
 from rolloutd.protocol.messages import Refused, Reply, Report, Request
+from rolloutd.protocol.states import ConnectionState, State
 from rolloutd.server.commit.committer import Submission
 from rolloutd.server.commit.entries import Left
 from rolloutd.server.commit.payloads import IncomingBatch
@@ -33,14 +32,14 @@ from rolloutd.server.stream import Stream
 from rolloutd.server.streams import Streams
 from rolloutd.server.waiting import Signal
 
-# Larger batches only fall out of the processor's cache.
+# Clients are asked for batches of this size, because larger ones do not fit the processor's cache.
 _BATCH_BYTES = 4 << 20
-# From this size a batch is worth a thread of its own. Smaller ones are compressed with their group's sync.
-# One that comes compressed has less left to do, and goes with its group unless it is oversized.
+# A plain batch of this size is checked and compressed in a thread of its own. Smaller ones, and compressed ones of up
+# to `_BATCH_BYTES`, are prepared by the thread that syncs their group.
 _PARALLEL_BYTES = 256 << 10
 # A batch of this size may take seconds to check, so it does not wait in line with ordinary ones.
 _OVERSIZE_BYTES = 2 * _BATCH_BYTES
-# What a number takes in a list.
+# The memory that a Python integer takes in a list.
 _INT_BYTES = 40
 # How long an ending connection waits to send its last acknowledgement or its refusal.
 _LAST_REPLY_SECONDS = 2.0
@@ -73,7 +72,7 @@ class Connection:
         self._stream: Stream | None = None
         self._producer = 0
         self._run = b""
-        self._layouts: dict[str, Layout] = {}
+        self._protocol = ConnectionState(needs_token=wire.uid is None)
         self._in_flight = 0
         self._stored = self._acknowledged = 0
         self._refusal: Refused | None = None
@@ -99,14 +98,14 @@ class Connection:
 
     @property
     def is_unauthenticated(self) -> bool:
-        return self._wire.uid is None and not self._token
+        return self._protocol.state is State.UNAUTHENTICATED
 
     def is_abandoned(self) -> bool:
         """Whether its client has gone, or a reload has taken its token away."""
         return self._wire.has_hung_up() or bool(self._token and self._shared.guard.caller(self._token) != self._caller)
 
     def _fencing(self) -> Refused | None:
-        """Every reconnect may end an old connection, so this is neither logged nor counted."""
+        """The refusal for a connection that a newer one has replaced. That is routine, so it is not logged."""
         if self._stream and self._stream.producers.get(self._producer, self.reading) is not self.reading:
             return Refused.of(ProtocolError("a newer connection has said hello as this producer"), closing=True)
         return None
@@ -120,7 +119,7 @@ class Connection:
             await self._changed.wait()
         await self._send_ack()
         if self._refusal:
-            await self._send(self._refusal)
+            await self._write(self._refusal)
         if self._stream:
             await self._streams.drop_if_unused(self._stream)
 
@@ -139,7 +138,7 @@ class Connection:
                 await self._wire.write(frames.head(messages.Ack(stored)))
                 self._acknowledged = stored
 
-    async def _send(self, reply: Reply) -> None:
+    async def _write(self, reply: Reply) -> None:
         async with self._writing:
             await self._wire.write(frames.head(reply))
 
@@ -154,21 +153,19 @@ class Connection:
                 await self._wire.start_tls(tls)
             frames.check_preamble(await self._wire.read_start(len(frames.PREAMBLE)))
             if self.is_unauthenticated:
-                await self._authenticate()
-        while not silence.cancelled_caught:
-            if reply := await self._next_frame():
-                await self._send(reply)
+                await self._reply(await self._next_frame())
+        while not silence.cancelled_caught and self._protocol.state is not State.CLOSED:
+            await self._reply(await self._next_frame())
 
-    async def _authenticate(self) -> None:
-        """Until this passes, a client gets nothing from us but one small read."""
-        size, body = frames.PREFIX.unpack(await self._wire.read_start(frames.PREFIX.size))
-        request = None if body or size > SMALL else frames.parse_request(await self._wire.read(size))
-        if not isinstance(request, messages.Authenticate):
-            raise AccessError("over TCP, the first message must be `authenticate`, with a token")
-        if (caller := self._shared.guard.caller(request.token)) is None:
+    async def _reply(self, reply: Reply | None) -> None:
+        if reply:
+            self._protocol.on_reply(reply)
+            await self._write(reply)
+
+    def _authenticate(self, token: str) -> None:
+        if (caller := self._shared.guard.caller(token)) is None:
             raise AccessError("the token is not one of those in the daemon's listen.token_file; ask its operator")
-        self._caller, self._token = caller, request.token
-        await self._send(messages.Done())
+        self._caller, self._token = caller, token
 
     async def _identify(self) -> Caller:
         if self._caller is None:
@@ -177,16 +174,22 @@ class Connection:
         return self._caller
 
     async def _next_frame(self) -> Reply | None:
-        """A parsed message can take many times its size, so it is let go before the client is waited for again."""
+        """Read a request and return its reply. The caller sends that, so the parsed request is freed before then."""
         prefix = await self._wire.read_start(frames.PREFIX.size)
-        size, body = frames.parse_prefix(prefix, self._shared.config.limits.max_frame_size)
+        size, body = frames.PREFIX.unpack(prefix)
+        if self.is_unauthenticated and (body or size > SMALL):
+            raise self._protocol.out_of_turn()  # a client without a token gets only one small read
+        frames.check_sizes(size, body, self._shared.config.limits.max_frame_size)
         request = await self._read_request(size)
-        if isinstance(request, messages.Data):
-            await self._receive_batch(request, body)
-            return None
-        if body:
+        if body and not isinstance(request, messages.Data):
             raise ProtocolError("the client sent a body with a message that is no batch")
-        return await self._answer(request)
+        rule = self._protocol.on_request(request)
+        try:
+            return await self._serve(request, body)
+        except Error as error:
+            if rule.refusal_closes or isinstance(error, ProtocolError):
+                raise
+            return self._refuse(error)
 
     async def _read_request(self, size: int) -> Request:
         if size <= SMALL:
@@ -198,14 +201,8 @@ class Connection:
             claim.release()
 
     async def _receive_batch(self, message: messages.Data, size: int) -> None:
-        stream = self._joined()
-        if message.table not in self._layouts:
-            raise ProtocolError(f"the client sent a batch for {names.shorten(message.table)} and did not declare it")
-        validate.check_numbers(message.sequence, message.written_at, least=1)
-        validate.check_delays(message)
-        layout = self._layouts[message.table]
-        if len(message.buffers) != buffer_count(layout) + message.sparse:
-            raise ProtocolError(f"the client sent {len(message.buffers)} buffers, which its layout does not have")
+        stream, layout = self._joined(), self._protocol.layouts[message.table]
+        validate.check_data(message, layout)
         while stream.committer.trouble:
             await stream.committer.changed.wait()
         plain = 0 if message.codec == "none" else frames.plain_size(message, self._shared.config.limits.max_frame_size)
@@ -228,7 +225,7 @@ class Connection:
         stream.committer.submit(Submission(arrival, claim, self._committed, self._turned_back))
 
     def _turned_back(self) -> None:
-        """The writer still has the batch, and sends it again on its next connection."""
+        """The spool had no room for a batch. The connection ends, and the writer sends it again on its next one."""
         self._in_flight -= 1
         self.reading.cancel()
         self._changed.notify()
@@ -242,22 +239,17 @@ class Connection:
             self.reading.cancel()
         self._changed.notify()
 
-    async def _answer(self, request: Request) -> Reply | None:
-        if isinstance(request, messages.Hello):
-            return await self._hello(request)
-        try:
-            return await self._serve(request)
-        except ProtocolError:
-            raise
-        except Error as error:
-            return self._refuse(error)
-
-    async def _serve(self, request: Request) -> Reply | None:
+    async def _serve(self, request: Request, body: int) -> Reply | None:
         match request:
+            case messages.Data():
+                await self._receive_batch(request, body)
+                return None
+            case messages.Hello():
+                return await self._hello(request)
             case messages.Declare():
                 return await self._declare(request)
             case messages.Status():
-                # `status` must answer also when the spool's disk hangs, and then has the last figures.
+                # `status` must answer even when the spool's disk hangs, and then reports the last measurement.
                 with anyio.move_on_after(_MEASURE_SECONDS):
                     await in_thread(self._shared.measuring, self._shared.quota.measure, abandon=True)
                 return self._report()
@@ -268,14 +260,12 @@ class Connection:
             case messages.Goodbye():
                 await self._joined().committer.record(Left(self._producer))
                 self._detach()
-                await self._send(messages.Done())
-                raise Disconnected
             case messages.Publish(stream):
                 await self._while_connected(partial(self._publish, stream))
             case messages.Forget(stream):
                 await self._while_connected(partial(self._forget, stream))
-            case messages.Authenticate():
-                raise ProtocolError("the client sent a token, which is only the first message over TCP")
+            case messages.Authenticate(token):
+                self._authenticate(token)
         return messages.Done()
 
     async def _publish(self, stream: str | None) -> None:
@@ -289,7 +279,7 @@ class Connection:
         await self._streams.forget(self._streams.find(stream, caller.user), None if is_admin else caller.user)
 
     async def _while_connected(self, work: Callable[[], Awaitable[None]]) -> None:
-        """Work that an outage can draw out is given up when its client goes."""
+        """Do `work`, which an outage can make long, and cancel it if the client disconnects."""
         outcome: Exception | None = Disconnected()
 
         async def watch() -> None:
@@ -308,13 +298,10 @@ class Connection:
             raise outcome
 
     def _joined(self) -> Stream:
-        if self._stream is None:
-            raise ProtocolError("the client must say hello before it writes")
+        assert self._stream is not None, "the table allows a producer's requests only after its hello"
         return self._stream
 
     async def _hello(self, hello: messages.Hello) -> messages.Welcome:
-        if self._stream is not None:
-            raise ProtocolError("the client said hello twice")
         validate.check_numbers(hello.producer, hello.acknowledged, hello.sent, hello.started_at, hello.pid)
         validate.check_metadata(hello.metadata)
         caller = await self._identify()
@@ -349,7 +336,4 @@ class Connection:
         if new := {role: space for role, space in request.spaces.items() if role not in known}:
             await in_thread(self._space_checks, partial(validate.check_spaces, new))
         user = (await self._identify()).user
-        layout = await stream.declare(table, proposed, request.spaces, self._streams.claim_folder, user)
-        if layout is not None:
-            self._layouts[table] = layout
-        return messages.Agreed(layout)
+        return messages.Agreed(await stream.declare(table, proposed, request.spaces, self._streams.claim_folder, user))

@@ -10,6 +10,7 @@ from rolloutd.columns import sparse, tagged
 from rolloutd.columns.batch import Batch, validate
 from rolloutd.columns.decode import decode
 from rolloutd.columns.labels import DISCARD
+from rolloutd.columns.layout import Layout, buffer_count
 from rolloutd.columns.spaces import standard as spaces
 from rolloutd.errors import ColumnError, DatasetError, LimitError, ProtocolError, UsageError
 from rolloutd.formats import parquet
@@ -25,11 +26,15 @@ def check_numbers(*numbers: int, least: int = 0) -> None:
         raise ProtocolError(f"the client sent a number that is not from {least} to 2^63 - 1")
 
 
-def check_delays(message: Data) -> None:
+def check_data(message: Data, layout: Layout) -> None:
+    """Check a batch's message, before its body is read."""
+    check_numbers(message.sequence, message.written_at, least=1)
     if message.delays:
         if len(message.delays) != message.rows:
             raise ProtocolError(f"the client sent {len(message.delays)} delays for a batch of {message.rows} rows")
         check_numbers(min(message.delays), message.written_at + max(message.delays))
+    if len(message.buffers) != buffer_count(layout) + message.sparse:
+        raise ProtocolError(f"the client sent {len(message.buffers)} buffers, which its layout does not have")
 
 
 def check_metadata(metadata: dict[str, Any]) -> None:
