@@ -35,7 +35,7 @@ class TcpAddress:
 
     @classmethod
     def parse(cls, address: str) -> "TcpAddress":
-        """The message does not show the address, into which someone may have put a token."""
+        """The error does not show the address, into which someone may have put a token."""
         try:
             url = urlsplit(address)
             files = {key: os.path.abspath(os.path.expanduser(path)) for key, path in parse_qsl(url.query, False, True)}
@@ -67,7 +67,7 @@ def user_socket() -> str:
         return os.path.join(runtime, "rolloutd", "rolloutd.sock")
     # Windows has no user ids. It needs this default only to load a daemon's settings for `--config`.
     user = os.getuid() if hasattr(os, "getuid") else "user"
-    # Not $TMPDIR: batch schedulers give each job its own, and the daemon's would differ from the writer's.
+    # This ignores $TMPDIR, because batch schedulers give each job its own, and the daemon's would not be the writer's.
     return f"/tmp/rolloutd-{user}/rolloutd.sock"
 
 

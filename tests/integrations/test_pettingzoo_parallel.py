@@ -7,8 +7,8 @@ from gymnasium.spaces import Box, Dict, Discrete
 from pettingzoo import ParallelEnv
 
 from rolloutd import names
+from rolloutd.columns.module_ids import of_agent
 from rolloutd.errors import ColumnError, RecordingWarning, UsageError
-from rolloutd.integrations.pettingzoo.roster import default_module
 
 pytestmark = pytest.mark.filterwarnings("error::rolloutd.errors.RecordingWarning")
 
@@ -95,8 +95,8 @@ def test_agents_that_share_a_module_are_stored_in_runs(record, rows, module_of):
 
 
 def test_default_modules_are_valid_and_differ():
-    agents = ["a_b", "a b", "a/b", default_module("a b"), "", "_", "é", "x" * 300, "x" * 301, ("a", 1), 7, "a_b\n"]
-    modules = [names.check_module(default_module(agent)) for agent in agents]
+    agents = ["a_b", "a b", "a/b", of_agent("a b"), "", "_", "é", "x" * 300, "x" * 301, ("a", 1), 7, "a_b\n"]
+    modules = [names.check_module(of_agent(agent)) for agent in agents]
     assert len(set(modules)) == len(agents)
     assert (modules[0], modules[-2]) == ("a_b", "7")
 

@@ -9,13 +9,14 @@ import anyio
 import anyio.to_thread
 
 from rolloutd import names
-from rolloutd.client.episode import Numbers
-from rolloutd.client.writer import Writer, as_batch, table_of
+from rolloutd.client.episode import BaseEpisode
+from rolloutd.client.producer import Producer
+from rolloutd.client.writer import BaseWriter, Writer, as_batch, table_of
 
 _T = TypeVar("_T")
 
 
-class AsyncWriter:
+class AsyncWriter(BaseWriter):
     """`Writer`, with the same arguments, whose calls are awaited and never block the event loop.
 
     Tasks may share one. Their calls are queued in the order in which they were made. A call that is cancelled
@@ -23,22 +24,18 @@ class AsyncWriter:
     """
 
     def __init__(self, stream: str, *arguments: Any, **options: Any) -> None:
-        self._adopt(Writer(stream, *arguments, **options))
+        self.__setstate__(Writer(stream, *arguments, **options))
 
-    def _adopt(self, writer: Writer) -> None:
+    def __setstate__(self, writer: Writer) -> None:
         self._writer = writer
         self.stream = writer.stream
         self.set_spaces = writer.set_spaces
-        self.new_episode_id = writer.new_episode_id
         self._call_order = anyio.Lock()
-        # Our own, so that a stalled daemon takes no thread from the rest of the program.
+        # With a limiter of its own, a stalled daemon takes no thread from the rest of the program.
         self._threads = anyio.CapacityLimiter(math.inf)
 
     def __getstate__(self) -> Writer:
         return self._writer
-
-    def __setstate__(self, writer: Writer) -> None:
-        self._adopt(writer)
 
     async def __aenter__(self) -> Self:
         return self
@@ -49,22 +46,14 @@ class AsyncWriter:
             await self.close()
 
     @property
-    def run_id(self) -> int:
-        return self._writer.run_id
-
-    @property
-    def unacknowledged(self) -> int:
-        return self._writer.unacknowledged
-
-    @property
-    def dropped(self) -> int:
-        return self._writer.dropped
+    def _producer(self) -> Producer:  # type: ignore[override]
+        return self._writer._producer
 
     async def _wait(self, wait: Callable[[], None]) -> None:
         await anyio.to_thread.run_sync(wait, limiter=self._threads, abandon_on_cancel=True)
 
     async def _copy(self, work: Callable[[], _T]) -> _T:
-        """A batch can be large. Its thread is not abandoned, since the caller may reuse its arrays afterwards."""
+        """Run `work` in a thread. Cancelling does not abandon it, since the caller may then reuse its arrays."""
         return await anyio.to_thread.run_sync(work, limiter=self._threads)
 
     async def write(self, columns: Any, module_id: str | None = None, *, lanes: Any = None) -> None:
@@ -119,19 +108,8 @@ class AsyncWriter:
         await self._wait(wait)
 
 
-class AsyncEpisode:
-    """`Episode` for an `AsyncWriter`. It serves in `with` and in `async with`."""
-
-    def __init__(self, writer: AsyncWriter) -> None:
-        self.id = writer.new_episode_id()
-        self._writer = writer
-        self._numbers = Numbers(self.id)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        return None
+class AsyncEpisode(BaseEpisode[AsyncWriter]):
+    """`Episode` for an `AsyncWriter`. It works in `with` and in `async with`."""
 
     async def __aenter__(self) -> Self:
         return self

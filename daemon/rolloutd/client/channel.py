@@ -12,16 +12,16 @@ from rolloutd.protocol import frames
 from rolloutd.protocol.messages import Data, Refused, Reply, Request
 from rolloutd.protocol.states import ConnectionState
 
-# A send blocks, so that a whole frame leaves on one turn of the GIL, but comes up for air this often.
+# A send blocks, so that a whole frame leaves while the GIL is released once. It returns this often to read replies.
 _SEND_SLICE = struct.pack("ll", 0, 100_000)
-# As much as the kernel allows of this. Fewer, larger reads leave the daemon more time for its work.
+# The kernel may grant less. A large buffer lets the daemon read in fewer calls.
 _SEND_BUFFER = 4 << 20
 _MAX_PARTS = 1024
 _PADDING = bytes(frames.ALIGNMENT)
 
 
 def wait_until_ready(sock: socket.socket, event: int, deadline: Deadline) -> None:
-    """This stands in for a socket's own timeout, which goes on running while the process is suspended."""
+    """Wait by our clock, because a socket's own timeout goes on running while the process is suspended."""
     poll = select.poll()
     poll.register(sock, event)
     if not any(poll.poll(step * 1000) for step in deadline.steps()):
@@ -45,7 +45,7 @@ class Channel:
     def send(self, message: Request, buffers: Sequence[Any] = (), meanwhile: Callable[[], None] | None = None) -> None:
         """Send a frame, uncopied. While the daemon takes none of it, `meanwhile` is called, and may raise.
 
-        Where the daemon has hung up this returns, since `receive` has its last words and then the error.
+        If the daemon has hung up this returns, so that `receive` can read its last replies before it raises.
         """
         self._protocol.on_request(message)
         sizes = [len(buffer) for buffer in buffers]

@@ -1,4 +1,4 @@
-"""Compressing large batches before they are sent. For frames that costs less than carrying them to the daemon."""
+"""Compresses large batches before they are sent. For images, that costs less than sending them as they are."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,8 +9,10 @@ from rolloutd.columns.batch import Batch, Flat, flat
 from rolloutd.columns.layout import Layout
 from rolloutd.protocol import frames
 
+# From this size a batch is worth a frame of its own, and the fixed costs of eliding and compressing.
+LARGE_BYTES = 256 << 10
 _WORTHWHILE_RATIO = 3
-# After a batch that did not shrink so far, this many of its table go as they are.
+# After a batch that did not shrink by that ratio, this many of its table's batches are sent uncompressed.
 _SKIPPED_BATCHES = 64
 
 
@@ -25,20 +27,22 @@ class Compressed(NamedTuple):
 
 
 class Compressor:
-    """Any thread may use it. A count that two of them get wrong only moves the next try."""
+    """Any thread may use a compressor. A race on a table's count only moves its next try."""
 
     def __init__(self) -> None:
         self._skips: dict[str, int] = {}
 
-    def compress(self, table: str, buffers: Sequence[Flat]) -> Compressed | None:
-        """None where it does not pay."""
+    def compress(self, table: str, batch: Batch) -> Compressed | None:
+        """Returns None if compressing does not pay."""
+        if batch.nbytes < LARGE_BYTES:
+            return None
         if skips := self._skips.get(table):
             self._skips[table] = skips - 1
             return None
-        sizes = [len(buffer) for buffer in buffers]
+        sizes = [len(buffer) for buffer in batch.buffers]
         size = frames.body_size(sizes)
         encoder = lz4.frame.LZ4FrameCompressor(lz4.frame.BLOCKSIZE_MAX256KB, auto_flush=True)
-        parts = [encoder.begin(size), *map(encoder.compress, _runs(buffers)), encoder.flush()]
+        parts = [encoder.begin(size), *map(encoder.compress, _runs(batch.buffers)), encoder.flush()]
         if sum(map(len, parts)) * _WORTHWHILE_RATIO > size:
             self._skips[table] = _SKIPPED_BATCHES
             return None
@@ -46,7 +50,7 @@ class Compressor:
 
 
 def _runs(buffers: Sequence[Flat]) -> list[Flat | bytes]:
-    """The body in few parts, since each costs a turn of the GIL: large buffers as they are, and the rest joined."""
+    """Join the small buffers and leave the large ones, because each call to lz4 releases and retakes the GIL."""
     runs: list[Flat | bytes] = []
     small: list[memoryview | bytes] = []
     for buffer in buffers:

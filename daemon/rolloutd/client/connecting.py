@@ -14,12 +14,12 @@ from rolloutd.client.clock import Deadline
 from rolloutd.errors import AccessError
 from rolloutd.protocol.messages import Authenticate
 
-# Room for a lost packet or two.
+# This is long enough for a lost packet or two to be sent again.
 _TCP_SECONDS = 5.0
 
 
 def connect(candidates: list[str], timeout: float) -> tuple[Channel, str]:
-    """A channel to the first that answers. Raises `ConnectionError` where waiting may help, else an `Error`."""
+    """Connect to the first address that answers. Raises `ConnectionError` if waiting may help, else an `Error`."""
     address = candidates[0]
     if not address.startswith(addresses.TCP):
         # A Unix socket is connected or refused at once, so there is no wait for a suspension to cut short.
@@ -48,7 +48,7 @@ def _open(target: TcpAddress, token: str, timeout: float) -> Channel:
         deadline = Deadline(timeout)
         addresses.tune_tcp(sock)
         ca_file = target.ca_file or os.environ.get(addresses.CA_VARIABLE) or None
-        # By the address that was reached, so that no name can lead a token onto a network in the clear.
+        # The address that was reached decides, not the host's name, so no token crosses a network unencrypted.
         is_plain = ca_file is None and ipaddress.ip_address(sock.getpeername()[0]).is_loopback
         channel = Channel(sock) if is_plain else _encrypted(sock, target, ca_file, deadline)
         if channel.ask(Authenticate(token), deadline) is None:

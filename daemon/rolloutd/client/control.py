@@ -41,7 +41,7 @@ def ask(candidates: list[str], request: Request, expected: type[_R], timeout: fl
 
 
 def why_held_up(address: str, stream: str | None, waited: float) -> str | None:
-    """The daemon's own words on a stream's trouble, or on any stream's. None if it has none or does not answer."""
+    """Ask the daemon what holds up a stream, or any stream. Returns None if it names nothing or does not answer."""
     try:
         report = ask([address], Status(), Report, min(waited, _CAUSE_SECONDS))
     except Error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -11,7 +11,9 @@ from rolloutd.columns.numbers import is_scalar
 from rolloutd.errors import ColumnError
 
 if TYPE_CHECKING:
-    from rolloutd.client.writer import Writer
+    from rolloutd.client.writer import BaseWriter, Writer  # noqa: F401
+
+_W = TypeVar("_W", bound="BaseWriter")
 
 
 class Numbers:
@@ -38,7 +40,7 @@ class Numbers:
     ) -> Iterator[dict[str, Any]]:
         first = self._steps.get((module_id, agent), 0)
         after = first + (1 if rows is None else rows)
-        # Counted first, so that Ctrl-C can leave a hole in `t`, which is true, and never a repeat.
+        # The steps are counted before the write, so Ctrl-C can leave a gap in `t` but never a repeated number.
         self._steps[module_id, agent] = after
         try:
             if rows is None:
@@ -57,16 +59,12 @@ def _checked(values: Any) -> Mapping[str, Any]:
     return values
 
 
-class Episode:
-    """Adds `eps_id` and `t` to each sample. A call that raises an error takes no number, so it can be repeated.
+class BaseEpisode(Generic[_W]):
+    """What `Episode` and `AsyncEpisode` share."""
 
-    Leaving the `with` block ends nothing in the data: whether an episode is finished is in its
-    `terminateds` and `truncateds`.
-    """
-
-    def __init__(self, writer: "Writer") -> None:
+    def __init__(self, writer: _W) -> None:
         self.id = writer.new_episode_id()
-        self._writer = writer
+        self._writer: _W = writer
         self._numbers = Numbers(self.id)
 
     def __enter__(self) -> Self:
@@ -74,6 +72,14 @@ class Episode:
 
     def __exit__(self, *exception: object) -> None:
         return None
+
+
+class Episode(BaseEpisode["Writer"]):
+    """Adds `eps_id` and `t` to each sample. A call that raises an error takes no number, so it can be repeated.
+
+    Leaving the `with` block ends nothing in the data: whether an episode is finished is in its
+    `terminateds` and `truncateds`.
+    """
 
     def append(self, sample: Mapping[str, Any], module_id: str | None = None) -> None:
         """Add one step."""

@@ -4,19 +4,17 @@ import atexit
 import os
 import sys
 import weakref
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from rolloutd import system
 from rolloutd.client import clock
 from rolloutd.client.producer import Producer
 from rolloutd.errors import Error
 
+if TYPE_CHECKING:
+    from rolloutd.client.writer import Writer
 
-class Forkable(Protocol):
-    def _after_fork(self) -> None: ...
-
-
-writers: "weakref.WeakSet[Forkable]" = weakref.WeakSet()
+writers: "weakref.WeakSet[Writer]" = weakref.WeakSet()
 # A running producer is kept alive by its thread, also after its writer has been collected.
 _running: "weakref.WeakSet[Producer]" = weakref.WeakSet()
 _hooked_pid = 0
@@ -39,7 +37,7 @@ def _close_all() -> None:
     for producer in producers:
         producer.finish()
     for producer in producers:
-        # An outage that a call has waited out already is not waited out again.
+        # The time that the daemon has already been away counts against the timeout.
         waited = max(clock.now() - began, producer.outbox.offline_for())
         try:
             producer.close(max(producer.options.timeout - waited, min(producer.options.timeout, 0.5)))

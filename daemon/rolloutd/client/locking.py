@@ -42,13 +42,13 @@ class InterruptSafeCondition:
         self._nested = threading.Condition(lock)
 
     def notify_all(self) -> None:
-        """With the lock held."""
+        """The caller holds the lock."""
         while self._waiters:
             self._waiters.pop().release()
         self._nested.notify_all()
 
     def wait_for(self, is_done: Callable[[], bool], timeout: float) -> bool:
-        # A signal handler may have interrupted a call that holds the lock, and only a condition can lend it out.
+        # A signal handler may have interrupted a call that holds the lock, and only a condition can release it.
         is_nested = self._lock._is_owned()
         waiter = threading.Lock()
         waiter.acquire()

@@ -1,7 +1,7 @@
-"""What a writer's callers and its sending thread share. No I/O.
+"""The queue between a writer's callers and its sending thread. There is no I/O here.
 
-Callers only ever add to it, each in one step, so Ctrl-C finds a call either done or not begun. All that
-takes several steps is done by the sending thread, which no signal interrupts.
+Callers only add to it, each in one step, so Ctrl-C finds a call either done or not begun. The sending thread, which no
+signal interrupts, does all that takes several steps. In each *round* it empties the queue and packs it into batches.
 """
 
 import contextlib
@@ -16,29 +16,31 @@ from typing import Any, TypeAlias
 from rolloutd import names
 from rolloutd.client import clock
 from rolloutd.client.locking import InterruptSafeCondition, InterruptSafeLock
-from rolloutd.client.packing import PendingBatch, QueuedRows
+from rolloutd.client.packing import Packer, PendingBatch, QueuedRows
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.layout import Layout
 from rolloutd.errors import Error
 
-# Queued bytes that are sent without waiting for more: each send takes the GIL from the caller a dozen times.
-# Rows in lanes wait for longer runs.
+# A round begins at once when this many bytes are queued. Fewer would take the GIL from the caller too often. Rows in
+# lanes wait for more, so that each lane has a longer run to compress.
 _SEND_BYTES = 3 << 20
 _SEND_LANE_BYTES = 32 << 20
-# What Python adds to each buffer that a call has queued.
+# The memory that Python adds to each buffer that a call has queued.
 BUFFER_OVERHEAD = 64
-# Single rows are queued with no lock, against bytes that are counted ahead in steps of this size.
+# Single rows are queued without the lock while there is *credit*: bytes that were counted ahead, up to this many.
 _CREDIT_BYTES = 256 << 10
 
-# One sample, in a form of its queuer's choosing. It starts with the key that `register` gave for that form.
+# One sample, in any format. Its first item is the key that `register` returned for that format's converter.
 Row: TypeAlias = Sequence[Any]
-# Takes rows, the batch size and their time.
+# A table's name, one call's rows for it, and the memory that those take.
+TableRows: TypeAlias = tuple[str, list[QueuedRows], int]
+# The arguments are the rows, the batch size and the rows' `written_at`.
 RowConverter: TypeAlias = Callable[[Sequence[Row], int, int], Iterable[QueuedRows]]
 
 
 @dataclass(slots=True)
 class Declaration:
-    """A question to the daemon: which layout does this table have?"""
+    """A request to the daemon for a table's layout, and its outcome."""
 
     table: str
     proposal: Layout | None
@@ -49,25 +51,25 @@ class Declaration:
 
 class Outbox:
     def __init__(self, limit: int, linger: float, wake: Callable[[], None]) -> None:
-        # Reentrant, so that a signal handler may flush or close.
+        # The lock is reentrant, so that a signal handler may flush or close.
         self.lock = InterruptSafeLock()
         self.changed = InterruptSafeCondition(self.lock)
         self.wake = wake
+        self.packer = Packer()
         self._limit = limit
         self._linger = linger
         self._thresholds = min(_SEND_BYTES, limit // 4), min(_SEND_LANE_BYTES, limit // 4)
 
-        # Rows, and pairs of a table and the pieces of one call.
+        # Each entry is a `Row` or a `TableRows`.
         self._queue: deque[Row] = deque()
         self._converters: list[tuple[str, RowConverter]] = []
         self._credit = self._queued_at_ns = 0
         self._queued_bytes = 0
         self._queued_at: float | None = None
         self._is_urgent = False
-        # Takes begun and takes packed, and the samples and bytes of the one in between.
         self._rounds_begun = self._rounds_packed = 0
-        self._packing_samples = 0
-        self._held_bytes = self._packing_bytes = 0
+        # The samples of the round that is being packed, and the bytes of that round and of the pending batches.
+        self._packing_samples = self._held_bytes = 0
         self.pending: deque[PendingBatch] = deque()
 
         self.declarations: deque[Declaration] = deque()
@@ -76,7 +78,7 @@ class Outbox:
         self.late_errors: deque[Error] = deque()
         self.dropped = 0
 
-        # Until a daemon has said otherwise, its defaults.
+        # These are the daemon's defaults, which hold until its welcome gives its own.
         self.batch_size = 4 << 20
         self.max_frame_size = 128 << 20
         self.address: str | None = None
@@ -84,7 +86,7 @@ class Outbox:
         self.reached: str | None = None
         # The stream's full name at the daemon.
         self.stream = ""
-        # Since when by `clock`, and why, there is no connection. A `refusal` is a daemon's own no.
+        # When, by `clock`, the connection was lost, and why. `refusal` is set if the daemon itself refuses the writer.
         self.offline_since: float | None = clock.now()
         self.problem = "no daemon has answered yet"
         self.refusal: Error | None = None
@@ -100,13 +102,14 @@ class Outbox:
         return 0.0 if since is None else clock.now() - since
 
     def can_queue(self) -> bool:
-        """Whether a call can be queued with no more ado."""
+        """Whether a call can be queued at once, with no wait and no error."""
         return self.offline_since is None and not (self.late_errors or self.is_closing) and self.has_room()
 
-    def put(self, table: str, parts: list[QueuedRows], size: int) -> None:
-        """With the lock held. A signal handler may flush between any two lines, so it counts before and after."""
-        self._count(size, has_lanes=parts[0].lanes is not None)
-        self._queue.append((table, parts))
+    def put(self, tables: list[TableRows]) -> None:
+        """The caller holds the lock. A signal handler may flush between any two lines, so this counts twice."""
+        for entry in tables:
+            self._count(entry[2], has_lanes=entry[1][0].lanes is not None)
+            self._queue.append(entry)
         self._count(0)
 
     def _count(self, size: int, has_lanes: bool = False) -> None:
@@ -124,12 +127,12 @@ class Outbox:
             return self._converters.index(converter)
 
     def put_row(self, row: Row, size: int) -> bool:
-        """Without the lock. False if there is no credit for it, and then it is for `put_row_locked`."""
+        """Queue a row without the lock. Returns False if there is no credit, and the row needs `put_row_locked`."""
         if self._credit < size:
             return False
         self._credit -= size
         self._queue.append(row)
-        # A take unsets this before it empties the queue. So the row is in that take, or this sees that it is not.
+        # A round unsets `_queued_at` before it empties the queue. So either that round has the row, or we see None.
         if self._queued_at is None or self.is_closing:
             return self._after_race(row, size)
         return True
@@ -144,7 +147,7 @@ class Outbox:
             return True
 
     def put_row_locked(self, row: Row, size: int) -> None:
-        """With the lock held, and like `put`. If there is no trouble, the rows that follow get credit."""
+        """Queue a row as `put` does. Unless there is trouble, the rows that follow get credit."""
         credit = min(_CREDIT_BYTES, self._limit // 16, self.max_frame_size // 2) if self.can_queue() else 0
         self._count(size + credit)
         self._credit = credit
@@ -152,14 +155,11 @@ class Outbox:
         self._count(0)
 
     def end_credit(self) -> None:
-        """The next row takes the way on which it can be waited for, or refused."""
+        """Send the next row through `put_row_locked`, whose caller can wait or raise."""
         self._credit = 0
 
-    def table_of(self, row: Row) -> str:
-        return self._converters[row[0]][0]
-
     def request_flush(self) -> Callable[[], bool]:
-        """Have all that is queued sent now. The result tells when that much has been answered."""
+        """Have all that is queued sent now. Returns a function that tells whether all of that is resolved."""
         with self.lock:
             last = self._rounds_begun
             if self._queue:
@@ -170,7 +170,7 @@ class Outbox:
 
     def unacknowledged(self) -> int:
         with self.lock:
-            return self._packing_samples + _samples(list(self._queue)) + _samples_in(list(self.pending))
+            return self._packing_samples + _queued_samples(_runs(list(self._queue))) + _samples_in(list(self.pending))
 
     def is_done(self) -> bool:
         """Whether the writer is closing and has nothing left to send."""
@@ -179,7 +179,7 @@ class Outbox:
     # The rest is for the sending thread.
 
     def due_in(self) -> float | None:
-        """Seconds until `round` has something. Young rows wait for the batches ahead, and grow meanwhile."""
+        """Seconds until the next round. Rows that are not urgent wait for pending batches, and so form larger ones."""
         with self.lock:
             if not self._queue and self._queued_at is None:
                 return None
@@ -187,58 +187,56 @@ class Outbox:
                 return 0.0
             return None if self.pending else max(0.0, self._queued_at + self._linger - monotonic())
 
-    def dequeue(self) -> dict[str, list[QueuedRows]]:
+    def pack(self, next_sequence: Callable[[], int]) -> list[PendingBatch]:
+        """Do a round, and return its batches. Callers can go on queueing while they are packed."""
         with self.lock:
             written_at = self._queued_at_ns if self._queued_at is not None else time_ns()
             self._queued_at, self._credit = None, 0
-            # Not `clear`, since rows come without the lock.
-            entries = list(starmap(self._queue.popleft, repeat((), len(self._queue))))
-            runs = [(key, list(run)) for key, run in groupby(entries, itemgetter(0))]
-            self._packing_samples = _samples_of(runs)
+            # `clear` would lose the rows that callers add meanwhile without the lock.
+            runs = _runs(list(starmap(self._queue.popleft, repeat((), len(self._queue)))))
+            self._packing_samples = _queued_samples(runs)
             self._rounds_begun += 1
-            self._packing_bytes = self._queued_bytes
-            self._held_bytes += self._queued_bytes
+            packing_bytes = self._queued_bytes
+            self._held_bytes += packing_bytes
             self._queued_bytes, self._is_urgent = 0, False
-        taken: dict[str, list[QueuedRows]] = {}
+        by_table: dict[str, list[QueuedRows]] = {}
         for key, run in runs:
             if isinstance(key, str):
-                taken.setdefault(key, []).extend(part for _, parts in run for part in parts)
+                by_table.setdefault(key, []).extend(part for _, parts, _ in run for part in parts)
             else:
                 table, convert = self._converters[key]
-                taken.setdefault(table, []).extend(convert(run, self.batch_size, written_at))
-        return taken
-
-    def add(self, pending: list[PendingBatch]) -> None:
-        """The batches that the last take has become."""
+                by_table.setdefault(table, []).extend(convert(run, self.batch_size, written_at))
+        batches = [b for table, parts in by_table.items() for b in self.packer.pack(table, parts, self.batch_size)]
         with self.lock:
-            for batch in pending:
-                batch.round = self._rounds_begun
+            for batch in batches:
+                batch.sequence, batch.round = next_sequence(), self._rounds_begun
                 batch.size += BUFFER_OVERHEAD * 4 * len(batch.sizes)
-            self.pending += pending
-            self._held_bytes += sum(batch.size for batch in pending) - self._packing_bytes
+            self.pending += batches
+            self._held_bytes += sum(batch.size for batch in batches) - packing_bytes
             self._rounds_packed, self._packing_samples = self._rounds_begun, 0
             self.changed.notify_all()
+        return batches
 
     def release(self, sequence: int, error: Callable[[int], Error] | None = None) -> None:
-        """Let go of the batches up to `sequence`. If they are not stored, `error` says so, given their samples."""
+        """Free the batches up to `sequence`. If they were not stored, `error` makes an error of their sample count."""
         with self.lock:
-            settled = []
+            freed = []
             while self.pending and self.pending[0].sequence <= sequence:
-                settled.append(self.pending.popleft())
-                self._held_bytes -= settled[-1].size
-            if error and settled:
-                self.late_errors.append(error(_samples_in(settled)))
+                freed.append(self.pending.popleft())
+                self._held_bytes -= freed[-1].size
+            if error and freed:
+                self.late_errors.append(error(_samples_in(freed)))
                 self.end_credit()
             self.changed.notify_all()
 
 
-def _samples(entries: list[Row]) -> int:
-    return _samples_of((key, list(run)) for key, run in groupby(entries, itemgetter(0)))
+def _runs(entries: list[Row]) -> list[tuple[str | int, list[Row]]]:
+    return [(key, list(run)) for key, run in groupby(entries, itemgetter(0))]
 
 
-def _samples_of(runs: Iterable[tuple[str | int, list[Row]]]) -> int:
+def _queued_samples(runs: list[tuple[str | int, list[Row]]]) -> int:
     return sum(
-        sum(part.rows for _, parts in run for part in parts) if isinstance(key, str) else len(run)
+        sum(part.rows for _, parts, _ in run for part in parts) if isinstance(key, str) else len(run)
         for key, run in runs
         if key != names.LABELS
     )

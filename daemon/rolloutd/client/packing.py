@@ -1,4 +1,4 @@
-"""From what single calls have queued to batches that are worth a frame each."""
+"""Copies the rows of each call, and packs them into batches that are large enough for a frame each."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,15 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rolloutd import names
-from rolloutd.client.compressing import Compressed, Compressor
+from rolloutd.client.compressing import LARGE_BYTES, Compressed, Compressor
 from rolloutd.columns import sparse
 from rolloutd.columns.batch import MAX_ROWS, Batch, flat, split
 from rolloutd.columns.layout import Layout
 
 # From this size, comparing an observation with the next costs less than carrying it to the spool.
 ELIDE_BYTES = 64
-# From this size a batch is worth a frame of its own, and the fixed costs of eliding and compressing.
-_LARGE_BYTES = 256 << 10
 
 
 class QueuedRows(NamedTuple):
@@ -44,10 +42,10 @@ class PendingBatch:
     body: Batch | Compressed
     written_at: int
     size: int
-    # Each row's time after `written_at`, where that matters.
+    # For labels, each row's time after `written_at`.
     delays: list[int] = field(default_factory=list)
     sequence: int = 0
-    # Which of the outbox's takes it came from.
+    # The outbox's round in which it was packed.
     round: int = 0
 
     @property
@@ -69,46 +67,42 @@ def copied(batch: Batch, written_at: int, lanes: Any = None) -> QueuedRows:
 
 
 class Packer:
-    """`parts` is for callers, and `parcels` for the sending thread."""
+    """Callers use `copy`, and the sending thread uses `pack`."""
 
     def __init__(self) -> None:
         self._compressor = Compressor()
 
     def copy(self, table: str, batch: Batch, batch_size: int, written_at: int, lanes: Any) -> list[QueuedRows]:
-        """The caller's rows, free of its arrays. Of a large batch, nothing is copied that need not be sent."""
-        if lanes is not None or (batch.nbytes < min(_LARGE_BYTES, batch_size) and batch.rows <= MAX_ROWS):
+        """Copy the caller's rows out of its arrays. Of a large batch, only what will be sent is copied."""
+        if lanes is not None or (batch.nbytes < min(LARGE_BYTES, batch_size) and batch.rows <= MAX_ROWS):
             return [copied(batch, written_at, lanes)]
         parts = []
         for part in map(_elided, split(batch, batch_size)):
-            if body := self._compressed(table, part):
+            if body := self._compressor.compress(table, part):
                 parts.append(QueuedRows(batch.layout, part.layout, part.rows, [], part.nbytes, written_at, None, body))
             else:
                 parts.append(copied(part, written_at)._replace(layout=batch.layout))
         return parts
-
-    def _compressed(self, table: str, batch: Batch) -> Compressed | None:
-        return self._compressor.compress(table, batch.buffers) if batch.nbytes >= _LARGE_BYTES else None
 
     def pack(self, table: str, parts: Sequence[QueuedRows], batch_size: int) -> Iterator[PendingBatch]:
         for (layout, wire_layout, has_lanes, is_compressed), alike in groupby(parts, _kind):
             if is_compressed:
                 for p in alike:
                     assert p.compressed is not None
-                    yield PendingBatch(
-                        table, layout, wire_layout, p.rows, p.compressed, p.written_at, len(p.compressed.data)
-                    )
+                    size = len(p.compressed.data)
+                    yield PendingBatch(table, layout, wire_layout, p.rows, p.compressed, p.written_at, size)
                 continue
             for bundle in [list(alike)] if has_lanes else _bundles(alike, batch_size):
                 batch = _join(wire_layout, bundle)
                 if has_lanes:
                     lanes = np.concatenate([np.ravel(part.lanes) for part in bundle])
                     batch = batch.select(np.argsort(lanes, kind="stable"))
-                # Labels are ordered by their times, so each keeps its own. Joined pieces are too small to be split.
+                # Labels are ordered by their times, so each keeps its own. Joined parts are too small to be split.
                 has_delays = table == names.LABELS and len(bundle) > 1
                 written_at = min(part.written_at for part in bundle) if has_delays else bundle[0].written_at
                 delays = [p.written_at - written_at for p in bundle for _ in range(p.rows)] if has_delays else []
                 for part in [batch] if wire_layout is not layout else map(_elided, split(batch, batch_size)):
-                    body = self._compressed(table, part)
+                    body = self._compressor.compress(table, part)
                     size = len(body.data) if body else part.nbytes
                     yield PendingBatch(table, layout, part.layout, part.rows, body or part, written_at, size, delays)
 
@@ -118,7 +112,7 @@ def _kind(part: QueuedRows) -> tuple[Layout, Layout, bool, bool]:
 
 
 def _bundles(parts: Iterator[QueuedRows], batch_size: int) -> Iterator[list[QueuedRows]]:
-    """Small pieces are joined. A large one goes alone, which spares it a copy."""
+    """Group small parts for joining. A large one stays alone, so that it is not copied again."""
     bundle: list[QueuedRows] = []
     size = rows = 0
     for part in parts:
@@ -131,5 +125,5 @@ def _bundles(parts: Iterator[QueuedRows], batch_size: int) -> Iterator[list[Queu
 
 
 def _join(wire_layout: Layout, parts: list[QueuedRows]) -> Batch:
-    buffers = [flat(b"".join(parts)) for parts in zip(*(part.buffers for part in parts), strict=True)]
+    buffers = [flat(b"".join(chunks)) for chunks in zip(*(part.buffers for part in parts), strict=True)]
     return Batch(wire_layout, sum(part.rows for part in parts), buffers)

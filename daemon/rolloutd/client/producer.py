@@ -1,4 +1,4 @@
-"""One writer's life in one process: its identity, its outbox, its thread, and every wait with its timeout."""
+"""A writer's state in one process: its id, its outbox and its thread. All waits and their timeouts are here."""
 
 import itertools
 import os
@@ -15,8 +15,7 @@ from typing import Any
 from rolloutd import addresses, names
 from rolloutd.client import clock, control
 from rolloutd.client.locking import start_thread
-from rolloutd.client.outbox import Declaration, Outbox, Row
-from rolloutd.client.packing import Packer, QueuedRows
+from rolloutd.client.outbox import Declaration, Outbox, Row, TableRows
 from rolloutd.client.sender import Sender
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.layout import Layout
@@ -25,13 +24,13 @@ from rolloutd.protocol import messages
 
 _ID_MASK = (1 << 63) - 1
 _DROP_WARNING_SECONDS = 60.0
-# Infos whose keys never repeat must not fill the memory with the keys that were warned of.
+# This bounds the memory for keys that have been warned of, since some infos never repeat a key.
 _MAX_WARNED_KEYS = 1000
 
 
 @dataclass(frozen=True)
 class WriterOptions:
-    """What a producer takes over from its writer, also after a fork."""
+    """A writer's settings, which its forked and unpickled copies inherit."""
 
     stream: str
     candidates: list[str]
@@ -43,14 +42,13 @@ class WriterOptions:
 
 
 class Producer:
-    """It starts its thread, and connects, when it is first used."""
+    """A producer starts its thread, and connects, when it is first used."""
 
     def __init__(self, options: WriterOptions, on_start: Callable[["Producer"], None]) -> None:
         self.options = options
-        # Not from `random`, which rollouts seed.
+        # The id does not come from `random`, because rollouts seed that.
         self.id = int.from_bytes(os.urandom(8), "little") & _ID_MASK
         self.outbox = Outbox(options.buffer_size, options.linger, self._wake)
-        self.packer = Packer()
         self._started_at = time.time_ns()
         self._episodes = itertools.count(1)
         self._on_start = on_start
@@ -73,7 +71,7 @@ class Producer:
             warnings.warn(f"stream {self.options.stream!r}: {text}", RecordingWarning, stacklevel=2)
 
     def _start(self) -> None:
-        """With the lock held."""
+        """Start the sending thread if it has not started. The caller holds the lock."""
         if self.outbox.is_closing:
             raise UsageError(f"the writer of stream {self.options.stream!r} is closed; open another")
         if not self._is_started:
@@ -94,9 +92,7 @@ class Producer:
         with outbox.lock:
             if self._sender is not None or self._wake_fd is None:
                 return
-            sender = self._sender = Sender(
-                outbox, self.packer, options.candidates, hello, self._wake_fd, self.make_encoder
-            )
+            sender = self._sender = Sender(outbox, options.candidates, hello, self._wake_fd, self.make_encoder)
         try:
             sender.run()
         except Exception as error:
@@ -109,7 +105,7 @@ class Producer:
                 outbox.changed.notify_all()
 
     def close_descriptors(self) -> None:
-        """Close our descriptors and tell no one, which is all that a forked child may do with its parent's."""
+        """This sends nothing to the daemon, so a forked child can use it on its parent's descriptors."""
         if self._wake_fd is not None:
             fd, self._wake_fd = self._wake_fd, None
             os.close(fd)
@@ -121,19 +117,18 @@ class Producer:
             os.eventfd_write(self._wake_fd, 1)
 
     def agree(self, table: str, proposal: Layout | None, spaces: dict[str, Any]) -> TableEncoder | None:
-        """The encoder for a table's layout. None if it has none, and none was proposed."""
+        """Declare a table and return its encoder, or None if it has no layout and none was proposed."""
         declaration = Declaration(table, proposal, spaces)
         outbox = self.outbox
         with outbox.lock:
             self._start()
+            if proposal is not None or not self.options.drops:
+                outbox.declarations.append(declaration)
+                self._wake()
             if self.options.drops:
                 if proposal is not None:
-                    outbox.declarations.append(declaration)
                     outbox.encoders[table] = self.make_encoder(proposal)
-                    self._wake()
                 return outbox.encoders.get(table)
-            outbox.declarations.append(declaration)
-            self._wake()
         try:
             self._wait(lambda: declaration.is_answered, self.options.timeout)
         except BaseException:
@@ -143,15 +138,15 @@ class Producer:
             raise declaration.error
         return outbox.encoders.get(table)
 
-    def put(self, table: str, parts: list[QueuedRows], size: int) -> None:
-        """Queue all of `parts`, or raise or drop, and queue none."""
-        self._queue(table, partial(self.outbox.put, table, parts, size), parts)
+    def put(self, tables: list[TableRows]) -> None:
+        """Queue the rows of all these tables, or else raise or drop and queue none of them."""
+        self._queue(tables[0][0], partial(self.outbox.put, tables), tables)
 
     def put_row(self, row: Row, size: int) -> None:
-        """The same for a row that the outbox had no credit for."""
-        self._queue(self.outbox.table_of(row), partial(self.outbox.put_row_locked, row, size), None)
+        """Do the same for a row that the outbox had no credit for."""
+        self._queue(names.MAIN, partial(self.outbox.put_row_locked, row, size), None)
 
-    def _queue(self, table: str, put: Callable[[], None], parts: list[QueuedRows] | None) -> None:
+    def _queue(self, table: str, put: Callable[[], None], tables: list[TableRows] | None) -> None:
         outbox = self.outbox
         with outbox.lock:
             if outbox.can_queue():
@@ -163,20 +158,21 @@ class Producer:
             if has_room:
                 put()
                 return
-            outbox.dropped += sum(part.rows for part in parts) if parts else 1
+            outbox.dropped += sum(part.rows for _, parts, _ in tables for part in parts) if tables else 1
             self._wake()
         if monotonic() - self._warned_at >= _DROP_WARNING_SECONDS:
             self._warned_at = monotonic()
-            self._warn_dropped()
+            text = f"{outbox.dropped} samples dropped so far, because {self._trouble()}"
+            warnings.warn(f"stream {self.options.stream!r}: {text}", RecordingWarning, stacklevel=4)
 
     def wait_for_room(self, table: str) -> bool:
-        """Wait until a call can be queued. False where it is to be dropped instead."""
+        """Wait until a call can be queued. Returns False if the call is to be dropped instead."""
         outbox, timeout = self.outbox, self.options.timeout
         with outbox.lock:
             self._start()
         self._raise_late_error()
         if self.options.drops:
-            # A label is small, and a lost `discard` would let a bad take through.
+            # Labels are never dropped. They are small, and a lost `discard` would leave a bad episode visible.
             return outbox.has_room() or table == names.LABELS
         if outbox.offline_for() > timeout:
             self._wait(lambda: outbox.offline_since is None, 0.5, reported=timeout)
@@ -184,12 +180,6 @@ class Producer:
             outbox.request_flush()
             self._wait(outbox.has_room, timeout)
         return True
-
-    def _warn_dropped(self) -> None:
-        text = (
-            f"stream {self.options.stream!r}: {self.outbox.dropped} samples dropped so far, because {self._trouble()}"
-        )
-        warnings.warn(text, RecordingWarning, stacklevel=5)
 
     def _raise_late_error(self) -> None:
         with self.outbox.lock:
@@ -239,7 +229,7 @@ class Producer:
                 raise
             warnings.warn(str(error), RecordingWarning, stacklevel=3)
             return
-        # Every sample is safe, and a goodbye only tidies up.
+        # Every sample is safe by now. The goodbye only lets the daemon forget this producer, so the wait is short.
         self.outbox.changed.wait_for(lambda: self.outbox.is_finished, min(timeout, 2.0))
 
     def _wait(self, is_done: Callable[[], bool], timeout: float, reported: float | None = None) -> None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from rolloutd.columns.decode import select
 from rolloutd.columns.layout import join_path
 from rolloutd.columns.numbers import Mismatch, as_array, is_scalar, summary
+from rolloutd.columns.steps import STANDARD_FLAGS
 from rolloutd.errors import ColumnError
 
 Numbering = tuple[NDArray[np.int64], NDArray[np.int64]]
@@ -55,26 +56,26 @@ def _by_field(steps: list[Any]) -> Any:
 
 
 def _is_fields(step: Any) -> bool:
-    """gymnasium also uses a tuple for one text or graph an environment."""
+    """Whether a tuple holds fields. gymnasium also uses a tuple for one text or graph from each environment."""
     return isinstance(step, tuple) and not all(is_scalar(item) or hasattr(item, "_fields") for item in step)
 
 
 def _rows(column: Any) -> Any:
-    """Python's values in a list, as `write` would have been given them."""
+    """Turn an array of Python objects into a list, as `write` would have been given them."""
     return column.tolist() if isinstance(column, np.ndarray) and column.dtype == object else column
 
 
 def flatten(
     columns: Mapping[str, Any], keep: Any, previous: Numbering | None, new_id: Callable[[], int]
 ) -> tuple[dict[str, Any], Numbering | None]:
-    """The rows, and each environment's episode and step after them, where the end flags tell those."""
+    """Return the rows and, if there are end flags to number them by, each environment's next `eps_id` and `t`."""
     flattener = _Flattener()
     rows: dict[str, Any] = flattener(columns, "")
     if flattener.shape is None:
         raise ColumnError("a rollout needs a column of shape [time, env, ...]")
     steps, envs = flattener.shape
     kept = np.ones(steps * envs, bool) if keep is None else _flags(flattener(keep, "keep"), "keep")
-    flags = [_flags(rows[name], name) for name in ("terminateds", "truncateds") if name in rows]
+    flags = [_flags(rows[name], name) for name in STANDARD_FLAGS if name in rows]
     numbering = None
     if flags and "eps_id" not in rows and "t" not in rows:
         if previous is None or len(previous[0]) != envs:

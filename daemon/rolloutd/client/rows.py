@@ -1,6 +1,6 @@
 """Single samples, queued as bare tuples or bytes, and laid out as columns only when many are sent together.
 
-A step of a cheap environment takes a few microseconds, so whatever is done once a sample shows.
+A step of a cheap environment takes a few microseconds, so any work that is done for each sample slows it noticeably.
 """
 
 import struct
@@ -29,7 +29,7 @@ _MAX_PACKED_OBS = 512
 
 
 class SampleRows:
-    """Rows of `append`: the key, and then the sample's buffers."""
+    """The row format of `append`: the key, and then the sample's buffers."""
 
     def __init__(self, outbox: Outbox, table: str, layout: Layout) -> None:
         self.layout = layout
@@ -41,7 +41,7 @@ class SampleRows:
 
 
 class TransitionRows:
-    """Rows of a recorder whose observations and actions are plain arrays or numbers, and who has checked them.
+    """The row format of a recorder whose observations and actions are plain arrays or numbers. Nothing is checked here.
 
     A row is the key; `obs` as bytes; the action, as an integer if `has_int_actions` and else as bytes; the reward;
     `new_obs` as bytes, which may be the very object that is the next row's `obs`; the two end flags; `eps_id`; `t`; and
@@ -69,7 +69,7 @@ class TransitionRows:
 
     @classmethod
     def of(cls, outbox: Outbox, encoder: TableEncoder) -> "TransitionRows | None":
-        """None unless the table has just a recorder's own columns, of their usual types."""
+        """Returns None unless the table has just a recorder's own columns, of their usual types."""
         nodes = encoder.layout.nodes()
         obs, action = nodes.get("obs"), nodes.get("actions")
         is_usual = (

@@ -14,7 +14,7 @@ from rolloutd.client.channel import Channel
 from rolloutd.client.compressing import Compressed
 from rolloutd.client.connecting import connect
 from rolloutd.client.outbox import Declaration, Outbox
-from rolloutd.client.packing import Packer, PendingBatch
+from rolloutd.client.packing import PendingBatch
 from rolloutd.columns.decode import decode
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.layout import Layout
@@ -42,14 +42,12 @@ class Sender:
     def __init__(
         self,
         outbox: Outbox,
-        packer: Packer,
         candidates: list[str],
         hello: messages.Hello,
         wake_fd: int,
         make_encoder: Callable[[Layout], TableEncoder],
     ) -> None:
         self._outbox = outbox
-        self._packer = packer
         self._candidates = candidates
         self._hello = hello
         self._wake_fd = wake_fd
@@ -58,7 +56,7 @@ class Sender:
         self._declared: dict[str, Declaration] = {}
         self._reported_drops = 0
         self.channel: Channel | None = None
-        # These belong to one connection.
+        # The rest is reset for each connection.
         self._unsent: deque[PendingBatch] = deque()
         self._agreed: dict[str, Layout | Error] = {}
         self._replies: deque[Reply] = deque()
@@ -85,7 +83,7 @@ class Sender:
                 outbox.offline_since = clock.now()
                 outbox.end_credit()
             outbox.problem = str(error)
-            # A daemon that turns a hello away will not be talked round, so callers need not wait for it.
+            # A daemon that refuses a hello will refuse the next one too, so callers get its error without waiting.
             outbox.refusal = error if isinstance(error, Error) and not was_online else None
             outbox.changed.notify_all()
 
@@ -102,14 +100,8 @@ class Sender:
         """Turn what callers have queued into batches, if it is time."""
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self._wake_fd)
-        outbox = self._outbox
-        if outbox.due_in() == 0:
-            queued = outbox.dequeue().items()
-            batches = [b for table, parts in queued for b in self._packer.pack(table, parts, outbox.batch_size)]
-            for batch in batches:
-                batch.sequence = self._window.next_sequence()
-            outbox.add(batches)
-            self._unsent += batches
+        if self._outbox.due_in() == 0:
+            self._unsent += self._outbox.pack(self._window.next_sequence)
 
     def _run_connection(self) -> None:
         self._unsent.clear()
@@ -140,7 +132,7 @@ class Sender:
             outbox.changed.notify_all()
 
     def _send_next(self) -> bool:
-        """False where there is nothing to do but wait."""
+        """Send the most urgent message. Returns False if there is nothing to do but wait."""
         outbox = self._outbox
         if outbox.declarations:
             self._declare(outbox.declarations[0])
@@ -231,7 +223,7 @@ class Sender:
                 needed_at = now
             elif now - needed_at > _GOODBYE_SECONDS:
                 raise _Finished
-            # The short step keeps the clock running for an outage in which the daemon does not answer a hello.
+            # `clock` must be read every step, or the time in which a daemon ignores a hello would not count.
             self._receive(clock.STEP)
         return self._replies.popleft()
 

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from rolloutd.client.channel import Channel, wait_until_ready
 from rolloutd.client.clock import Deadline
 
-# Small enough to stay in the processor's cache between encrypting and sending.
+# A chunk of this size stays in the processor's cache between encrypting and sending.
 _STEP = 256 << 10
 
 
 class TlsChannel(Channel):
     def __init__(self, sock: socket.socket, context: ssl.SSLContext, host: str, deadline: Deadline) -> None:
-        """It shakes hands, before the deadline."""
+        """Do the TLS handshake, which must end before the deadline."""
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
         while not self._shake_hands():
@@ -27,7 +27,7 @@ class TlsChannel(Channel):
         super().__init__(sock)
 
     def _shake_hands(self) -> bool:
-        """Whether it is done. Its last bytes go out with the first frame."""
+        """Returns whether the handshake is done. Its last bytes go out with the first frame."""
         try:
             self._tls.do_handshake()
         except ssl.SSLWantReadError:

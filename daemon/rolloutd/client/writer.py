@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Mapping
 from time import time_ns
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import msgspec
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from rolloutd import addresses, names, system
 from rolloutd.client import lifecycle, rollouts
 from rolloutd.client.episode import Episode
-from rolloutd.client.outbox import BUFFER_OVERHEAD, Row
+from rolloutd.client.outbox import BUFFER_OVERHEAD, Row, TableRows
 from rolloutd.client.packing import QueuedRows, copied
 from rolloutd.client.producer import Producer, WriterOptions
 from rolloutd.client.rows import SampleRows, TransitionRows
@@ -28,21 +28,37 @@ from rolloutd.columns.labels import DISCARD, LABELS_LAYOUT
 from rolloutd.errors import ColumnError, LimitError, UnavailableError, UsageError
 from rolloutd.protocol.frames import ALIGNMENT, MAX_MESSAGE_SIZE
 from rolloutd.protocol.messages import MAX_METADATA_BYTES
-from rolloutd.rllib.formats import sample_batches
 
 _MAX_SPACES_BYTES = MAX_MESSAGE_SIZE // 2
 _ROLES = {"observation": ("obs", "new_obs"), "action": ("actions",)}
 
 
-class _TableWrite(NamedTuple):
-    """What one call has for one table, checked and copied."""
+class BaseWriter:
+    """What `Writer` and `AsyncWriter` can both answer without waiting."""
 
-    table: str
-    parts: list[QueuedRows]
-    size: int
+    _producer: Producer
+
+    @property
+    def run_id(self) -> int:
+        """The `run_id` of this writer's rows."""
+        return self._producer.id
+
+    @property
+    def unacknowledged(self) -> int:
+        """Samples that are queued and not yet safe."""
+        return self._producer.outbox.unacknowledged()
+
+    @property
+    def dropped(self) -> int:
+        """Samples that `on_full="drop"` has dropped."""
+        return self._producer.outbox.dropped
+
+    def new_episode_id(self) -> int:
+        """An `eps_id` that no other writer on any host will draw."""
+        return self._producer.new_episode_id()
 
 
-class Writer:
+class Writer(BaseWriter):
     """Writes samples to a stream. Safe to share between threads; a forked or unpickled copy is a new producer.
 
     A call that raises has queued nothing, and one that returns is done with the caller's arrays. Samples
@@ -83,7 +99,7 @@ class Writer:
         _check_number("linger", linger, least=0, most=3600)
         self.stream = names.check_stream(stream)
         self._columns = declared.parse(columns or {})
-        # By table; the entry for `MAIN` also serves modules that have none.
+        # Each table's spaces. The entry for `MAIN` also serves modules that have none.
         self._spaces: dict[str, dict[str, Any]] = {}
         self._descriptions: dict[str, dict[str, Any]] = {}
         self.set_spaces(None, observation_space, action_space)
@@ -92,7 +108,7 @@ class Writer:
 
     def _begin(self, options: WriterOptions) -> None:
         self._producer = Producer(options, lifecycle.started)
-        # By table, for `append`; and for a recorder, once it has asked and the columns allow.
+        # The row formats of `append` for each table, and the faster one of a recorder, if the columns allow it.
         self._samples: dict[str, SampleRows] = {}
         self._transitions: TransitionRows | None = None
         self._has_tried_transitions = False
@@ -120,9 +136,10 @@ class Writer:
         system.require_linux("recording")
         options, self._columns, self._spaces, self._descriptions = state
         self.stream = options.stream
-        # Where no daemon was named or reached, the one to use is that of the host and user at hand.
-        is_open = len(options.candidates) > 1
-        self._begin(dataclasses.replace(options, candidates=addresses.candidates(None)) if is_open else options)
+        # If no daemon was named or reached, the copy looks for one where it now runs.
+        if len(options.candidates) > 1:
+            options = dataclasses.replace(options, candidates=addresses.candidates(None))
+        self._begin(options)
 
     def __repr__(self) -> str:
         return f"<rolloutd.Writer {self.stream!r}, run {self.run_id}>"
@@ -133,21 +150,6 @@ class Writer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @property
-    def run_id(self) -> int:
-        """The `run_id` of this writer's rows."""
-        return self._producer.id
-
-    @property
-    def unacknowledged(self) -> int:
-        """Samples that are queued and not yet safe."""
-        return self._producer.outbox.unacknowledged()
-
-    @property
-    def dropped(self) -> int:
-        """Samples that `on_full="drop"` has dropped."""
-        return self._producer.outbox.dropped
-
     def set_spaces(self, module_id: str | None, observation_space: Any = None, action_space: Any = None) -> None:
         """Give a module spaces of its own, before its first sample."""
         table = table_of(module_id)
@@ -155,7 +157,7 @@ class Writer:
         spaces = {role: space for role, space in given.items() if space is not None}
         descriptions = {}
         if spaces:
-            from rolloutd.columns.spaces.standard import describe
+            from rolloutd.columns.spaces import describe
 
             descriptions = {role: describe(space) for role, space in spaces.items()}
         if (size := len(msgspec.json.encode(descriptions))) > _MAX_SPACES_BYTES:
@@ -177,30 +179,22 @@ class Writer:
         self._write(self._by_table(columns, module_id), lanes)
 
     def _by_table(self, batch: Any, module_id: str | None) -> dict[str, Mapping[str, Any]]:
-        if type(batch) is dict or not sample_batches.is_batch(batch):
-            return {table_of(module_id): _as_dict(batch)}
-        policies = sample_batches.by_policy(batch)
-        if policies.keys() <= {sample_batches.DEFAULT_POLICY}:
-            # One policy of several may be the only one that has acted.
-            known = [*self._spaces, *self._producer.outbox.encoders]
-            if module_id is None and sample_batches.is_multi_agent(batch) and any(map(names.is_module, known)):
-                module_id = sample_batches.DEFAULT_POLICY
-            return {table_of(module_id): columns for columns in policies.values()}
-        if module_id is not None:
-            raise UsageError(f"the batch names its own modules, {names.shorten(list(policies))}; leave module_id out")
-        return {names.check_module(policy): columns for policy, columns in policies.items()}
+        if type(batch) is not dict:
+            from rolloutd.rllib.formats import sample_batches
+
+            if sample_batches.is_batch(batch):
+                modules = sample_batches.by_module(batch, module_id, [*self._spaces, *self._producer.outbox.encoders])
+                return {table_of(module): columns for module, columns in modules.items()}
+        return {table_of(module_id): _as_dict(batch)}
 
     def _write(self, tables: Mapping[str, Mapping[str, Any]], lanes: Any) -> None:
         if lanes is not None and len(tables) > 1:
             raise UsageError("lanes is for the rows of one module; write each policy's batch with its module_id")
-        copies = [rows for table, columns in tables.items() if (rows := self._copy(table, columns, lanes))]
-        if len(copies) > 1:
-            self._put_together(*copies)
-        elif copies:
-            self._producer.put(*copies[0])
+        if copies := [rows for table, columns in tables.items() if (rows := self._copy(table, columns, lanes))]:
+            self._producer.put(copies)
 
-    def _copy(self, table: str, columns: Mapping[str, Any], lanes: Any) -> _TableWrite | None:
-        """None where there are no rows."""
+    def _copy(self, table: str, columns: Mapping[str, Any], lanes: Any) -> TableRows | None:
+        """Check and copy one table's rows. Returns None if there are none."""
         encoder = self._producer.outbox.encoders.get(table) or self._agree(table, columns)
         if encoder is None:
             return None
@@ -214,21 +208,8 @@ class Writer:
         outbox, overhead = self._producer.outbox, BUFFER_OVERHEAD * len(batch.buffers)
         if batch.nbytes + overhead > outbox.max_frame_size:
             self._check_size(max(part.nbytes for part in split(batch, outbox.batch_size)), len(batch.buffers))
-        parts = self._producer.packer.copy(table, batch, outbox.batch_size, time_ns(), lanes)
-        return _TableWrite(table, parts, sum(part.size + overhead for part in parts))
-
-    def _put_together(self, first: _TableWrite, *others: _TableWrite) -> None:
-        """The other tables' rows share the fate of the first's: they are queued, dropped or refused with them."""
-        producer, outbox = self._producer, self._producer.outbox
-        producer.wait_for_room(first.table)
-        with outbox.lock:
-            dropped = outbox.dropped
-            producer.put(*first)
-            for rows in others:
-                if outbox.dropped == dropped:
-                    outbox.put(*rows)
-                else:
-                    outbox.dropped += sum(part.rows for part in rows.parts)
+        parts = outbox.packer.copy(table, batch, outbox.batch_size, time_ns(), lanes)
+        return table, parts, sum(part.size + overhead for part in parts)
 
     def append(self, sample: Mapping[str, Any], module_id: str | None = None, *, lane: int | None = None) -> None:
         """Queue one sample: a dict with one value a column. For `lane`, see `write`."""
@@ -246,7 +227,8 @@ class Writer:
         if cost > outbox.max_frame_size:
             self._check_size(size, len(buffers))
         if lane is not None:
-            producer.put(table, [QueuedRows(encoder.layout, encoder.layout, 1, buffers, size, time_ns(), lane)], cost)
+            part = QueuedRows(encoder.layout, encoder.layout, 1, buffers, size, time_ns(), lane)
+            producer.put([(table, [part], cost)])
             return
         samples = self._samples.get(table)
         if samples is None or (samples.layout is not encoder.layout and samples.layout != encoder.layout):
@@ -281,7 +263,7 @@ class Writer:
     def _flatten(
         self, columns: Mapping[str, Any], module_id: str | None, keep: Any
     ) -> tuple[dict[str, Any], Callable[[], None]]:
-        """A rollout's rows, and what to call once they are queued, so that the next one's numbers follow on."""
+        """Return a rollout's rows, and a function to call once they are queued, which keeps their episodes' numbers."""
         table = table_of(module_id)
         rows, numbering = rollouts.flatten(_as_dict(columns), keep, self._rollouts.get(table), self.new_episode_id)
         return rows, lambda: self._rollouts.update({table: numbering})
@@ -289,10 +271,6 @@ class Writer:
     def episode(self) -> Episode:
         """Start an episode, which numbers its samples."""
         return Episode(self)
-
-    def new_episode_id(self) -> int:
-        """An `eps_id` that no other writer on any host will draw."""
-        return self._producer.new_episode_id()
 
     def label(self, episode_id: int, /, **labels: Any) -> None:
         """Attach values to an episode, at any time. `discard=True` hides it from readers."""
@@ -307,9 +285,8 @@ class Writer:
         # Every daemon has the same layout for labels, so there is nothing to agree on.
         batch = self._producer.make_encoder(LABELS_LAYOUT).batch(columns)
         self._check_size(batch.nbytes, len(batch.buffers))
-        self._producer.put(
-            names.LABELS, [copied(batch, time_ns())], batch.nbytes + BUFFER_OVERHEAD * len(batch.buffers)
-        )
+        cost = batch.nbytes + BUFFER_OVERHEAD * len(batch.buffers)
+        self._producer.put([(names.LABELS, [copied(batch, time_ns())], cost)])
 
     def flush(self, timeout: float | None = None) -> None:
         """Return once all that is queued is acknowledged, which means synced to the daemon's disk."""
@@ -328,7 +305,7 @@ class Writer:
         return table in self._producer.outbox.encoders and self._producer.outbox.can_queue()
 
     def _get_ready(self, table: str, columns: Mapping[str, Any] | None) -> None:
-        """All the waiting that a write of `columns`, or with None a label, would do. It queues nothing."""
+        """Wait as a write of `columns` would, or as a label would if they are None, but queue nothing."""
         if columns is not None and table not in self._producer.outbox.encoders:
             self._agree(table, columns)
         self._producer.wait_for_room(table)
@@ -347,7 +324,7 @@ class Writer:
             )
 
     def _agree(self, table: str, columns: Mapping[str, Any]) -> TableEncoder | None:
-        """Settle the table's layout at its first batch. None where the batch is empty, and so settles nothing."""
+        """Agree the table's layout with the daemon at its first batch. An empty batch fixes none, and gives None."""
         producer = self._producer
         source = table if table in self._spaces else names.MAIN
         spaces = self._spaces[source]
@@ -361,7 +338,7 @@ class Writer:
             if not producer.make_encoder(proposal).batch(columns).rows:
                 return None
         except ColumnError:
-            # It may still fit a layout that the table has, which knows what this batch does not show.
+            # The batch may be too vague to infer a layout from, and still fit the one that the table already has.
             with contextlib.suppress(UnavailableError):
                 if encoder := producer.agree(table, None, self._descriptions[source]):
                     return encoder
@@ -384,7 +361,7 @@ def as_batch(sample: Any) -> dict[str, Any]:
 
 
 def _as_python(value: Any) -> Any:
-    """Labels are for queries, where `true` serves better than a tagged scalar of NumPy's, PyTorch's or JAX's."""
+    """Turn an array library's scalar into Python's, because a query can match `true` but not a tagged scalar."""
     array = to_numpy(value) if getattr(value, "ndim", None) == 0 else None
     return value if array is None else array.item()
 

@@ -1,6 +1,6 @@
-"""Values that hold one entry an environment.
+"""Values that hold an entry for each environment.
 
-A batch here is an array or a list with one entry an environment, or a dict or tuple of batches. That is what
+A batch here is an array or a list with an entry for each environment, or a dict or tuple of batches. That is what
 `Writer.write` takes, and it leaves no doubt whether a tuple is of fields or, as gymnasium has it, of environments.
 """
 
@@ -12,6 +12,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import create_empty_array
 from numpy.typing import NDArray
 
+from rolloutd.columns import trees
 from rolloutd.columns.foreign import to_numpy
 from rolloutd.columns.numbers import is_scalar
 from rolloutd.errors import UsageError
@@ -30,7 +31,7 @@ def copy_batch(value: Any, space: Any = None) -> Any:
 
 
 def spread(name: str, value: Any, count: int) -> Any:
-    """The batch for an extra column, given one value an environment or one scalar for all."""
+    """The batch for an extra column, given a value for each environment or one scalar for all."""
     if isinstance(value, Mapping):
         return {key: spread(f"{name}.{key}", item, count) for key, item in value.items()}
     if isinstance(value, tuple) and not all(map(is_scalar, value)):
@@ -47,22 +48,17 @@ def spread(name: str, value: Any, count: int) -> Any:
 
 def select(batch: Any, indices: NDArray[np.intp]) -> Any:
     """A batch of the entries at `indices`, which `put` can change without changing `batch`."""
-    if isinstance(batch, dict):
-        return {key: select(item, indices) for key, item in batch.items()}
-    if isinstance(batch, tuple):
-        return tuple(select(item, indices) for item in batch)
-    return [batch[index] for index in indices.tolist()] if isinstance(batch, list) else batch[indices]
+    rows = indices.tolist()
+    return trees.map(lambda leaf: [leaf[row] for row in rows] if isinstance(leaf, list) else leaf[indices], batch)
 
 
 def entry(batch: Any, index: int) -> Any:
     """One environment's value."""
-    if isinstance(batch, dict):
-        return {key: entry(item, index) for key, item in batch.items()}
-    return tuple(entry(item, index) for item in batch) if isinstance(batch, tuple) else batch[index]
+    return trees.map(lambda leaf: leaf[index], batch)
 
 
 def put(batch: Any, index: int, value: Any) -> bool:
-    """Set one environment's value. False, with the entry in any state, where it has another form than the rest."""
+    """Set one environment's value. Returns False, and may spoil the entry, if its structure or shape differs."""
     if isinstance(batch, dict):
         fits = isinstance(value, Mapping) and value.keys() == batch.keys()
         return fits and all(put(item, index, value[key]) for key, item in batch.items())
@@ -79,7 +75,7 @@ def put(batch: Any, index: int, value: Any) -> bool:
 
 
 def blank(value: Any, space: Any = None) -> Any:
-    """Zeros, or nothing where the length is free, in the form of one environment's `value`."""
+    """A value with the structure of one environment's `value`: zeros, or empty where the length may vary."""
     if isinstance(space, spaces.OneOf):
         return value[0], blank(value[1], space.spaces[value[0]])
     if isinstance(space, spaces.Sequence):
@@ -95,7 +91,7 @@ def blank(value: Any, space: Any = None) -> Any:
 
 
 def are_equal(one: Any, other: Any) -> bool:
-    """For two batches or two entries. NaN equals NaN."""
+    """Compare two batches or two entries. NaN equals NaN."""
     if isinstance(one, Mapping) and isinstance(other, Mapping):
         return one.keys() == other.keys() and all(are_equal(one[key], other[key]) for key in one)
     if isinstance(one, tuple | list) and isinstance(other, tuple | list):
@@ -104,7 +100,7 @@ def are_equal(one: Any, other: Any) -> bool:
 
 
 def _subspace(space: Any, key: Any) -> Any:
-    """None where the space does not tell, as under a wrapper that changes observations and not their space."""
+    """Returns None if the space does not tell, as under a wrapper that changes observations and not their space."""
     if isinstance(space, spaces.Tuple):
         return space.spaces[key] if isinstance(key, int) and key < len(space) else None
     return space.spaces.get(key) if isinstance(space, spaces.Dict) else None

@@ -1,4 +1,4 @@
-"""What the recorders of vectorised environments share: an episode an environment, and a step as one write."""
+"""What the recorders of vector environments share. Each environment is a *lane*, and a step is one write."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,10 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.client.writer import Writer
 from rolloutd.errors import UsageError
 from rolloutd.integrations import batches
-from rolloutd.integrations.recording import Recording, snapshot
+from rolloutd.integrations.recording import EnvRecorder, Recording, snapshot, transition
 from rolloutd.integrations.reuse import Reuse
 
 Mask: TypeAlias = NDArray[np.bool_]
@@ -68,7 +67,7 @@ class Lanes:
         self._given: dict[str, Any] = {}
         self._reset_infos = self._no_infos
         self._t = np.zeros(count, np.int64)
-        # Replaced and never changed, since rows and `episode_ids` keep the ids from before a restart.
+        # These are replaced and never changed, since rows and `episode_ids` keep the ids from before a restart.
         self._ids = self._last_ids = np.zeros(count, np.int64)
         self._run_id = recording.writer.run_id
         self._reuse = Reuse(base)
@@ -77,9 +76,6 @@ class Lanes:
     def episode_ids(self) -> NDArray[np.int64]:
         self._require_reset()
         return self._last_ids.copy()
-
-    def add(self, columns: Mapping[str, Any]) -> None:
-        self._recording.add({name: batches.spread(name, value, self._count) for name, value in columns.items()})
 
     def suspend(self) -> None:
         self._was_live, self._live = self._live, self._none
@@ -112,23 +108,16 @@ class Lanes:
         obs = batches.copy_batch(step.obs, self._space)
         new_obs, missing = self._new_obs(obs, step, rows & step.restarted, problems)
         extras, self._given = self._given, {}
-        columns = {
-            "obs": self._obs,
-            "actions": extras.pop("actions"),
-            "rewards": batches.copy_batch(step.rewards),
-            "new_obs": new_obs,
-            "terminateds": step.terminated,
-            "truncateds": step.truncated,
-            "eps_id": self._ids,
-            "t": self._t,
-            "new_obs_missing": missing,
-        }
+        actions, rewards, ids = extras.pop("actions"), batches.copy_batch(step.rewards), self._ids
+        columns = transition(
+            self._obs, actions, rewards, new_obs, step.terminated, step.truncated, ids, self._t, missing
+        )
         if self._recording.has_infos:
             columns["infos"], columns["reset_infos"] = step.infos or self._no_infos, self._reset_infos
         columns.update(extras)
 
-        # Before the write, so that one that raises leaves a hole in `t` and no wrong row after it.
-        self._obs, self._t, self._reset_infos, ids = obs, self._t + 1, self._no_infos, self._ids
+        # The state moves on before the write, so a write that raises leaves a gap in `t` and no wrong row after it.
+        self._obs, self._t, self._reset_infos = obs, self._t + 1, self._no_infos
         self._last_ids = ids
         if step.restarted.any():
             self._restart(step.restarted, step.reset_infos)
@@ -181,15 +170,11 @@ class Lanes:
             raise UsageError("reset the recorded environment first, so that it sees the first obs")
 
 
-class LaneRecorder:
-    """What every recorder of a vectorised environment shows its callers."""
+class LaneRecorder(EnvRecorder):
+    """What every recorder of a vector environment shows its callers."""
 
-    _recording: Recording
+    num_envs: int
     _lanes: Lanes
-
-    @property
-    def writer(self) -> Writer:
-        return self._recording.writer
 
     @property
     def episode_ids(self) -> NDArray[np.int64]:
@@ -197,10 +182,10 @@ class LaneRecorder:
         return self._lanes.episode_ids
 
     def add(self, **columns: Any) -> None:
-        """Extra columns for the next step: one value an environment each, or one scalar for all."""
-        self._lanes.add(columns)
+        """Give extra columns for the next step. Each has a value for every environment, or one scalar for all."""
+        self._recording.add({name: batches.spread(name, value, self.num_envs) for name, value in columns.items()})
 
 
 def as_mask(flags: Any) -> Mask:
-    """A copy of one flag an environment, from any library's array."""
+    """Copy the environments' flags out of any library's array."""
     return np.asarray(snapshot(flags), bool).reshape(-1)

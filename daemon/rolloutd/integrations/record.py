@@ -1,4 +1,4 @@
-"""`record`: the one way in for every kind of environment."""
+"""`record`, which chooses the recorder for an environment's kind."""
 
 from collections.abc import Collection
 from typing import Any
@@ -31,16 +31,20 @@ def record(env: Any, stream: str, *, infos: bool | Collection[Any] = True, **opt
         from rolloutd.integrations.sb3 import RecordedVecEnv
 
         return RecordedVecEnv(env, stream, infos, options)
-    if _derives_from(env, "pettingzoo", "ParallelEnv", "AECEnv"):
-        from rolloutd.integrations.pettingzoo import record_agents
+    if _derives_from(env, "pettingzoo", "ParallelEnv"):
+        from rolloutd.integrations.pettingzoo.parallel import RecordedParallelEnv
 
-        return record_agents(env, stream, infos, options)
+        return RecordedParallelEnv(env, stream, infos, options)
+    if _derives_from(env, "pettingzoo", "AECEnv"):
+        from rolloutd.integrations.pettingzoo.turns import RecordedAECEnv
+
+        return RecordedAECEnv(env, stream, infos, options)
     raise UsageError(
         f"cannot record a {type(env).__name__}: give a gymnasium Env or VectorEnv, a PettingZoo environment "
         "or a Stable-Baselines3 VecEnv, or write with rolloutd.Writer"
     )
 
 
-def _derives_from(env: Any, package: str, *names: str) -> bool:
+def _derives_from(env: Any, package: str, name: str) -> bool:
     """`isinstance` for a package that may not be installed."""
-    return any(base.__module__.startswith(package) and base.__name__ in names for base in type(env).__mro__)
+    return any(base.__module__.startswith(package) and base.__name__ == name for base in type(env).__mro__)

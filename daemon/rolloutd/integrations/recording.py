@@ -14,7 +14,7 @@ from rolloutd.columns.foreign import to_numpy
 from rolloutd.errors import ColumnError, RecordingWarning, UsageError
 from rolloutd.names import shorten
 
-# Rows wait this long for the rest of their run. Neighbouring frames compress only side by side.
+# Rows wait this long to be sent together, because an environment's images compress well only side by side.
 _LINGER = 1.0
 _MAX_SPEC_BYTES = 16 << 10
 _MAX_DEPTH = 64
@@ -61,7 +61,7 @@ def snapshot(value: Any, depth: int = 0) -> Any:
 
 
 class Recording:
-    """`options` are those of `Writer`, and win over what the environment says."""
+    """`spec` is the environment's spec, or only its id. `options` are those of `Writer`, and override the rest."""
 
     def __init__(
         self,
@@ -111,7 +111,46 @@ class Recording:
         return {key: value for key, value in info.items() if key in self._info_keys}
 
 
+class EnvRecorder:
+    """What every recorder adds to its library's wrapper class, which must come after this one among its bases."""
+
+    _recording: Recording
+
+    @property
+    def writer(self) -> Writer:
+        return self._recording.writer
+
+    def add(self, **columns: Any) -> None:
+        """Give extra columns for the next step. Under PettingZoo's parallel API, each may be a dict by agent."""
+        self._recording.add(columns)
+
+    def close(self, **options: Any) -> None:
+        try:
+            self.writer.close()
+        finally:
+            super().close(**options)  # type: ignore[misc]
+
+
+def transition(
+    obs: Any, action: Any, reward: Any, new_obs: Any, terminated: Any, truncated: Any, eps_id: Any, t: Any, missing: Any
+) -> dict[str, Any]:
+    """The columns that all recorders write first, for one step or for a batch of steps."""
+    return {
+        "obs": obs,
+        "actions": action,
+        "rewards": reward,
+        "new_obs": new_obs,
+        "terminateds": terminated,
+        "truncateds": truncated,
+        "eps_id": eps_id,
+        "t": t,
+        "new_obs_missing": missing,
+    }
+
+
 def _describe_spec(spec: Any) -> dict[str, Any]:
+    if isinstance(spec, str):
+        return {"env_id": spec}
     if not dataclasses.is_dataclass(spec):
         return {}
     fields = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}

@@ -36,7 +36,7 @@ class Reuse:
         return found
 
     def is_suspect(self, given: Any, final: Any, first: Any, previous: Any) -> bool:
-        """Whether the last step seems to have led to the next episode's start. One end that does not clears all."""
+        """Whether the final observation looks overwritten. After one that does not, none is suspected any more."""
         if self._finals_survive or not _is_mutable(given):
             return False
         self._finals_survive = not are_equal(final, first)
@@ -47,7 +47,7 @@ class Reuse:
 
 
 def _is_rewritten(earlier: Any, final: Any, first: Any, previous: Any, is_proven: bool) -> bool:
-    """Part by part, since a constant that is shared, such as a goal, does no harm."""
+    """Compare the observations part by part, because a shared constant, such as a goal, does no harm."""
     if isinstance(final, np.ndarray):
         is_shared = all(isinstance(other, np.ndarray) and np.shares_memory(final, other) for other in (earlier, first))
     else:

@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv,
 from rolloutd.integrations.batches import copy_batch
 from rolloutd.integrations.lanes import LaneRecorder, Lanes, Step, as_mask
 from rolloutd.integrations.recording import Recording
-from rolloutd.integrations.wrapping import with_env_id
+from rolloutd.integrations.wrapping import printed_id
 
 _FINAL_OBS = "terminal_observation"
 _TRUNCATED = "TimeLimit.truncated"
@@ -28,7 +28,7 @@ class RecordedVecEnv(LaneRecorder, VecEnvWrapper):  # type: ignore[misc]
         base = venv.unwrapped
         spec = base.envs[0].spec if isinstance(base, DummyVecEnv) else getattr(base, "spec", None)
         if isinstance(base, SubprocVecEnv):
-            options = with_env_id(options, base.env_method("__str__", indices=0)[0])
+            spec = printed_id(base.env_method("__str__", indices=0)[0])
         self._recording = Recording(stream, spec, infos, options, venv.observation_space, venv.action_space)
         self._lanes = Lanes(self._recording, venv.num_envs, venv.observation_space)
 
@@ -48,7 +48,7 @@ class RecordedVecEnv(LaneRecorder, VecEnvWrapper):  # type: ignore[misc]
         return obs
 
     def step_async(self, actions: Any) -> None:
-        # With no space, since SB3 takes one action an environment even where an action is a tuple.
+        # No space is given, because SB3 takes a list with an action for each environment, even for tuple actions.
         self._lanes.before_step(copy_batch(actions))
         self.venv.step_async(actions)
 
@@ -66,18 +66,12 @@ class RecordedVecEnv(LaneRecorder, VecEnvWrapper):  # type: ignore[misc]
         self._lanes.after_step(step)
         return result
 
-    def close(self) -> None:
-        try:
-            self.writer.close()
-        finally:
-            self.venv.close()
-
     def _read_reset_infos(self) -> list[Any] | None:
         # Each wrapper has a `reset_infos` of its own, which stays empty.
         return self._narrow(self.venv.unwrapped.reset_infos)
 
     def _narrow(self, infos: Sequence[Mapping[Any, Any]]) -> list[Any] | None:
-        """Without the two keys that SB3 adds, which are columns here."""
+        """Select the keys to store. That leaves out the two that SB3 adds, which are columns here."""
         if not self._recording.has_infos:
             return None
         keeps = self._recording.keeps

@@ -7,13 +7,12 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import Autoreset
 
-from rolloutd.client.writer import Writer
-from rolloutd.integrations.recording import Recording
+from rolloutd.integrations.recording import EnvRecorder, Recording
 from rolloutd.integrations.stepping import Stepper
 from rolloutd.integrations.wrapping import Transparent, layers
 
 
-class RecordedEnv(Transparent, gymnasium.Wrapper[Any, Any, Any, Any]):
+class RecordedEnv(EnvRecorder, Transparent, gymnasium.Wrapper[Any, Any, Any, Any]):
     """Each step is queued before it returns, so a reset or a close in mid-episode has none to lose."""
 
     def __init__(
@@ -33,17 +32,9 @@ class RecordedEnv(Transparent, gymnasium.Wrapper[Any, Any, Any, Any]):
         return self._stepper.episode_id
 
     @property
-    def writer(self) -> Writer:
-        return self._recording.writer
-
-    @property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
-        """Without the recorder, which `gymnasium.make` could not build again."""
+        """The spec leaves out the recorder, which `gymnasium.make` could not build again."""
         return self.env.spec
-
-    def add(self, **columns: Any) -> None:
-        """Extra columns for the next step."""
-        self._recording.add(columns)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         stepper = self._stepper
@@ -55,9 +46,3 @@ class RecordedEnv(Transparent, gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         result: tuple[Any, SupportsFloat, bool, bool, dict[str, Any]] = self._stepper.step(self.env, action)
         return result
-
-    def close(self) -> None:
-        try:
-            self.writer.close()
-        finally:
-            self.env.close()

@@ -1,7 +1,7 @@
-"""From one environment's resets and steps to rows.
+"""Turns one environment's resets and steps into rows.
 
-A step whose values have just the types of their columns goes the short way, as one row. Any other is given to
-`Writer.append`, which converts it or says what is wrong. Both ways store the same bytes.
+A step whose values have exactly the types of their columns takes the fast path, and is queued as one row. Any other
+goes to `Writer.append`, which converts it or says what is wrong. Both paths store the same bytes.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from rolloutd.client.outbox import Row
 from rolloutd.client.rows import TransitionRows
 from rolloutd.columns.numbers import EXACT_IN_FLOAT
 from rolloutd.errors import UsageError
-from rolloutd.integrations.recording import IMMUTABLE, Recording, snapshot
+from rolloutd.integrations.recording import IMMUTABLE, Recording, snapshot, transition
 
 _FLOATS = frozenset({np.float64, np.float32})
 _FLAGS = frozenset({bool, np.bool_})
@@ -21,7 +21,7 @@ _MIN_INT64, _MAX_INT64 = -(1 << 63), (1 << 63) - 1
 
 
 class Stepper:
-    """It is apart from the wrapper, on which every attribute passes a hook."""
+    """This is a class apart from the wrapper for speed, because the wrapper intercepts its attributes."""
 
     def __init__(self, recording: Recording, resets_itself: bool) -> None:
         self.episode_id: int | None = None
@@ -91,7 +91,7 @@ class Stepper:
         ):
             self._append(taken, *result)
             return result
-        # Before anything that may raise, so that it leaves a hole in `t` and no wrong row after it.
+        # The state moves on first, so an error leaves a gap in `t` and no wrong row after it.
         t = self._t
         self._t = t + 1
         new = self._obs_bytes = obs.tobytes()
@@ -131,17 +131,7 @@ class Stepper:
         if self._run_id != writer.run_id:
             # A forked or unpickled copy goes on from here as an episode of its own.
             self.episode_id, self._run_id = writer.new_episode_id(), writer.run_id
-        sample = {
-            "obs": self._held(),
-            "actions": action,
-            "rewards": reward,
-            "new_obs": obs,
-            "terminateds": terminated,
-            "truncateds": truncated,
-            "eps_id": self.episode_id,
-            "t": self._t,
-            "new_obs_missing": False,
-        }
+        sample = transition(self._held(), action, reward, obs, terminated, truncated, self.episode_id, self._t, False)
         if recording.has_infos:
             sample["infos"], sample["reset_infos"] = recording.narrow(info), (self._reset_info or ({},))[0]
         sample.update(extras)

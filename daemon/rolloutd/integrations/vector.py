@@ -11,17 +11,10 @@ from rolloutd.integrations import autoreset
 from rolloutd.integrations.batches import copy_batch
 from rolloutd.integrations.lanes import LaneRecorder, Lanes, Mask, Step, as_mask
 from rolloutd.integrations.recording import Recording
-from rolloutd.integrations.vector_infos import (
-    FINAL_INFO_KEY,
-    FINAL_OBS_KEYS,
-    final_infos,
-    final_observations,
-    split_infos,
-)
-from rolloutd.integrations.wrapping import Transparent, layers, with_env_id
+from rolloutd.integrations.vector_infos import FINAL_KEYS, final_infos, final_observations, split_infos
+from rolloutd.integrations.wrapping import Transparent, layers, printed_id
 
-_FINAL_KEYS = frozenset({*FINAL_OBS_KEYS, FINAL_INFO_KEY})
-# Some environments offer a step or a reset in two calls. Handed on as they are, those would go unseen.
+# Some environments offer a step or a reset in two calls. The recorder has to intercept those too.
 _FIRST_HALVES = {"step_async": "_before_step", "send": "_before_step", "reset_async": "_before_reset"}
 _SECOND_HALVES = {"step_wait": "_after_step", "recv": "_after_step", "reset_wait": "_after_reset"}
 
@@ -45,7 +38,7 @@ class RecordedVectorEnv(LaneRecorder, Transparent, VectorWrapper):
         if spec is None and isinstance(base, SyncVectorEnv):
             spec = base.envs[0].spec
         elif spec is None and isinstance(base, AsyncVectorEnv):
-            options = with_env_id(options, base.call("__str__")[0])
+            spec = printed_id(base.call("__str__")[0])
         self._recording = Recording(stream, spec, infos, options, env.single_observation_space, env.single_action_space)
         resets_at_once = self._mode is AutoresetMode.SAME_STEP
         self._lanes = Lanes(self._recording, count, env.single_observation_space, base if resets_at_once else None)
@@ -64,12 +57,6 @@ class RecordedVectorEnv(LaneRecorder, Transparent, VectorWrapper):
         self._before_step(actions)
         return self._after_step(self.env.step(actions))
 
-    def close(self, **kwargs: Any) -> None:
-        try:
-            self.writer.close()
-        finally:
-            self.env.close(**kwargs)
-
     def __getattr__(self, name: str) -> Any:
         found = super().__getattr__(name)
 
@@ -83,7 +70,7 @@ class RecordedVectorEnv(LaneRecorder, Transparent, VectorWrapper):
         return first_half if name in _FIRST_HALVES else second_half if name in _SECOND_HALVES else found
 
     def _before_reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
-        # Now, because the environment pops the mask.
+        # The mask is read before the reset, because the environment pops it from the options.
         mask = (options or {}).get("reset_mask")
         self._reset_request = ~self._none if mask is None else as_mask(mask), options or {}
         self._lanes.suspend()
@@ -131,4 +118,4 @@ class RecordedVectorEnv(LaneRecorder, Transparent, VectorWrapper):
             own[index] = (last[index] if last else {}) | statistics
 
     def _keeps(self, key: Any) -> bool:
-        return self._recording.keeps(key) and not (self._mode is AutoresetMode.SAME_STEP and key in _FINAL_KEYS)
+        return self._recording.keeps(key) and not (self._mode is AutoresetMode.SAME_STEP and key in FINAL_KEYS)

@@ -1,4 +1,4 @@
-"""From the one info of a gymnasium vector environment back to an info an environment."""
+"""Splits the one info of a gymnasium vector environment into an info for each environment."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +12,7 @@ from rolloutd.integrations.recording import snapshot
 # The second is the name from before gymnasium 1.0, which simulators with their own batching still use.
 FINAL_OBS_KEYS = ("final_obs", "final_observation")
 FINAL_INFO_KEY = "final_info"
+FINAL_KEYS = frozenset({*FINAL_OBS_KEYS, FINAL_INFO_KEY})
 
 # The arrays in which gymnasium gathers Python's own numbers.
 _PYTHON_DTYPES = frozenset(map(np.dtype, (int, float, bool)))
@@ -21,7 +22,7 @@ def split_infos(infos: Any, count: int, keeps: Callable[[Any], bool]) -> list[di
     """Each environment's info, with the keys that `keeps` accepts. None where all are empty."""
     if isinstance(infos, Mapping):
         return _split(infos, count, keeps) if infos else None
-    # From `DictInfoToList`.
+    # `DictInfoToList` has split them already.
     return [{key: value for key, value in (info or {}).items() if keeps(key)} for info in infos]
 
 
@@ -62,7 +63,7 @@ def _split(infos: Mapping[Any, Any], count: int, keeps: Callable[[Any], bool] | 
 
 
 def _values(value: Any, count: int) -> list[Any]:
-    """What has no entry an environment, such as a simulator's clock, belongs to all of them."""
+    """Split one value. One without an entry for each environment, such as a simulator's clock, goes to them all."""
     if isinstance(value, Mapping):
         return _split(value, count, None) or [{}] * count
     value = snapshot(value)

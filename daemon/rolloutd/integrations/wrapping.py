@@ -1,7 +1,7 @@
-"""Standing in for an environment: its attributes, the wrappers beneath, and what it is called."""
+"""Helps a recorder stand in for its environment, and finds the wrappers beneath it and the environment's id."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -33,17 +33,17 @@ def layers(env: Any) -> Iterator[Any]:
 
 
 def _inner(env: Any) -> Any:
-    """Not through `vars`: an object whose dict has been asked for has slower attributes. CartPole loses a fifth."""
+    """This avoids `vars`, which makes an object's attributes slower from then on. CartPole would lose a fifth."""
     try:
         return object.__getattribute__(env, "env")
     except AttributeError:
         return None
 
 
-def with_env_id(options: Mapping[str, Any], printed: str) -> Mapping[str, Any]:
-    """`options` with the id that `printed`, the `str` of an environment in a worker process, shows.
+def printed_id(printed: str) -> str | None:
+    """Find the id in `printed`, which is the `str` of an environment in a worker process.
 
     Asking a worker for the spec itself would kill it whenever a wrapper's argument is a lambda.
     """
     found = re.search(r"<([\w:./-]+)>{2,}$", printed)
-    return {**options, "metadata": {"env_id": found[1], **(options.get("metadata") or {})}} if found else options
+    return found[1] if found else None

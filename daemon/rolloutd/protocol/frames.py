@@ -19,10 +19,10 @@ PREAMBLE = _PREAMBLE.pack(_MAGIC, VERSION)
 
 PREFIX = struct.Struct("<II")
 
-# Room for a layout with a thousand columns, and for spaces whose bounds differ in every element.
+# This leaves room for a layout with a thousand columns, and for spaces whose bounds differ in every element.
 MAX_MESSAGE_SIZE = 4 << 20
 
-# Buffers start at multiples of this, so that numbers can be used where they lie.
+# Buffers start at multiples of this, so that their numbers can be used without a copy.
 ALIGNMENT = 8
 
 _LZ4_HEADER = struct.Struct("<IBxQ")
@@ -106,14 +106,14 @@ def plain_size(message: Data, max_frame_size: int) -> int:
 
 
 def check_lz4_size(body: Flat, size: int) -> None:
-    """LZ4 holds a frame to the size in its header. With none there, a short one would leave bytes unwritten."""
+    """Require the size in the header, which LZ4 enforces. Without it, a short frame would leave bytes unwritten."""
     fields = _LZ4_HEADER.unpack_from(body.data) if len(body) >= _LZ4_HEADER.size else (0, 0, 0)
     if (fields[0], fields[1] & _LZ4_HAS_SIZE, fields[2]) != (_LZ4_MAGIC, _LZ4_HAS_SIZE, size) or not size:
         raise ProtocolError(f"the client sent a body that is no LZ4 frame with the content size {size}")
 
 
 class ReplyParser:
-    """Bytes from the daemon in, replies out."""
+    """Turns the daemon's bytes into replies, however they are divided."""
 
     def __init__(self) -> None:
         self._pending = bytearray()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rolloutd.rllib.formats.sample_batches import DEFAULT_POLICY
+from rolloutd.columns.module_ids import DEFAULT_POLICY
 from rolloutd.rllib.recorder import Recorder, Spaces, module_of
 
 
@@ -63,7 +63,7 @@ def _on_last(flag: Any, rows: int) -> Any:
 
 
 def _numeric_id(episode_id: Any) -> int:
-    """RLlib's ids are random text, so the chunks of an episode agree on 63 bits with nothing to remember."""
+    """Hash RLlib's random text id to 63 bits, so that all chunks of an episode get one `eps_id` without any state."""
     return int.from_bytes(hashlib.blake2b(str(episode_id).encode(), digest_size=8).digest()) >> 1
 
 

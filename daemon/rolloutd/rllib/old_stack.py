@@ -11,8 +11,8 @@ from rolloutd.columns import trees
 from rolloutd.rllib.formats import sample_batches
 from rolloutd.rllib.recorder import Recorder, Spaces, module_of
 
-_MULTI_AGENT_ENVS = {"MultiAgentEnv", "ExternalMultiAgentEnv"}
-# In place of the step of a row that has come before.
+_MULTI_AGENT_ENVS = ("MultiAgentEnv", "ExternalMultiAgentEnv")
+# This stands in `t` for a row that RLlib has repeated.
 _REPEAT = -1
 
 
@@ -45,11 +45,11 @@ class BatchOutput:
 
 
 def _is_multi_agent(worker: Any) -> bool:
-    return worker.config.is_multi_agent or any(base.__name__ in _MULTI_AGENT_ENVS for base in type(worker.env).__mro__)
+    return worker.config.is_multi_agent or sample_batches.is_rllibs(worker.env, *_MULTI_AGENT_ENVS)
 
 
 class _AgentSteps:
-    """Mends multi-agent batches, which have only a number for each agent and the environment's step as `t`.
+    """Repairs multi-agent batches, which have only a number for each agent and the environment's step as `t`.
 
     They also repeat the last rows of an agent that has left, in each batch until its episode ends. The callback for
     each postprocessed trajectory is told the agent and its episode, so this listens to that beside the user's own.
@@ -86,10 +86,7 @@ class _AgentSteps:
         new = np.flatnonzero(columns["t"] != _REPEAT)
         if len(new) == len(rows):
             return columns
-        return {
-            name: [values[row] for row in new] if isinstance(values, list) else trees.take(values, new)
-            for name, values in columns.items()
-        }
+        return trees.map(lambda leaf: [leaf[row] for row in new] if isinstance(leaf, list) else leaf[new], columns)
 
     def _take(self, episode_id: int, index: int, env_t: int) -> tuple[str, int]:
         if not (waiting := self._waiting.get((episode_id, index))):

@@ -9,12 +9,12 @@ import numpy as np
 
 from rolloutd import addresses, names
 from rolloutd.client.writer import Writer
-from rolloutd.columns.spaces.standard import kind_of
+from rolloutd.columns.module_ids import DEFAULT_POLICY, of_policy
+from rolloutd.columns.spaces import kind_of
 from rolloutd.errors import UnavailableError, UsageError
 from rolloutd.rllib.formats.action_scales import ACTIONS_NORMALIZED
-from rolloutd.rllib.formats.sample_batches import DEFAULT_POLICY
 
-# With on_full="drop", a runner waits this long for the daemon and, if that was in vain, not at all for a while.
+# With on_full="drop", a runner waits briefly for the daemon. After a wait in vain, it does not wait for a while.
 _BRIEF_WAIT_SECONDS = 0.5
 _NO_WAIT_SECONDS = 30.0
 
@@ -48,7 +48,7 @@ class HookOptions:
         self._address = addresses.candidates(chosen)[0] if chosen else None
 
     def open(self, config: Any, runner_index: int | None) -> "Recorder | None":
-        """In a runner. None if its steps are not wanted."""
+        """Make a runner's recorder. Returns None if the runner's steps are not wanted."""
         stream = self.evaluation if config.get("in_evaluation") else self.stream
         if stream is None:
             return None
@@ -97,13 +97,14 @@ class Recorder:
         self._begun.add(module_id)
 
     def _space(self, option: str, candidates: Iterable[Any], column: Any) -> Any:
-        """RLlib's connectors and preprocessors may reshape values, and a space is stored only if it is theirs."""
+        """Choose the space that fits the column, if any does. RLlib's connectors and preprocessors reshape values."""
         if (given := self._options.get(option)) is not None:
             return given
-        return next((space for space in candidates if space is not None and _fits(space, column)), None)
+        sample = (column[0], 0) if isinstance(column, list) else (column, 1)
+        return next((space for space in candidates if space is not None and _holds(space, *sample)), None)
 
     def flush(self) -> None:
-        """RLlib closes no hook and may kill a runner at any time, so steps are safe before the algorithm gets them."""
+        """Make the steps safe before the algorithm gets them, because RLlib closes no hook and may kill a runner."""
         if self._options.get("on_full") != "drop":
             self.writer.flush()
         elif monotonic() >= self._no_wait_until:
@@ -116,17 +117,11 @@ class Recorder:
 
 def module_of(policy: str, policies: Iterable[str]) -> str | None:
     """The default policy alone makes a single-agent stream."""
-    return None if {policy, *policies} == {DEFAULT_POLICY} else policy
-
-
-def _fits(space: Any, column: Any) -> bool:
-    if isinstance(column, list):
-        return _holds(space, column[0], 0)
-    return _holds(space, column, 1)
+    return None if {policy, *policies} == {DEFAULT_POLICY} else of_policy(policy)
 
 
 def _holds(space: Any, value: Any, batch_dimensions: int) -> bool:
-    """By structure and shape. Bounds say nothing, since policies and filters pass them."""
+    """Compare structure and shape. Bounds are ignored, because policies and filters give values outside them."""
     match kind_of(space):
         case "dict":
             has_keys = isinstance(value, Mapping) and value.keys() == space.spaces.keys()

@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pettingzoo import ParallelEnv
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
 from rolloutd.integrations.pettingzoo.recorder import AgentRecorder
-from rolloutd.integrations.pettingzoo.tracker import MoveTracker
 from rolloutd.integrations.recording import snapshot
 
 _ByAgent = dict[Any, Any]
@@ -19,23 +17,17 @@ class RecordedParallelEnv(AgentRecorder, BaseParallelWrapper[Any, Any, Any]):  #
     A reward from a step in which an agent did not act, such as the one that it joined in, is added to its next row.
     """
 
-    def __init__(self, env: ParallelEnv[Any, Any, Any], tracker: MoveTracker) -> None:
-        super().__init__(env)
-        self._tracker = tracker
-        # Not `env.agents`, where some environments keep an agent that has ended.
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        # This can differ from `env.agents`, in which some environments keep an agent that has ended.
         self._live: list[Any] = []
         self._listed: set[Any] = set()
         # The observation that each agent has been given and has not acted on yet.
         self._obs: _ByAgent = {}
 
-    def add(self, **columns: Any) -> None:
-        """Extra columns for the next step: each a dict by agent, or one value for all agents."""
-        self._tracker.recording.add(columns)
-
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[_ByAgent, _ByAgent]:
         tracker = self._tracker
-        tracker.end()
-        tracker.write()
+        self._end_episode()
         observations, infos = self.env.reset(seed=seed, options=options)
         tracker.begin()
         self._live, self._listed, self._obs = [], set(), {}
@@ -64,25 +56,15 @@ class RecordedParallelEnv(AgentRecorder, BaseParallelWrapper[Any, Any, Any]):  #
         tracker.write()
         return observations, rewards, terminations, truncations, infos
 
-    def close(self) -> None:
-        try:
-            try:
-                self._tracker.end()
-                self._tracker.write()
-            finally:
-                self.writer.close()
-        finally:
-            self.env.close()
-
     def _is_by_agent(self, value: Any) -> bool:
         return isinstance(value, Mapping) and (not value or any(key in self._tracker.roster for key in value))
 
     def _complete_moves(
         self, observations: _ByAgent, terminations: _ByAgent, truncations: _ByAgent, infos: _ByAgent
     ) -> None:
-        """Settle the step's moves, and work out who is live now."""
+        """Complete the step's moves, and work out who is live now."""
         tracker, listed, live = self._tracker, set(self.env.agents), []
-        # One that had ended is back only if it was gone in between, or the environment says that it has not ended.
+        # An agent that ended comes back only after leaving `env.agents`, or if its end flags are now both false.
         arrivals = [
             agent
             for agent in self.env.agents

@@ -1,23 +1,39 @@
-"""What the recorders of both of PettingZoo's APIs show their callers."""
+"""What the recorders of both of PettingZoo's APIs share."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from rolloutd.client.writer import Writer
 from rolloutd.integrations.pettingzoo.tracker import MoveTracker
+from rolloutd.integrations.recording import EnvRecorder
 
 
-class AgentRecorder:
+class AgentRecorder(EnvRecorder):
     env: Any
-    _tracker: MoveTracker
+
+    def __init__(self, env: Any, stream: str, infos: bool | Collection[Any], options: Mapping[str, Any]) -> None:
+        super().__init__(env)  # type: ignore[call-arg]
+        self._tracker = MoveTracker(env, stream, infos, options)
+        self._recording = self._tracker.recording
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Version 1's pickles have `_ledger` for `_tracker`, and no `_recording`."""
+        vars(self).update({"_tracker" if name == "_ledger" else name: value for name, value in state.items()})
+        self._recording = self._tracker.recording
 
     def __str__(self) -> str:
         return str(self.env)
 
     @property
-    def writer(self) -> Writer:
-        return self._tracker.writer
-
-    @property
     def episode_id(self) -> int | None:
         """The `eps_id` of the episode that the last reset began, for `writer.label`."""
         return self._tracker.episode_id
+
+    def close(self, **options: Any) -> None:
+        try:
+            self._end_episode()
+        finally:
+            super().close(**options)
+
+    def _end_episode(self) -> None:
+        self._tracker.end()
+        self._tracker.write()

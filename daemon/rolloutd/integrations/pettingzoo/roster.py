@@ -1,19 +1,15 @@
 """Who an agent is in the data: its name, its module and its lane."""
 
-import hashlib
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rolloutd import names
 from rolloutd.client.writer import Writer
-from rolloutd.columns.spaces.standard import describe
+from rolloutd.columns import module_ids
+from rolloutd.columns.spaces import describe
 from rolloutd.errors import UsageError
 from rolloutd.names import shorten
 
-_DIGEST_LENGTH = 12
-_DIGEST = re.compile(rf"-[0-9a-f]{{{_DIGEST_LENGTH}}}\Z")
-_UNUSABLE = re.compile(r"[^A-Za-z0-9_.-]+")
 _ROLES = ("observation_space", "action_space")
 
 
@@ -21,20 +17,6 @@ class Member(NamedTuple):
     agent_id: str
     module_id: str
     lane: int
-
-
-def default_module(agent: Any) -> str:
-    """The agent's name or, where that is no module id, what is usable of it and a digest of all of it.
-
-    It depends on the name alone, so that all processes agree, in whatever order they meet their agents.
-    """
-    name = str(agent)
-    stem = _UNUSABLE.sub("_", name).lstrip("_.-") or "agent"
-    # A name that ends like a digest gets one too, or it could be the id that was made for another agent.
-    if stem == name and len(name) <= names.MAX_LENGTH and not _DIGEST.search(name):
-        return name
-    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:_DIGEST_LENGTH]
-    return f"{stem[: names.MAX_LENGTH - _DIGEST_LENGTH - 1]}-{digest}"
 
 
 class Roster:
@@ -45,7 +27,7 @@ class Roster:
         if not (module_of is None or isinstance(module_of, Mapping) or callable(module_of)):
             raise UsageError(f"module_of is a mapping or a function from agent to module id; got {shorten(module_of)}")
         self._env = env
-        self._module_of = default_module if module_of is None else module_of
+        self._module_of = module_ids.of_agent if module_of is None else module_of
         self._given_spaces = {role: options[role] for role in _ROLES if options.get(role) is not None}
         self._members: dict[Any, Member] = {}
         self._agents_by_id: dict[str, Any] = {}
@@ -78,7 +60,7 @@ class Roster:
         return member
 
     def observation_space(self, member: Member) -> Any:
-        """Of an agent that has been admitted."""
+        """The agent must have been admitted."""
         return self._spaces[member.module_id][1]["observation_space"]
 
     def _add(self, agent: Any) -> Member:

@@ -1,8 +1,7 @@
-"""The books of a multi-agent episode, which are the same for both of PettingZoo's APIs.
+"""Tracks the agents' moves in an episode, in the same way for both of PettingZoo's APIs.
 
-A move is *opened* when an agent has acted, and *settled* into a row when its outcome is known. Neither
-writes: a recorder first brings the books up to date and then calls `write`, so a write that raises
-leaves a hole in `t` and no wrong row after it.
+A move begins when an agent acts, and is completed into a row when the environment's feedback is known. A recorder
+first updates the tracker and then calls `write`, so a write that raises leaves a gap in `t` and no wrong row after it.
 """
 
 import functools
@@ -17,7 +16,7 @@ from rolloutd.columns.declared import Column
 from rolloutd.errors import ColumnError, LimitError, RecordingWarning, UsageError
 from rolloutd.integrations.batches import blank
 from rolloutd.integrations.pettingzoo.roster import Member, Roster
-from rolloutd.integrations.recording import Recording, snapshot
+from rolloutd.integrations.recording import Recording, snapshot, transition
 from rolloutd.names import shorten
 
 _TYPES = {"agent_id": Column(str), "module_id": Column(str), "env_t": Column(np.int64, ())}
@@ -51,7 +50,7 @@ class AgentState:
     # The columns that were known when the agent acted, and the run in which it did.
     move: dict[str, Any] | None = None
     run_id: int = 0
-    # Those that are in no row yet. They are added up at the write, where a bad one costs only its own row.
+    # Rewards that are in no row yet. They are added up in `write`, where a bad one costs only its own row.
     rewards: list[Any] = field(default_factory=list)
 
 
@@ -61,8 +60,7 @@ class MoveTracker:
         name = getattr(env, "metadata", {}).get("name") or type(env.unwrapped).__name__
         for_writer = {key: value for key, value in options.items() if key != "module_of"}
         for_writer["columns"] = {**_TYPES, **(options.get("columns") or {})}
-        for_writer["metadata"] = {"env_id": name, **(options.get("metadata") or {})}
-        self.recording = Recording(stream, None, infos, for_writer)
+        self.recording = Recording(stream, str(name), infos, for_writer)
         self.writer = self.recording.writer
         self.episode_id: int | None = None
         self._is_under_way = False
@@ -74,12 +72,16 @@ class MoveTracker:
         self._warnings: list[str] = []
         self._warned: set[str] = set()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Version 1's pickles have `_accounts` for `_agents`."""
+        vars(self).update({"_agents" if name == "_accounts" else name: value for name, value in state.items()})
+
     def begin(self) -> None:
         self.episode_id, self._run_id = self.writer.new_episode_id(), self.writer.run_id
         self._is_under_way, self._env_t = True, 0
 
     def end(self) -> None:
-        """Moves that are still open are the caller's to settle first."""
+        """End the episode. The caller must complete any open moves first."""
         for agent in self._agents:
             self.finish_agent(agent)
         self._is_under_way, self._agents = False, {}
@@ -88,7 +90,7 @@ class MoveTracker:
         """Raise, before the environment steps, what would keep these agents from being recorded."""
         if not self._is_under_way:
             raise UsageError("reset the recorded environment before its first step, so that it sees the first obs")
-        # Not before the first reset, until which some environments have no spaces.
+        # The possible agents are checked here, because some environments have no spaces before their first reset.
         for agent in self._unchecked:
             self.roster.admit(agent, self.writer)
         self._unchecked = []
@@ -145,23 +147,14 @@ class MoveTracker:
         if is_missing := feedback.obs is None:
             self._warn(agent, _NO_NEW_OBS)
         assert state.member is not None
-        row = {
-            "obs": move["obs"],
-            "actions": move["actions"],
-            "rewards": rewards,
-            "new_obs": blank(move["obs"], self.roster.observation_space(state.member)) if is_missing else feedback.obs,
-            "terminateds": feedback.terminated,
-            "truncateds": feedback.truncated,
-            "eps_id": self.episode_id,
-            "t": move["t"],
-            "new_obs_missing": is_missing,
-            "agent_id": state.member.agent_id,
-            "module_id": state.member.module_id,
-            "env_t": move["env_t"],
-        }
+        obs, member = move["obs"], state.member
+        new_obs = blank(obs, self.roster.observation_space(member)) if is_missing else feedback.obs
+        flags = feedback.terminated, feedback.truncated
+        row = transition(obs, move["actions"], rewards, new_obs, *flags, self.episode_id, move["t"], is_missing)
+        row.update(agent_id=member.agent_id, module_id=member.module_id, env_t=move["env_t"])
         if self.recording.has_infos:
             row["infos"], row["reset_infos"] = feedback.info, {} if move["t"] else state.first_info
-        self._rows.append((state.member, row | move["extras"]))
+        self._rows.append((member, row | move["extras"]))
 
     def finish_agent(self, agent: Any) -> None:
         """The agent acts no more, so no row is to come for the rewards that it still has."""
@@ -171,7 +164,7 @@ class MoveTracker:
         state.rewards = []
 
     def write(self) -> None:
-        """Queue the settled rows. One agent's unfit row costs the others none of theirs."""
+        """Queue the completed rows. If one is refused, the others are still queued before the error is raised."""
         rows, self._rows = self._rows, []
         refusals = []
         for member, row in rows:
@@ -193,7 +186,7 @@ class MoveTracker:
         return self._agents[agent]
 
     def _warn(self, agent: Any, what: str) -> None:
-        """Put off until `write`, since a warning may be set to raise."""
+        """The warning is issued in `write`, because the user may have set warnings to raise."""
         if what not in self._warned:
             self._warned.add(what)
             self._warnings.append(f"agent {shorten(agent)} of stream {self.writer.stream!r} {what}")

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from pettingzoo import AECEnv
 from pettingzoo.utils.wrappers import BaseWrapper
 
 from rolloutd.integrations.pettingzoo.recorder import AgentRecorder
-from rolloutd.integrations.pettingzoo.tracker import Feedback, MoveTracker
+from rolloutd.integrations.pettingzoo.tracker import Feedback
 from rolloutd.integrations.recording import snapshot
 
 
@@ -20,15 +19,10 @@ class RecordedAECEnv(AgentRecorder, BaseWrapper[Any, Any, Any]):  # type: ignore
     and itself observes only where the caller did not.
     """
 
-    def __init__(self, env: AECEnv[Any, Any, Any], tracker: MoveTracker) -> None:
-        super().__init__(env)
-        self._tracker = tracker
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         # What the caller has observed since the last step, by agent.
         self._seen: dict[Any, Any] = {}
-
-    def add(self, **columns: Any) -> None:
-        """Extra columns for the row of the agent that steps next."""
-        self._tracker.recording.add(columns)
 
     def agent_iter(self, max_iter: int = 2**63) -> Any:
         return self.env.agent_iter(max_iter)
@@ -81,18 +75,9 @@ class RecordedAECEnv(AgentRecorder, BaseWrapper[Any, Any, Any]):  # type: ignore
         listed = set(env.agents)
         for other in tracker.waiting():
             if other not in listed:
-                # Removed without a last turn, and an environment need not be able to observe for it any more.
+                # This agent was removed without a last turn, so the environment may be unable to observe for it.
                 tracker.complete_move(other, self._feedback(other, observe=False))
         tracker.write()
-
-    def close(self) -> None:
-        try:
-            try:
-                self._end_episode()
-            finally:
-                self.writer.close()
-        finally:
-            self.env.close()
 
     def _feedback(self, agent: Any, *, observe: bool) -> Feedback:
         env = self.env
@@ -101,11 +86,10 @@ class RecordedAECEnv(AgentRecorder, BaseWrapper[Any, Any, Any]):  # type: ignore
         return self._tracker.feedback(agent, self._seen.get(agent), env.terminations, env.truncations, env.infos)
 
     def _end_episode(self) -> None:
-        """Open moves are settled by what the environment shows now, end flags and all."""
+        """Complete the open moves with what the environment shows now, including its end flags."""
         tracker = self._tracker
         try:
             for agent in tracker.waiting():
                 tracker.complete_move(agent, self._feedback(agent, observe=True))
         finally:
-            tracker.end()
-            tracker.write()
+            super()._end_episode()

@@ -1,4 +1,4 @@
-"""Who a client is: by the kernel's word on a Unix socket, and by its token over TCP."""
+"""Identifies clients: by the kernel's credentials on a Unix socket, and by their token over TCP."""
 
 import grp
 import hashlib
@@ -19,14 +19,14 @@ logger = getLogger(__name__)
 
 @dataclass(frozen=True)
 class Caller:
-    """A local one has a `uid`. Its `user` is that number where the system knows no name."""
+    """A client's user. A local caller has a `uid`, which is also its `user` if the system knows no name for it."""
 
     user: str
     uid: int | None = None
 
     @classmethod
     def local(cls, uid: int) -> "Caller":
-        """It blocks, since names may come from a directory on the network."""
+        """This blocks, since names may come from a directory on the network."""
         try:
             return cls(pwd.getpwuid(uid).pw_name, uid)
         except KeyError:
@@ -34,11 +34,11 @@ class Caller:
 
     @property
     def identity(self) -> str:
-        """What a producer belongs to. It does not change when that directory is down."""
+        """The owner of the caller's producers. Unlike `user`, it stays the same when name lookups fail."""
         return f"token:{self.user}" if self.uid is None else f"uid:{self.uid}"
 
     def is_admin(self, admins: Collection[str]) -> bool:
-        """Root, the daemon's own user, and those named, or in a group that is named as `@group`. It blocks."""
+        """Admins are root, the daemon's user, and the users and `@groups` that are named. This blocks."""
         if self.uid in (0, os.geteuid()):
             return True
         return any(self._is_in(name[1:]) if name.startswith("@") else name == self.user for name in admins)
@@ -58,12 +58,12 @@ class Guard:
 
     tls: ssl.SSLContext | None = None
     secrets: tuple[str, ...] = field(default=(), repr=False)
-    # By the token's hash, so that the time of a lookup tells nothing of a token.
+    # The keys are the tokens' hashes, so that the time of a lookup reveals nothing about a token.
     _users: dict[bytes, str] = field(default_factory=dict, repr=False)
 
     @classmethod
     def load(cls, listen: Listen) -> "Guard":
-        """It blocks."""
+        """Read the token file and the certificate. This blocks."""
         if listen.tcp is None or listen.token_file is None:
             return cls()
         try:

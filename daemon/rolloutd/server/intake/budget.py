@@ -6,7 +6,7 @@ import anyio
 
 
 class Budget:
-    """Serves requests in order, while any of it is left. So a large one never starves, and may overdraw once."""
+    """Grants requests in order while any memory is left. So a large one never starves, and may exceed the limit."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit

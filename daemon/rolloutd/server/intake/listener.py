@@ -23,16 +23,16 @@ from rolloutd.server.waiting import Signal
 
 logger = getLogger(__name__)
 
-# Shortages that pass: the waiting client stays in the backlog until they do.
+# These shortages are temporary, and the waiting client stays in the socket's backlog meanwhile.
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 _SHORTAGE_PAUSE = 0.1
 _SHORTAGE_REPEAT_SECONDS = 30.0
-# Connections leave the other descriptors to the spool, or they could all wait for a segment that cannot be opened.
+# The other descriptors are kept for the spool. Without them, every connection could wait for a segment to open.
 _SHARE_OF_DESCRIPTORS = 0.5
 _SWEEP_SECONDS = 0.5
-# Clients over TCP that have shown no token yet. One more ends the oldest, so they cannot crowd out the others.
+# Past this many TCP clients without a token, the oldest is disconnected, so that they cannot crowd out the others.
 _MAX_UNAUTHENTICATED = 128
-# What Linux passes on from a connection that broke while it waited.
+# `accept` raises these for a connection that broke while it waited in the backlog.
 _BROKEN = (errno.ECONNABORTED, errno.EPROTO, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 
 
@@ -52,7 +52,7 @@ class Listener:
         self._arrived = Signal()
         streams.shared.metrics.connections.set_function(lambda: len(self._connections))
         self._refusals = Refusals(streams.shared.metrics)
-        # One at a time, since a short description can stand for a very large space.
+        # Spaces are checked one at a time, since a short description can stand for a very large space.
         self._space_checks = anyio.CapacityLimiter(1)
 
     async def serve(self, stop: anyio.Event) -> None:
@@ -115,14 +115,10 @@ class Listener:
                 start(self._run, connection, wire)
 
     def _limit_unauthenticated(self, connection: Connection) -> None:
-        self._unauthenticated = [
-            other for other in self._unauthenticated if other.is_unauthenticated and other in self._connections
-        ]
-        if len(self._unauthenticated) >= min(
-            _MAX_UNAUTHENTICATED, self._streams.shared.config.limits.max_connections / 4
-        ):
-            self._unauthenticated.pop(0).reading.cancel()
-        self._unauthenticated.append(connection)
+        waiting = [other for other in self._unauthenticated if other.is_unauthenticated and other in self._connections]
+        if len(waiting) >= min(_MAX_UNAUTHENTICATED, self._streams.shared.config.limits.max_connections / 4):
+            waiting.pop(0).reading.cancel()
+        self._unauthenticated = [*waiting, connection]
 
     def _past_limit(self) -> LimitError | None:
         count, (descriptors, _) = len(self._connections), resource.getrlimit(resource.RLIMIT_NOFILE)

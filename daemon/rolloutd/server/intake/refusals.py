@@ -9,7 +9,7 @@ from rolloutd.server.observe.metrics import Metrics
 
 logger = getLogger(__name__)
 
-# A whole job that starts with one mistake is logged in full. One that keeps at it gets a line a second.
+# The burst lets a job whose workers all make one mistake be logged in full. After it, one refusal a second is logged.
 LOG_BURST = 100
 _LINES_A_SECOND = 1.0
 _MAX_LOGGED_LENGTH = 1000

@@ -8,6 +8,7 @@ import socket
 import stat
 import struct
 from collections.abc import Iterator
+from pathlib import Path
 
 from rolloutd import addresses
 from rolloutd.config import split_host_port
@@ -30,13 +31,13 @@ def bind(path: str, mode: int) -> Iterator[socket.socket]:
             _lock(path, stack)
             _clear(path)
             sock = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
-            # With its mode from the start, or a writer that came just then would be told that it has no access.
+            # The socket is created with its mode, or a writer that connected before the chmod would be denied access.
             umask = os.umask(0o777 & ~mode)
             try:
                 sock.bind(path)
             finally:
                 os.umask(umask)
-            stack.callback(_unlink, path)
+            stack.callback(Path(path).unlink, missing_ok=True)
             os.chmod(path, mode)  # a default ACL on the folder overrides the umask
             sock.listen(socket.SOMAXCONN)
         except OSError as error:
@@ -69,11 +70,6 @@ def _clear(path: str) -> None:
         if probe.connect_ex(path) != errno.ECONNREFUSED:
             raise InUseError(f"another process is listening on {path}; stop it, or set another listen.socket")
     os.unlink(path)
-
-
-def _unlink(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
 
 
 def bind_tcp(listen: str) -> socket.socket:

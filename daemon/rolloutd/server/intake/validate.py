@@ -6,12 +6,11 @@ import msgspec
 import numpy as np
 
 from rolloutd import names
-from rolloutd.columns import sparse, tagged
+from rolloutd.columns import spaces, sparse, tagged
 from rolloutd.columns.batch import Batch, validate
 from rolloutd.columns.decode import decode
 from rolloutd.columns.labels import DISCARD
 from rolloutd.columns.layout import Layout, buffer_count
-from rolloutd.columns.spaces import standard as spaces
 from rolloutd.errors import ColumnError, DatasetError, LimitError, ProtocolError, UsageError
 from rolloutd.formats import parquet
 from rolloutd.names import shorten
@@ -50,7 +49,7 @@ def check_metadata(metadata: dict[str, Any]) -> None:
 
 
 def check_spaces(descriptions: dict[str, dict[str, Any]]) -> None:
-    """It blocks. Bounds that differ by element are unpacked for a moment, up to `spaces.MAX_REBUILT_BYTES`."""
+    """This blocks. Bounds that differ by element are unpacked for a moment, up to `spaces.MAX_REBUILT_BYTES`."""
     if not descriptions.keys() <= {"observation", "action"}:
         raise UsageError("a table has an observation space and an action space, and no other")
     _check_json(descriptions)
@@ -62,7 +61,7 @@ def check_spaces(descriptions: dict[str, dict[str, Any]]) -> None:
 
 
 def check_batch(batch: Batch, message: Data) -> None:
-    """It blocks."""
+    """Check a batch's buffers. This blocks."""
     validate(batch)
     padding.check(batch)
     parquet.check_size(batch)
@@ -73,14 +72,14 @@ def check_batch(batch: Batch, message: Data) -> None:
 
 
 def _check_labels(batch: Batch) -> None:
-    """Opening a dataset asks whether each `discard` is true, and an array has no answer."""
+    """Refuse a `discard` that is an array, because a reader must be able to tell whether it is true."""
     columns = decode(batch)
     if any(isinstance(value, np.ndarray) and value.size != 1 for value in columns["value"][columns["name"] == DISCARD]):
         raise ColumnError(f"the label {DISCARD!r} is true or false, not an array")
 
 
 def _check_json(value: Any) -> None:
-    """What is stored in a log and a footer must be readable from them, with a reader's stack to spare."""
+    """Refuse integers and nesting that could be written to a log or a footer, but not read back."""
     level = [value]
     for _ in range(_MAX_JSON_DEPTH):
         containers = [item for item in level if isinstance(item, dict | list)]

@@ -21,9 +21,9 @@ from rolloutd.server.intake.sockets import peer_of
 # Up to this size a read needs no claim, so requests pass when memory is short, and a stall costs nothing.
 SMALL = 64 << 10
 
-# How long a client may leave us waiting in all for the rest of a frame, or for room to answer it.
+# How long in all a client may keep us waiting for the rest of a frame, or leave a reply unread.
 STALL_SECONDS = 60.0
-# How long it may do so with memory that others are waiting for.
+# How long it may stall while it holds memory that others are waiting for.
 _GRACE_SECONDS = 0.05
 # How long it may leave a large reply unread before that counts as stalled memory.
 _REPLY_GRACE_SECONDS = 1.0
@@ -37,12 +37,12 @@ class Disconnected(Exception):
 
 
 class ClientSocket:
-    """One task reads and one writes."""
+    """One task may read from this socket while another writes to it."""
 
     def __init__(self, sock: socket.socket, address: Any, stalled: Budget) -> None:
         sock.setblocking(False)
         self._socket = sock
-        # The client's user as the kernel tells it, which over TCP it cannot; and what the log calls the client.
+        # `uid` comes from the kernel, and is None over TCP. `client` is the client's name in the log.
         self.uid: int | None = None
         if sock.family == socket.AF_UNIX:
             pid, self.uid = peer_of(sock)
@@ -51,7 +51,6 @@ class ClientSocket:
             addresses.tune_tcp(sock)
             self.client = f"host {address[0]}"
         self._stalled = stalled
-        # The seconds that the client may still take over the frame that it is sending.
         self._stall_seconds_left = STALL_SECONDS
         self._is_torn = False
 
@@ -59,7 +58,7 @@ class ClientSocket:
         self._socket.close()
 
     async def start_tls(self, context: ssl.SSLContext) -> None:
-        """Before anything else is read. A client that begins in the clear is answered in the clear."""
+        """Call this before anything is read. A client that begins in the clear is answered in the clear."""
         await anyio.wait_readable(self._socket)
         if not (first := self._peek()):
             raise Disconnected
@@ -81,7 +80,7 @@ class ClientSocket:
             return b""
 
     def _receive(self, view: memoryview, is_start: bool = False) -> int:
-        """0 where nothing has come yet."""
+        """Returns the number of bytes read, which is 0 if nothing has come yet."""
         try:
             count = self._socket.recv_into(view)
         except _NOT_YET:
@@ -93,7 +92,7 @@ class ClientSocket:
         return count
 
     async def read_start(self, size: int) -> bytes:
-        """The first bytes of a frame, which the client may take for ever to begin."""
+        """Read the first bytes of a frame. The client may be silent before them for as long as it likes."""
         # A client that always has more must not keep the loop to itself.
         await anyio.lowlevel.checkpoint()
         view = memoryview(bytearray(size))
@@ -113,9 +112,9 @@ class ClientSocket:
         return data
 
     async def read_claimed(self, size: int, claim: Claim) -> Flat:
-        """Returns with the claim held. A client that stalls gives it up meanwhile, if others want the memory.
+        """Read `size` bytes, and return with the claim held. A client that stalls yields its claim to those who wait.
 
-        Each turn with the claim is earned with `SMALL` bytes, so one that trickles seldom stands in the queue.
+        The client must send `SMALL` bytes before each claim, so one that trickles seldom holds the others up.
         """
         received = await self.read(min(size, SMALL))
         await claim.acquire()
@@ -173,7 +172,7 @@ class ClientSocket:
         return bool(poll.poll(0))
 
     async def until_closed(self) -> None:
-        """Return when the client goes. If it sends more instead, that waits for its turn."""
+        """Return when the client goes. If it sends more instead, leave that unread and wait for ever."""
         await anyio.wait_readable(self._socket)
         if self._peek():
             await anyio.sleep_forever()
