@@ -15,6 +15,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 import rolloutd
+from rolloutd.columns.module_ids import of_policy
 from rolloutd.columns.trees import leaves
 from rolloutd.rllib.hooks import RecordingCallback, output, record
 from tests.support.rllib_envs import OBSERVATIONS, Counting, Turns
@@ -181,6 +182,13 @@ def test_agents_keep_their_steps_wherever_a_chunk_ends(daemon, stream, lookback)
     np.testing.assert_array_equal(rows["t"], rows["obs"][:, 2] % 100)
     np.testing.assert_array_equal(rows["new_obs_missing"], rows["terminateds"] & (rows["agent_id"] == "slow"))
     assert rows["new_obs_missing"].any()
+
+
+@pytest.mark.no_cluster
+def test_a_policy_whose_id_is_no_module_id_is_stored_as_import_stores_it(daemon, stream):
+    config = ppo("new", Turns).multi_agent(policies={"red team"}, policy_mapping_fn=lambda *_, **__: "red team")
+    MultiAgentEnvRunner(config=record(config, stream, address=daemon.address)).sample(num_timesteps=5)
+    assert set(daemon.dataset(stream)[of_policy("red team")].read()["module_id"]) == {"red team"}
 
 
 def test_agents_that_share_the_old_stacks_default_policy_are_one_table(daemon, stream):

@@ -235,16 +235,12 @@ class Producer:
     def _wait(self, is_done: Callable[[], bool], timeout: float, reported: float | None = None) -> None:
         outbox = self.outbox
         if not outbox.changed.wait_for(lambda: is_done() or outbox.refusal is not None, timeout) or outbox.refusal:
-            cause = None if outbox.refusal else self._ask_daemon_why(reported or timeout)
+            waited, cause = reported or timeout, None
+            if waited and outbox.reached and not outbox.refusal:
+                cause = control.why_held_up(outbox.reached, outbox.stream or self.options.stream, waited)
             with outbox.lock:
                 if not is_done():
-                    raise self._timeout_error(reported or timeout, cause)
-
-    def _ask_daemon_why(self, waited: float) -> str | None:
-        outbox = self.outbox
-        if not (waited and outbox.reached):
-            return None
-        return control.why_held_up(outbox.reached, outbox.stream or self.options.stream, waited)
+                    raise self._timeout_error(waited, cause)
 
     def _timeout_error(self, waited: float, cause: str | None) -> Error:
         outbox = self.outbox

@@ -31,7 +31,8 @@ class RecordedVectorEnv(LaneRecorder, Transparent, VectorWrapper):
         autoreset_mode: AutoresetMode | str | None = None,
     ) -> None:
         super().__init__(env)
-        base, spec, count = env.unwrapped, env.spec, env.num_envs
+        base, count = env.unwrapped, env.num_envs
+        spec: Any = env.spec
         if getattr(base, "batch_size", count) != count and hasattr(base, "recv"):
             raise UsageError("cannot record an environment that steps only some of its environments; drop batch_size")
         self._mode = autoreset.mode_of(env, autoreset_mode)

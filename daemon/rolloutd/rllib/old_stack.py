@@ -86,7 +86,7 @@ class _AgentSteps:
         new = np.flatnonzero(columns["t"] != _REPEAT)
         if len(new) == len(rows):
             return columns
-        return trees.map(lambda leaf: [leaf[row] for row in new] if isinstance(leaf, list) else leaf[new], columns)
+        return dict(trees.map(lambda leaf: [leaf[i] for i in new] if isinstance(leaf, list) else leaf[new], columns))
 
     def _take(self, episode_id: int, index: int, env_t: int) -> tuple[str, int]:
         if not (waiting := self._waiting.get((episode_id, index))):

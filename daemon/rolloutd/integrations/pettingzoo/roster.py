@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from rolloutd import names
 from rolloutd.client.writer import Writer
-from rolloutd.columns import module_ids
+from rolloutd.columns.module_ids import of_agent as default_module  # version 1's pickles look for this name here
 from rolloutd.columns.spaces import describe
 from rolloutd.errors import UsageError
 from rolloutd.names import shorten
@@ -27,7 +27,7 @@ class Roster:
         if not (module_of is None or isinstance(module_of, Mapping) or callable(module_of)):
             raise UsageError(f"module_of is a mapping or a function from agent to module id; got {shorten(module_of)}")
         self._env = env
-        self._module_of = module_ids.of_agent if module_of is None else module_of
+        self._module_of = default_module if module_of is None else module_of
         self._given_spaces = {role: options[role] for role in _ROLES if options.get(role) is not None}
         self._members: dict[Any, Member] = {}
         self._agents_by_id: dict[str, Any] = {}

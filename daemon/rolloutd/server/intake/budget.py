@@ -49,10 +49,6 @@ class Claim:
         self._held: list[Budget] = []
 
     @property
-    def is_held(self) -> bool:
-        return len(self._held) == len(self._budgets)
-
-    @property
     def is_contended(self) -> bool:
         return any(budget.is_contended for budget in self._held)
 
