@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import rolloutd
 from rolloutd import Column
 from rolloutd.columns.decode import select
-from rolloutd.columns.spaces.standard import kind_of
+from rolloutd.columns.spaces import kind_of
 from tests.support import spaces as generated
 from tests.support.samples import assert_same
 
