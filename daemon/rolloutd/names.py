@@ -1,4 +1,4 @@
-"""The names of streams and tables, and the folders that they stand for.
+"""The names of streams and tables.
 
 A stream has one table, or one table a module, and beside those a table of labels. A table's name is
 `MAIN`, `LABELS` or a module id; the three cannot be confused, since a module id starts with a letter or digit.
@@ -13,13 +13,12 @@ MAIN = ""
 LABELS = "@labels"
 MODULE_PREFIX = "module="
 
-# Short enough that a name, with the longest suffix we add, is one path component on any filesystem.
+# A name of this length, with the longest suffix that we add, is still one path component on any filesystem.
 MAX_LENGTH = 200
 
 _PART = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 _MODULE = re.compile(_PART)
 _STREAM = re.compile(rf"{_PART}(?:/{_PART})*")
-_BESIDE = re.compile(rf"(?:{LABELS}|@[0-9a-f]{{16}})$")
 _RULE = f"letters, digits, '_', '.' and '-', starting with a letter or digit, at most {MAX_LENGTH} characters"
 
 
@@ -50,16 +49,6 @@ def is_module(table: str) -> bool:
 def nested(one: str, other: str) -> bool:
     """Whether the folder of one stream would lie inside the other's."""
     return one.startswith(other + "/") or other.startswith(one + "/")
-
-
-def table_folder(stream: str, table: str) -> str:
-    """A table's folder, relative to the output path."""
-    return f"{stream}/{MODULE_PREFIX}{table}" if is_module(table) else stream + table
-
-
-def own_folder(folder: str) -> str:
-    """A stream's own folder, given that or one beside it: of its labels, or of rows with another layout."""
-    return _BESIDE.sub("", folder)
 
 
 def title(stream: str, table: str) -> str:

@@ -5,6 +5,7 @@ import pytest
 
 import rolloutd
 from rolloutd.columns import trees
+from tests.support.daemons import patched
 from tests.support.samples import assert_numbered, numbered
 
 
@@ -111,3 +112,33 @@ def test_the_newest_rows_are_those_cut_last_on_any_host(make_daemon, tmp_path):
     dataset = rolloutd.Dataset(tmp_path / "bucket/s")
     assert flat(dataset.follow(timeout=0)) == [0, 1, 2, 3]
     assert set(rolloutd.Replay(dataset, capacity=2).sample(100)["index"].tolist()) == {2, 3}
+
+
+def test_only_new_labels_are_read_and_an_older_one_that_comes_late_does_not_hold(daemon, stream, tmp_path):
+    with daemon.writer(stream) as writer:
+        writer.write({"eps_id": [1], "index": [0]})
+        for labels in ({"score": 1, "note": "old"}, {"score": 2}, {"seen": True}):
+            writer.label(1, **labels)
+            writer.publish()
+    oldest, middle, newest = daemon.files(f"{stream}@labels")
+    for file in (oldest, newest):
+        file.rename(tmp_path / file.name)
+    follower = rolloutd.Dataset(daemon.output / stream).follow(timeout=0)
+    middle.write_bytes(b"reading this again would fail")
+    for file in (oldest, newest):
+        (tmp_path / file.name).rename(file)
+    assert flat(follower) == [0]
+    assert follower.labels == {1: {"score": 2, "note": "old", "seen": True}}
+
+
+def test_rows_come_in_order_after_the_clock_has_stepped_back(make_daemon):
+    daemon = make_daemon()
+    for index, hours in enumerate((2, 1, 0)):
+        shift = hours * 3600 * 10**9
+        daemon.start(command=patched(f"import time; now = time.time_ns; time.time_ns = lambda: now() + {shift}"))
+        with daemon.writer("s") as writer:
+            writer.append({"index": index})
+        assert daemon.stop() == 0
+    dataset = rolloutd.Dataset(daemon.output / "s")
+    assert flat(dataset.follow(timeout=0)) == flat([dataset.read()]) == [0, 1, 2]
+    assert flat(dataset.follow(last=1, timeout=0)) == [2]

@@ -8,8 +8,9 @@ import pyarrow.fs
 import pytest
 
 import rolloutd
-from rolloutd.dataset.files import DataFile, Seen
+from rolloutd.dataset.files import DataFile
 from rolloutd.formats.metadata import RowRange
+from rolloutd.table.rows import RowSet
 from tests.support.samples import assert_numbered, numbered
 
 
@@ -71,7 +72,7 @@ def test_a_file_that_goes_or_changes_after_opening_is_named(hundred, tmp_path):
     with pytest.raises(rolloutd.DatasetError, match=f"{first.name} has been replaced"):
         dataset.read()
     first.unlink()
-    with pytest.raises(rolloutd.DatasetError, match=f"cannot read .*{first.name}"):
+    with pytest.raises(rolloutd.DatasetError, match=f"cannot read .*{first.name}: it has gone since it was listed"):
         dataset.read()
 
 
@@ -79,14 +80,14 @@ def test_seen_rows_agree_with_a_plain_set():
 
     rng = random.Random(0)
     for _ in range(200):
-        seen, plain = Seen(), set()
+        seen, plain = RowSet(), set()
         for _ in range(8):
             a, b, c, d = sorted(rng.sample(range(40), 4))
             rows = [*range(a, b), *range(c, d)]
             metadata = SimpleNamespace(stream="s", table="", ranges=[RowRange("log", a, b), RowRange("log", c, d)])
             first = rng.randrange(1, len(rows))
             for chunk in DataFile(None, metadata, [first, len(rows) - first]).chunks():
-                own, new = rows[chunk.start : chunk.start + chunk.rows], seen.add(chunk)
+                own, new = rows[chunk.start : chunk.start + chunk.rows], chunk.add_to(seen)
                 assert ([True] * new.rows if new.mask is None else new.mask.tolist()) == [r not in plain for r in own]
                 plain.update(own)
             assert seen.edges["s::log"] == [row for row in range(41) if (row in plain) != (row - 1 in plain)]

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 import rolloutd
 from rolloutd.errors import StoreError
 from rolloutd.output.stores import driver_thread, drivers
-from rolloutd.output.stores.base import Settings
+from rolloutd.output.stores.base import DriverSettings
 from tests.full.test_store_daemons import record, says
 from tests.output.test_contract import Place
 from tests.support.daemons import patched, wait_for
@@ -105,7 +105,7 @@ def test_azure_takes_the_machines_identity_where_adlfs_would_go_anonymous(monkey
 
     async def credential():
         options = {"account_name": "tester", "account_host": "127.0.0.1:1"}
-        driver = await drivers.connect(Settings("az://rollouts", options, 60, "owner"))
+        driver = await drivers.connect(DriverSettings("az://rollouts", options, 60, "owner"))
         try:
             return driver._fs.service_client.credential
         finally:

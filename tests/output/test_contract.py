@@ -77,7 +77,7 @@ class TestStoreContract:
             sizes_seen.update(entry["size"] for entry in place.fs.find(folder, detail=True).values())
 
         store.put(str(staged), f"{folder}/a.parquet", look)
-        store.settle(f"{folder}/a.parquet")
+        store.sync(f"{folder}/a.parquet")
 
         assert place.fs.cat_file(f"{folder}/a.parquet") == staged.read_bytes()
         assert store.list(folder) == (["a.parquet"], [])
@@ -120,7 +120,7 @@ class TestStoreContract:
         files = {f"{place.root}/{folder}/a.parquet": stage(tmp_path, 1000) for folder in folders}
 
         def publish(url):
-            with store.guard(url.rpartition("/")[0]):
+            with store.lock(url.rpartition("/")[0]):
                 store.put(str(files[url]), url, ignore)
 
         with ThreadPoolExecutor(len(files)) as threads:

@@ -1,32 +1,32 @@
 """What some paths hold: data files by table, and the labels beside them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
-
-import numpy as np
+from dataclasses import dataclass, field, replace
 
 from rolloutd import names
-from rolloutd.columns.labels import LABELS_LAYOUT
-from rolloutd.columns.layout import WRITTEN_AT
 from rolloutd.dataset import finding, foreign
-from rolloutd.dataset.files import DataFile, Seen, load
-from rolloutd.dataset.table import EPISODE, Table, check_agreement
-from rolloutd.errors import DatasetError
+from rolloutd.dataset.files import DataFile, in_order, probe, warn
+from rolloutd.dataset.labels import LabelHistory
+from rolloutd.dataset.labels import Labels as Labels  # TRANSITIONAL: a plain import
+from rolloutd.dataset.table import Table
+from rolloutd.errors import DatasetError, Error
+from rolloutd.table import agreement, listing
 from rolloutd.table.location import Place
-
-Labels: TypeAlias = dict[int, dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Catalog:
+    """Version 1 pickled this class, so a new field needs a default value that is not made by a factory."""
+
     sources: Sequence[Place]
     files: Sequence[DataFile] = ()
-    label_files: Sequence[DataFile] = ()
     labels: Labels = field(default_factory=dict)
+    label_history: LabelHistory = field(default=LabelHistory())
     label_folders: Sequence[Place] = ()
-    # Those with no rows too, which are not among `files`.
+    # These are all of RLlib's files. Those with no rows are not among `files`.
     foreign_places: frozenset[Place] = frozenset()
+    # The user has been warned of these files, which a daemon has set aside.
+    left_out: frozenset[Place] = frozenset()
 
     def refreshed(self, allow_empty: bool = True) -> "Catalog":
         """With the files that have appeared since, after the known ones. Of ours, only footers are read."""
@@ -34,53 +34,78 @@ class Catalog:
         found = finding.find(self.sources, known)
         if found.empty and not allow_empty:
             raise found.empty[0].why_empty()
-        files = [*self.files, *found.own]
-        files += foreign.load(found.foreign, files) if found.foreign else []
-        if not files and not allow_empty:
+        new = found.own + (foreign.load(found.foreign, [*self.files, *found.own]) if found.foreign else [])
+        if not self.files and not new and not allow_empty:
             raise DatasetError(f"{self.sources[0]} holds no data files with samples in them")
-        _check(files)
+        aside = [place for place in found.set_aside if place not in self.left_out]
+        files = [*self.files, *_admit(self.files, new, aside)] if new or aside else self.files
         # A link to a stream's folder or file seldom has a link to the labels beside it.
-        new = [place for file in found.own for place in (file.place, file.place.target())]
-        folders = list(dict.fromkeys([*self.label_folders, *map(Place.labels_folder, new)]))
-        label_files = _extended(self.label_files, [place for folder in folders for place in folder.entries()[0]])
-        labels = self.labels if len(label_files) == len(self.label_files) else _read_labels(label_files)
-        return Catalog(self.sources, files, label_files, labels, folders, self.foreign_places.union(found.foreign))
+        parents = dict.fromkeys(place.parent for file in found.own for place in (file.place, file.place.target()))
+        folders = list(dict.fromkeys([*self.label_folders, *map(listing.labels_folder, parents)]))
+        label_files = [folder.child(name) for folder in folders for name in folder.listing().data_files]
+        labels, history = self.label_history.extended(self.labels, label_files)
+        left_out = self.left_out.union(aside).difference(file.place for file in files[len(self.files) :])
+        return Catalog(
+            self.sources, files, labels, history, folders, self.foreign_places.union(found.foreign), left_out
+        )
+
+    def without(self, gone: DataFile) -> "Catalog":
+        """If the file comes back, `refreshed` finds it again."""
+        return replace(self, files=[file for file in self.files if file is not gone])
 
     def tables(self) -> dict[str, Table]:
-        """Every row, and each only once, though copies of a file or of a spool have published it twice."""
-        by_name: dict[str, list[DataFile]] = {}
-        for file in self.files:
-            by_name.setdefault(file.metadata.table, []).append(file)
-        return {name: _whole(by_name[name]) for name in sorted(by_name)}
+        by_name = _by_table(self.files)
+        return {name: Table.of(by_name[name]) for name in sorted(by_name)}
 
 
-def _whole(files: Sequence[DataFile]) -> Table:
-    seen = Seen()
-    return Table(files, ()).only([seen.add(chunk) for file in files for chunk in file.chunks()])
-
-
-def _extended(known: Sequence[DataFile], places: list[Place]) -> list[DataFile]:
-    have = {file.place for file in known}
-    return [*known, *load(place for place in places if place not in have)]
-
-
-def _check(files: Sequence[DataFile]) -> None:
-    firsts: dict[str, DataFile] = {}
+def _by_table(files: Sequence[DataFile]) -> dict[str, list[DataFile]]:
+    by_name: dict[str, list[DataFile]] = {}
     for file in files:
-        check_agreement(file, firsts.setdefault(file.metadata.table, file))
-    if len(firsts) > 1 and not all(map(names.is_module, firsts)):
-        one, other = (firsts[name].place for name in sorted(firsts)[:2])
+        by_name.setdefault(file.metadata.table, []).append(file)
+    return by_name
+
+
+def _admit(known: Sequence[DataFile], new: list[DataFile], aside: list[Place]) -> list[DataFile]:
+    """The new files and the set-aside ones that agree with them, each with the column order of its table."""
+    tables = _by_table([*known, *new])
+    if len(tables) > 1 and not all(map(names.is_module, tables)):
+        one, other = (tables[name][0].place for name in sorted(tables)[:2])
         raise DatasetError(f"{one} and {other} are tables of different kinds; open them as two datasets")
+    # Spaces can be added during a table's life, so files are compared with the first that has the most.
+    models = {name: max(files, key=lambda file: len(file.metadata.spaces)) for name, files in tables.items()}
+    mixed: dict[str, list[Place]] = {}
+    for file in new:
+        model = models[file.metadata.table]
+        if detail := agreement.column_conflict(file.metadata.layout, model.metadata.layout):
+            raise DatasetError(
+                f"the columns of {file.place} disagree with those of {model.place}: {detail}; open them as two datasets"
+            )
+        if file.share is None and (detail := agreement.space_conflict(file.metadata.spaces, model.metadata.spaces)):
+            mixed.setdefault(f"{model.place}: {detail}", []).append(file.place)
+    for detail, places in mixed.items():
+        warn(f"the spaces of {_some(places)} disagree with those of {detail}; the rows of both are read")
+    if agreeing := _agreeing(aside, models):
+        new = in_order(new + agreeing)
+    return [file.reordered(tables[file.metadata.table][0].metadata.layout) for file in new]
 
 
-def _read_labels(files: Sequence[DataFile]) -> Labels:
-    """Each labelled episode's latest value for each name."""
-    for file in files:
-        if file.metadata.layout != LABELS_LAYOUT:
-            raise DatasetError(f"{file.place} is in a folder of labels and holds none; move it away")
-    rows = _whole(files).read()
-    labels: Labels = {}
-    # By the writers' clocks, since the files of several daemons have no order among them.
-    for row in np.argsort(rows[WRITTEN_AT], kind="stable"):
-        labels.setdefault(int(rows[EPISODE][row]), {})[rows["name"][row]] = rows["value"][row]
-    return labels
+def _agreeing(aside: list[Place], models: dict[str, DataFile]) -> list[DataFile]:
+    """Those of the set-aside files that differ from their table only in order. The user is warned of the others."""
+    agreeing = []
+    left_out: dict[str, list[Place]] = {}
+    for place, file in probe(aside, tolerate=Error).items():
+        if not isinstance(file, DataFile):
+            left_out.setdefault(str(file), []).append(place)
+        elif (model := models.get(file.metadata.table)) is None:
+            left_out.setdefault("the stream's own folder has no file of that table", []).append(place)
+        elif detail := agreement.conflict(file.metadata, model.metadata):
+            left_out.setdefault(f"compared with {model.place}, {detail}", []).append(place)
+        else:
+            agreeing.append(file)
+    for reason, places in left_out.items():
+        warn(f"the dataset leaves out {_some(places)}, which a daemon set aside: {reason}; open that folder by itself")
+    return agreeing
+
+
+def _some(places: list[Place]) -> str:
+    return ", ".join(map(str, places[:3])) + (f" and {len(places) - 3} more files" if len(places) > 3 else "")

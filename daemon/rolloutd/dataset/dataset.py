@@ -1,7 +1,6 @@
 """`Dataset`: published files as NumPy columns."""
 
 import os
-import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
@@ -12,18 +11,19 @@ import numpy as np
 from rolloutd import names
 from rolloutd.dataset import filters
 from rolloutd.dataset.batches import SHUFFLE_BYTES, Batches, Plan
-from rolloutd.dataset.catalog import Catalog, Labels
+from rolloutd.dataset.catalog import Catalog
 from rolloutd.dataset.episodes import Episodes, RecordedEpisode, Summary, summarize
 from rolloutd.dataset.following import Follower
+from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.table import Names, Table
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.metadata import Run
-from rolloutd.table.location import Paths, Place, resolve
+from rolloutd.table.listing import module_of
+from rolloutd.table.location import Paths, resolve
 
-# How many of `sample`'s ways to go through the data are remembered, each with its place and its memory.
+# `sample` keeps an iterator, and its memory, for each of this many sets of arguments.
 _MAX_SAMPLERS = 8
-_MODULE_FOLDER = re.compile(rf"/{names.MODULE_PREFIX}([\w.-]+)(?:/[^/]*(?:\*|\.parquet|\.json))?$")
 
 
 class Dataset:
@@ -51,21 +51,23 @@ class Dataset:
     ) -> None:
         sources = resolve(paths, storage_options, filesystem)
         self._catalog = Catalog(sources).refreshed(allow_empty)
-        self._module = _module_of(sources)
+        # Paths that all lie in one module's folder are that module's dataset.
+        modules = set(map(module_of, sources))
+        self._module = modules.pop() if len(modules) == 1 else None
         if self._catalog.foreign_places and any(file.metadata.table != self._module for file in self._catalog.files):
-            self._module = None  # RLlib's files, in a folder that only has such a name
+            self._module = None  # these are RLlib's files, in a folder that only has such a name
         self.include_discarded = include_discarded
         self._filters: tuple[filters.Filter, ...] | None = () if include_discarded else (filters.without_discarded,)
         self._samplers: dict[tuple[Any, ...], Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """With its rows chosen, and without the filters that chose them, which may hold any function."""
+        """A pickle has the chosen rows, but not the filters that chose them, which may hold any function."""
         kept = self._filters if self._filters in ((), (filters.without_discarded,)) else None
         return {**vars(self), "tables": self.tables, "_filters": kept, "_samplers": {}}
 
     @cached_property
     def tables(self) -> dict[str, Table]:
-        """The chosen rows, by table. For rolloutd's own readers."""
+        """The chosen rows, by table. This is meant for rolloutd's own readers."""
         tables = {name: t for name, t in self._catalog.tables().items() if self._module in (None, name)}
         for narrow in self._filters or ():
             tables = {name: narrow(table, self.labels) for name, table in tables.items()}
@@ -88,7 +90,7 @@ class Dataset:
         return self.tables
 
     def __len__(self) -> int:
-        """From the files' metadata; but once an episode is discarded, `eps_id` is read to count its rows."""
+        """The files' metadata gives it; but once an episode is discarded, `eps_id` is read to count its rows."""
         return sum(map(len, self.tables.values()))
 
     def __repr__(self) -> str:
@@ -142,7 +144,7 @@ class Dataset:
             counts = dict.fromkeys(table.files, 0)
             for chunk in table.chunks:
                 counts[chunk.file] += chunk.rows
-            # Only where a filter has taken some of a file's rows does its footer not tell.
+            # A footer names its file's runs, so `run_id` is read only where a filter has removed some of the rows.
             partial = table.only([chunk for chunk in table.chunks if counts[chunk.file] < chunk.file.metadata.rows])
             present = set(np.unique(partial.read("run_id")["run_id"]).tolist())
             for file, rows in counts.items():
@@ -338,16 +340,11 @@ class Dataset:
             raise UsageError(f"poll is a positive number of seconds; got {poll!r}")
         if last is not None:
             _check_count("last", last, least=0)
-        # Now, and not when the first file comes, which may be minutes away.
-        for table in self.tables.values():
-            table.names(columns)
+        # The columns are checked now, since the next file may be minutes away. No file is read: it may have gone.
+        for name, table in self._catalog.tables().items():
+            if self._module in (None, name):
+                table.names(columns)
         return Follower(self._catalog, self._module, self._filters, columns, cursor, last, poll, timeout)
-
-
-def _module_of(sources: list[Place]) -> str | None:
-    """Paths that all lie in one module's folder are that module's dataset."""
-    found = {(match := _MODULE_FOLDER.search(source.path)) and match[1] for source in sources}
-    return found.pop() if len(found) == 1 else None
 
 
 def _identity(transform: Any, materialize: bool | str) -> Any:

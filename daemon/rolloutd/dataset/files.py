@@ -1,24 +1,30 @@
-"""A dataset's files, their row groups, and the row numbers that tell a row from every other."""
+"""A dataset's files and their row groups."""
 
-from bisect import bisect_left, bisect_right
+import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.errors import DatasetError
+from rolloutd.columns.layout import Layout
+from rolloutd.errors import DatasetError, DatasetWarning, Error
 from rolloutd.formats.metadata import FileMetadata, ForeignFileError, RowRange
-from rolloutd.formats.readers import Reader, open_reader
+from rolloutd.formats.registry import FileReader
 from rolloutd.rllib.formats.reading import Share, ShareReader
-from rolloutd.table.location import Place
+from rolloutd.table import moved
+from rolloutd.table.location import MissingFileError, Place
+from rolloutd.table.names import FileName
+from rolloutd.table.rows import RowSet
+from rolloutd.table.storage import FOOTER_THREADS, open_reader
 
 Mask: TypeAlias = NDArray[np.bool_]
 
-# On an object store each footer is a round trip. On a disk, threads would only contend for the GIL.
-_FOOTER_THREADS = 16
+if not TYPE_CHECKING:
+    __getattr__ = moved.resolver(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +36,7 @@ class DataFile:
     group_rows: list[int]
     share: Share | None = None
 
-    def reader(self, source: Any) -> Reader:
+    def reader(self, source: Any) -> FileReader:
         name = str(self.place)
         if self.share is not None:
             return ShareReader(source, name, self.share, self.metadata)
@@ -38,6 +44,12 @@ class DataFile:
         if (reader.metadata.digest, reader.group_rows) != (self.metadata.digest, self.group_rows):
             raise DatasetError(f"{name} has been replaced since the dataset was opened; open it again")
         return reader
+
+    def reordered(self, layout: Layout) -> "DataFile":
+        """The same file, to be read in the order of a layout that agrees with its own."""
+        if layout == self.metadata.layout:
+            return self
+        return replace(self, metadata=msgspec.structs.replace(self.metadata, layout=layout))
 
     def chunks(self) -> Iterator["Chunk"]:
         start = 0
@@ -66,45 +78,73 @@ class Chunk:
             mask[self.mask] = keep
         return Chunk(self.file, self.group, self.start, int(np.count_nonzero(keep)), mask)
 
-    def spans(self) -> Iterator[tuple[int, RowRange]]:
-        """The row numbers of the whole group, each run of them with its place in the group."""
-        size, offset = self.file.group_rows[self.group], -self.start
-        for span in self.file.metadata.ranges:
-            first, last = max(offset, 0), min(offset + span.stop - span.start, size)
-            if first < last:
-                yield first, RowRange(span.log, span.start + first - offset, span.start + last - offset)
+    def add_to(self, seen: RowSet) -> "Chunk":
+        """Add the whole row group to `seen`. The result has those of the group's rows that were not there before."""
+        metadata, size, offset = self.file.metadata, self.file.group_rows[self.group], -self.start
+        table = f"{metadata.stream}:{metadata.table}"
+        new: list[range] = []
+        for span in metadata.ranges:
+            shift = span.start - offset  # from a position in the group to a row's number
+            own = RowRange(span.log, max(span.start, shift), min(span.stop, shift + size))
+            if own.start < own.stop:
+                new += [range(part.start - shift, part.stop - shift) for part in seen.missing(table, own)]
+                seen.add(table, own)
             offset += span.stop - span.start
+        rows = sum(map(len, new))
+        if rows == size:
+            return Chunk(self.file, self.group, self.start, rows)
+        mask = np.zeros(size, bool)
+        for part in new:
+            mask[part.start : part.stop] = True
+        return Chunk(self.file, self.group, self.start, rows, mask)
 
 
 def load(places: Iterable[Place]) -> list[DataFile]:
     """Files of ours, in order."""
     files = []
     for result in probe(places).values():
-        if isinstance(result, ForeignFileError):
+        if isinstance(result, Error):
             raise result
         files.append(result)
     return in_order(files)
 
 
-def probe(places: Iterable[Place]) -> dict[Place, DataFile | ForeignFileError]:
-    """Each file with its footer, if it has one of ours."""
+def probe(places: Iterable[Place], tolerate: type[Error] = ForeignFileError) -> dict[Place, DataFile | Error]:
+    """Each file with its footer, or with its error if that is one to `tolerate`. A file that has gone is left out."""
+
+    def read_footer(place: Place) -> DataFile | Error:
+        try:
+            with place.reader() as reader:
+                return DataFile(place, reader.metadata, reader.group_rows)
+        except (MissingFileError, tolerate) as error:
+            return error
+
     unique = list(dict.fromkeys(places))
-    with ThreadPoolExecutor(1 if all(place.filesystem.is_local for place in unique) else _FOOTER_THREADS) as pool:
-        return dict(zip(unique, pool.map(_probe, unique), strict=True))
+    # On a disk, threads would only contend for the GIL.
+    with ThreadPoolExecutor(1 if all(place.filesystem.is_local for place in unique) else FOOTER_THREADS) as pool:
+        results = dict(zip(unique, pool.map(read_footer, unique), strict=True))
+    for place in unique:
+        if isinstance(results[place], MissingFileError):
+            warn(f"{place} has gone since it was listed, and is left out")
+            del results[place]
+    return results
 
 
 def in_order(files: Iterable[DataFile]) -> list[DataFile]:
-    """As their rows were acknowledged."""
+    """The files in the order in which each spool acknowledged their rows."""
     return sorted(files, key=_first_row)
 
 
 def oldest_first(files: Iterable[DataFile]) -> list[DataFile]:
-    """The files of several daemons by time. Those of one log stay in order, whatever its clock has done."""
-    latest: dict[tuple[str, str], int] = {}
+    """The files of several daemons by time. Those of one spool stay in order, whatever its clock has done."""
+    latest: dict[tuple[str, str, str], int] = {}
     times = {}
-    for file in sorted(files, key=_first_row):
-        log = file.metadata.table, _first_row(file)[0]
-        times[file] = latest[log] = max(latest.get(log, 0), file.metadata.cut_at)
+    for file in in_order(files):
+        metadata, log = file.metadata, _first_row(file)[0]
+        # A restart begins a new log, whose first file names the last file of the log before.
+        previous = FileName.parse(metadata.previous or "")
+        keys = [(metadata.stream, metadata.table, each) for each in (log, previous.log if previous else log)]
+        times[file] = latest[keys[0]] = max(metadata.cut_at, *(latest.get(key, 0) for key in keys))
     return sorted(times, key=times.__getitem__)
 
 
@@ -112,31 +152,5 @@ def _first_row(file: DataFile) -> tuple[str, int]:
     return next(((span.log, span.start) for span in file.metadata.ranges), ("", 0))
 
 
-def _probe(place: Place) -> DataFile | ForeignFileError:
-    try:
-        with place.reader() as reader:
-            return DataFile(place, reader.metadata, reader.group_rows)
-    except ForeignFileError as error:
-        return error
-
-
-class Seen:
-    """A set of rows, by stream, table, log and number. Consecutive rows take the room of one."""
-
-    def __init__(self, edges: dict[str, Any] | None = None) -> None:
-        # For each log, the sorted starts and stops of its runs.
-        self.edges: dict[str, list[int]] = edges or {}
-
-    def add(self, chunk: Chunk) -> Chunk:
-        """Note the rows of a whole row group, and return it without those that were noted before."""
-        metadata, is_new = chunk.file.metadata, None
-        for offset, span in chunk.spans():
-            edges = self.edges.setdefault(f"{metadata.stream}:{metadata.table}:{span.log}", [])
-            low, high = bisect_right(edges, span.start), bisect_left(edges, span.stop)
-            if low % 2 or low != high:
-                is_new = np.ones(chunk.rows, bool) if is_new is None else is_new
-                inside = np.searchsorted(edges, np.arange(span.start, span.stop), side="right") % 2
-                is_new[offset : offset + len(inside)] = inside == 0
-            low, high = bisect_left(edges, span.start), bisect_right(edges, span.stop)
-            edges[low:high] = [span.start] * (low % 2 == 0) + [span.stop] * (high % 2 == 0)
-        return chunk if is_new is None else chunk.narrowed(is_new)
+def warn(message: str) -> None:
+    warnings.warn(message, DatasetWarning, stacklevel=2)

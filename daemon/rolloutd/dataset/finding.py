@@ -10,24 +10,25 @@ from dataclasses import dataclass, field
 from rolloutd.dataset import files
 from rolloutd.dataset.files import DataFile
 from rolloutd.dataset.searching import search
-from rolloutd.formats.metadata import ForeignFileError
-from rolloutd.table import listing as streams
+from rolloutd.errors import Error
+from rolloutd.table import listing
 from rolloutd.table.location import Place
 
 
 @dataclass
 class Found:
-    """The new files, with whether the caller named each that is not ours, and the paths that have no files."""
+    """The new files, and the `empty` paths. The bool of a `foreign` file says whether the caller named it."""
 
     own: list[DataFile] = field(default_factory=list)
     foreign: dict[Place, bool] = field(default_factory=dict)
+    set_aside: list[Place] = field(default_factory=list)
     empty: list[Place] = field(default_factory=list)
 
 
 def find(sources: Sequence[Place], known: Mapping[Place, bool]) -> Found:
     """`known` has the files that need no second look, and whether each is ours."""
     found = Found()
-    direct = {source: source.find() for source in sources}
+    direct = {source: listing.find(source) for source in sources}
     probed = files.probe(place for places in direct.values() for place in places if place not in known)
 
     def ours(places: list[Place]) -> list[Place]:
@@ -38,11 +39,11 @@ def find(sources: Sequence[Place], known: Mapping[Place, bool]) -> Found:
         if others is not None:
             probed |= files.probe(place for place in others if place not in known and place not in probed)
             if renamed := ours(others):
-                # Further down they are other streams'.
-                places += [place for place in renamed if streams.parent(place) == source or glob.has_magic(source.path)]
+                # Files further down belong to other streams.
+                places += [place for place in renamed if place.parent == source or glob.has_magic(source.path)]
                 others = None
         for result in (probed.get(place) for place in places if others is None):
-            if isinstance(result, ForeignFileError):
+            if isinstance(result, Error):
                 raise result
             found.own += [result] if result else []
         for place in others or ():
@@ -50,4 +51,8 @@ def find(sources: Sequence[Place], known: Mapping[Place, bool]) -> Found:
                 found.foreign[place] = found.foreign.get(place, False) or place == source
         found.empty += [] if places or others else [source]
     found.own = files.in_order(dict.fromkeys(found.own))
+    folders = [source for source, places in direct.items() if places and places[0].path.startswith(f"{source.path}/")]
+    found.set_aside = [
+        place for place in listing.set_aside_files(folders) if place not in known and place not in probed
+    ]
     return found

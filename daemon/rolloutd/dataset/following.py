@@ -1,20 +1,25 @@
 """`Follower`: rows as their files are published."""
 
+import copy
 import json
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from contextlib import suppress
+from itertools import groupby, takewhile
 from typing import Any, Self
 
 from rolloutd import names
 from rolloutd.dataset import passes
-from rolloutd.dataset.catalog import Catalog, Labels
-from rolloutd.dataset.files import Chunk, DataFile, Seen, oldest_first
+from rolloutd.dataset.catalog import Catalog
+from rolloutd.dataset.files import Chunk, DataFile, oldest_first, warn
 from rolloutd.dataset.filters import Filter
+from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.table import Names, Table
 from rolloutd.errors import UsageError
+from rolloutd.table.location import MissingFileError
+from rolloutd.table.rows import RowSet
 
 _CURSOR_VERSION = 1
 
@@ -23,7 +28,7 @@ class Follower(Iterator[Any]):
     """Gives each row once, a row group at a time. After a timeout has ended a loop, another loop goes on.
 
     Rows are told apart by their log and number, not by file name or time, so a file that appears late, from
-    whichever host, is still found.
+    whichever host, is still found. A file that is deleted before its rows were given is skipped with a warning.
     """
 
     def __init__(
@@ -43,11 +48,11 @@ class Follower(Iterator[Any]):
         self._columns = columns
         self._poll = poll
         self._timeout = timeout
-        # The rows that the caller has had, and those with the ones that are on their way to it.
-        self._given, self._planned = _parse(cursor), _parse(cursor)
+        self._given = _parse(cursor)
+        # The rows of this many of the catalog's files have been given or are waiting.
         self._known = 0
         self._waiting: deque[Chunk] = deque()
-        self._reading: Iterator[tuple[Chunk, Any]] | None = None
+        self._reading: Iterator[Any] | None = None
         if last is not None and cursor is None:
             self._look()
             self._skip_all_but(last)
@@ -79,11 +84,13 @@ class Follower(Iterator[Any]):
                 time.sleep(min(self._poll, left))
 
     def _look(self) -> None:
+        """Queue the rows of new files. Nothing is waiting when this is called."""
         self._catalog = self._catalog.refreshed()
         files, self._known = self._catalog.files[self._known :], len(self._catalog.files)
+        planned = copy.deepcopy(self._given) if files else self._given
         for file in oldest_first(files):
             if self._module in (None, file.metadata.table):
-                self._waiting += (new for chunk in file.chunks() if (new := self._planned.add(chunk)).rows)
+                self._waiting += (new for chunk in file.chunks() if (new := chunk.add_to(planned)).rows)
 
     def _skip_all_but(self, last: int) -> None:
         """Keep whole row groups: as few of each table's newest as have `last` rows that pass the filters."""
@@ -91,32 +98,36 @@ class Follower(Iterator[Any]):
         kept: deque[Chunk] = deque()
         for file, group in groupby(reversed(self._waiting), lambda chunk: chunk.file):
             chunks, table = list(group), file.metadata.table
-            chosen = self._filtered(file, chunks).chunks if counts.get(table, 0) < last else ()
-            rows = {chunk.group: chunk.rows for chunk in chosen}
+            rows: dict[int, int] = {}
+            if counts.get(table, 0) < last:
+                with suppress(MissingFileError):  # `_advance` warns of it
+                    rows = {chunk.group: chunk.rows for chunk in self._filtered(file, chunks).chunks}
             for chunk in chunks:
                 if counts.get(table, 0) < last:
                     counts[table] = counts.get(table, 0) + rows.get(chunk.group, 0)
                     kept.appendleft(chunk)
                 else:
-                    self._note(chunk)
+                    chunk.add_to(self._given)
         self._waiting = kept
 
     def _advance(self) -> Any:
         """The next row group's rows; None where the filters leave none."""
-        if self._reading is None:
-            self._reading = self._read_file(self._waiting[0].file)
+        file = self._waiting[0].file
+        # After an error no reader is left, so that a retry starts from the same rows.
+        reading, self._reading = self._reading or self._read_file(file), None
         try:
-            chunk, batch = next(self._reading)
-        except BaseException:
-            self._reading = None  # so that a retry starts from the same rows
-            raise
-        self._note(self._waiting.popleft())
-        if not self._waiting or self._waiting[0].file is not chunk.file:
-            self._reading = None
+            batch = next(reading)
+        except MissingFileError:
+            warn(f"{file.place} has gone before it was read; its rows are skipped unless another file has them")
+            while self._waiting and self._waiting[0].file is file:
+                self._waiting.popleft()
+            # A file that was passed over as a copy may have these rows, so the next look goes through all files.
+            self._catalog, self._known = self._catalog.without(file), 0
+            return None
+        self._waiting.popleft().add_to(self._given)
+        if self._waiting and self._waiting[0].file is file:
+            self._reading = reading
         return batch
-
-    def _note(self, chunk: Chunk) -> None:
-        self._given.add(Chunk(chunk.file, chunk.group, chunk.start, chunk.file.group_rows[chunk.group]))
 
     def _filtered(self, file: DataFile, chunks: list[Chunk]) -> Table:
         table = Table([file], chunks)
@@ -124,24 +135,20 @@ class Follower(Iterator[Any]):
             table = narrow(table, self._catalog.labels)
         return table
 
-    def _read_file(self, file: DataFile) -> Iterator[tuple[Chunk, Any]]:
-        chunks = []
-        for chunk in self._waiting:
-            if chunk.file is not file:
-                break
-            chunks.append(chunk)
+    def _read_file(self, file: DataFile) -> Iterator[Any]:
+        chunks = list(takewhile(lambda chunk: chunk.file is file, self._waiting))
         table = self._filtered(file, chunks)
         parts = passes.read(table.chunks, table.names(self._columns))
         kept = {chunk.group for chunk in table.chunks}
         module = file.metadata.table if self._module is None and names.is_module(file.metadata.table) else None
         for chunk in chunks:
             columns = next(parts)[0][1] if chunk.group in kept else None
-            yield chunk, columns if columns is None or module is None else ModuleBatch({module: columns})
+            yield columns if columns is None or module is None else ModuleBatch({module: columns})
 
 
-def _parse(cursor: str | None) -> Seen:
+def _parse(cursor: str | None) -> RowSet:
     if cursor is None:
-        return Seen()
+        return RowSet()
     try:
         parsed = json.loads(cursor)
         rows = parsed["rows"]
@@ -152,4 +159,4 @@ def _parse(cursor: str | None) -> Seen:
         is_sound = False
     if not is_sound:
         raise UsageError(f"{names.shorten(cursor)} is no cursor; give the text that `follower.cursor` had")
-    return Seen(rows)
+    return RowSet(rows)

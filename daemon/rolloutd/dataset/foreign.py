@@ -1,13 +1,12 @@
 """RLlib's files as a dataset's, each with the footer that it would have if it were ours."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from rolloutd.columns.layout import Layout, fingerprint
-from rolloutd.dataset.files import DataFile
-from rolloutd.errors import DatasetError, DatasetWarning
+from rolloutd.dataset.files import DataFile, warn
+from rolloutd.errors import DatasetError
 from rolloutd.formats.metadata import FORMAT_VERSION, FileMetadata, RowRange, Run
 from rolloutd.rllib.formats.entries import Problem
 from rolloutd.rllib.formats.lines import Lines
@@ -15,7 +14,7 @@ from rolloutd.rllib.formats.reading import Share
 from rolloutd.rllib.formats.survey import Index, Survey, open_source
 from rolloutd.table.location import Place
 
-# Not a name that a stream can have.
+# No real stream can have this name.
 _STREAM = "(RLlib's files)"
 
 
@@ -23,10 +22,10 @@ def index_of(
     place: Place,
     survey: Survey,
     is_named: bool,
-    passed: Callable[[str], None],
-    reached: Callable[[float], None] = lambda fraction: None,
+    on_skip: Callable[[str], None],
+    progress: Callable[[float], None] = lambda fraction: None,
 ) -> Index | None:
-    """Unless the file `is_named` by the caller, it may be something else that lies there, and `passed` is told."""
+    """Unless the file `is_named` by the caller, it may be something else that lies there, and `on_skip` is told."""
     name = str(place)
     with place.open() as file, place.reaching():
         try:
@@ -35,9 +34,9 @@ def index_of(
             survey.report(Problem(name, f"it{str(error).removeprefix(name)}"))
             return None
         if not is_named and isinstance(source, Lines) and source.is_unrelated():
-            passed(f"{name} holds none of RLlib's records, and is left out")
+            on_skip(f"{name} holds none of RLlib's records, and is left out")
             return None
-        return survey.add(source, reached)
+        return survey.add(source, progress)
 
 
 def run_of(place: Place, index: Index, metadata: Mapping[str, Any]) -> Run:
@@ -51,7 +50,7 @@ def run_of(place: Place, index: Index, metadata: Mapping[str, Any]) -> Run:
 def load(places: Mapping[Place, bool], known: Sequence[DataFile]) -> list[DataFile]:
     """A data file for each table of each place. `places` has whether the caller named it."""
     survey = Survey(_report, {file.metadata.table: file.metadata.layout for file in reversed(known)})
-    indexes = {place: index_of(place, survey, is_named, _warn) for place, is_named in places.items()}
+    indexes = {place: index_of(place, survey, is_named, warn) for place, is_named in places.items()}
     files: list[DataFile] = []
     for place, index in indexes.items():
         if index is not None and index.groups:
@@ -74,7 +73,7 @@ def _shares(place: Place, index: Index, survey: Survey, number: int) -> list[Dat
 
 
 def _metadata(table: str, layout: Layout, index: Index, policy: str, run: Run, number: int) -> FileMetadata:
-    """Rows go by their file's fingerprint, so a copy counts once. Followers take files in the order of `cut_at`."""
+    """The file's fingerprint is its log, so a copy counts once. Followers take files in the order of `cut_at`."""
     return FileMetadata(
         version=FORMAT_VERSION,
         stream=_STREAM,
@@ -94,8 +93,4 @@ def _metadata(table: str, layout: Layout, index: Index, policy: str, run: Run, n
 def _report(problem: Problem) -> None:
     if not problem.is_torn:
         raise DatasetError(f"{problem}. `rolloutd import --skip-bad` keeps the sound records")
-    _warn(f"{problem}; all before it is kept")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, DatasetWarning, stacklevel=2)
+    warn(f"{problem}; all before it is kept")

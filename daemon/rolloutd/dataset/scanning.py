@@ -11,9 +11,11 @@ import numpy as np
 
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import decode
+from rolloutd.columns.layout import Struct
 from rolloutd.dataset.files import Chunk, DataFile
 from rolloutd.errors import DatasetError
-from rolloutd.formats.readers import Reader
+from rolloutd.formats.metadata import stored_layout
+from rolloutd.formats.registry import FileReader
 from rolloutd.system import usable_cpus
 
 _T = TypeVar("_T")
@@ -73,14 +75,19 @@ class _Readers:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._open: OrderedDict[DataFile, tuple[Any, Reader]] = OrderedDict()
+        self._open: OrderedDict[DataFile, tuple[Any, FileReader]] = OrderedDict()
 
     def read(self, chunk: Chunk, columns: Collection[str]) -> Batch:
         with chunk.file.place.reaching():
-            batch = self._reader(chunk.file).read(chunk.group, columns)
+            reader = self._reader(chunk.file)
+            batch = reader.read(chunk.group, columns)
+        if (layout := chunk.file.metadata.layout) != reader.metadata.layout:
+            # The file has its columns in another order than its table.
+            fields = stored_layout(layout, sparse=False).fields
+            batch = batch.reorder(Struct(tuple(field for field in fields if field.key in columns)))
         return batch if chunk.mask is None else batch.select(np.flatnonzero(chunk.mask))
 
-    def _reader(self, file: DataFile) -> Reader:
+    def _reader(self, file: DataFile) -> FileReader:
         if file not in self._open:
             if len(self._open) >= self._limit:
                 self._open.popitem(last=False)[1][0].close()

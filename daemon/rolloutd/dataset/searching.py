@@ -1,56 +1,31 @@
 """Finding what may be RLlib's files, which lie at any depth and beside anything."""
 
-import glob
 import re
-from collections import deque
 
 from rolloutd.errors import DatasetError
 from rolloutd.rllib.formats.survey import SUFFIXES
-from rolloutd.table import listing as streams
+from rolloutd.table.listing import is_labels, walk
 from rolloutd.table.location import Place
-
-_OWN_NAME = re.compile(r"[0-9a-f]{20}(?:\.[0-9a-f]+)*-[0-9]{12,20}\.(?:parquet|json)")
+from rolloutd.table.names import FileName
 
 
 def search(source: Place) -> list[Place] | None:
-    """The files in the order of their writing, as far as names tell it. None where some are named as ours are."""
-    with source.reaching() as fs:
-        fs.invalidate_cache()
-        if fs.isfile(source.path):
-            return [source]
-        is_pattern = glob.has_magic(source.path) and not fs.exists(source.path)
-        matches = [source.at(match) for match in fs.glob(source.path)] if is_pattern else [source]
-        folders = deque(match for match in matches if not is_pattern or fs.isdir(match.path))
-    visited = {folder.target() for folder in folders}
-    files = [match for match in matches if _may_be_data(match) and match.target() not in visited]
-    if _has_ours(files):
+    """The files in the order of their writing, as far as names tell it. None if rolloutd's own files are there."""
+    files, folders = source.expand()
+    if files == [source]:
+        return files
+    if any(FileName.parse(file.name) for file in files):
         return None
-    failure = None
-    while folders:
-        try:
-            found, inner = folders.popleft().entries(_may_be_data)
-        except DatasetError as error:
-            failure = failure or error
-            continue
-        if _has_ours(found) or any(map(streams.is_labels, inner)):
+    failures: list[DatasetError] = []
+    for folder, listing in walk(folders, lambda _, error: failures.append(error), skip=lambda _: False):
+        if any(map(FileName.parse, listing.files)) or any(is_labels(folder.child(name)) for name in listing.folders):
             return None
-        files += found
-        for folder in inner:
-            if not folder.name.startswith(".") and folder.target() not in visited:
-                visited.add(folder.target())
-                folders.append(folder)
+        files += map(folder.child, listing.files)
+    files = [file for file in files if file.name.lower().endswith(SUFFIXES) and not file.name.startswith(".")]
     # In an output path, a folder that cannot be read is only one stream's trouble.
-    if failure and files:
-        raise failure
+    if failures and files:
+        raise failures[0]
     return sorted(set(files), key=_natural)
-
-
-def _may_be_data(place: Place) -> bool:
-    return place.name.lower().endswith(SUFFIXES) and not place.name.startswith(".")
-
-
-def _has_ours(files: list[Place]) -> bool:
-    return any(_OWN_NAME.fullmatch(file.name) for file in files)
 
 
 def _natural(place: Place) -> tuple[list[str], str]:

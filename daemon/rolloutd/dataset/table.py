@@ -12,23 +12,16 @@ from rolloutd import names
 from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Batch, Flat
 from rolloutd.columns.decode import decode
-from rolloutd.columns.layout import Layout, Struct, buffer_count, difference, fixed_arrays
+from rolloutd.columns.layout import Layout, Struct, buffer_count, fixed_arrays
 from rolloutd.dataset.files import Chunk, DataFile
 from rolloutd.dataset.scanning import scan, scan_each
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.metadata import stored_layout
+from rolloutd.table.rows import RowSet
 
 EPISODE = "eps_id"
 
 Names = str | Sequence[str] | None
-
-
-def check_agreement(file: DataFile, first: DataFile) -> None:
-    if file.metadata.layout != first.metadata.layout:
-        raise DatasetError(
-            f"the columns of {file.place} disagree with those of {first.place}: "
-            f"{difference(file.metadata.layout, first.metadata.layout)}; open them as two datasets"
-        )
 
 
 @dataclass(frozen=True)
@@ -37,6 +30,12 @@ class Table:
 
     files: Sequence[DataFile]
     chunks: Sequence[Chunk]
+
+    @classmethod
+    def of(cls, files: Sequence[DataFile]) -> "Table":
+        """Every row of the files, and each only once, though copies of a file or of a spool may repeat it."""
+        seen = RowSet()
+        return cls(files, ()).only([chunk.add_to(seen) for file in files for chunk in file.chunks()])
 
     @property
     def layout(self) -> Layout:
@@ -80,7 +79,7 @@ class Table:
         try:
             values = decode(whole)
         except (DatasetError, UnicodeDecodeError):
-            for _ in scan(self.chunks, chosen, decode):  # to raise it with the file's name
+            for _ in scan(self.chunks, chosen, decode):  # this raises the error again, with the file's name
                 continue
             raise
         return {name: values[name] for name in chosen}

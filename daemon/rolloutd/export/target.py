@@ -12,14 +12,14 @@ from rolloutd.config import Output, redact_url
 from rolloutd.errors import StoreError, UsageError
 from rolloutd.names import shorten
 from rolloutd.output.store import StagedFileError, Store
-from rolloutd.output.stores.portable import LocalFolder
+from rolloutd.output.stores.portable import PortableStore
 from rolloutd.table.listing import stream_folder
 from rolloutd.table.location import Place
 
 _STAGING = ".rolloutd-export-"
 
 
-class Target:
+class ExportTarget:
     """A folder gets all its files at the end, so a failure leaves none.
 
     An object store gets each when it is finished, so the local disk need hold only one.
@@ -31,12 +31,12 @@ class Target:
         self.files = 0
         self.max_file_size = output.max_file_size
         self._is_local = "://" not in output.path
-        self._store = LocalFolder() if self._is_local else _object_store(output)
+        self._store = PortableStore() if self._is_local else _object_store(output)
         self._staging = Path()
         self._waiting: list[str] = []
 
     def check(self, sources: Sequence[Place], own: Place) -> None:
-        """Before any reading, which may be long. `own` is the output, spelt as the sources are."""
+        """Refuse a bad output before the long work of reading. `own` is the output, spelt as the sources are."""
         for source in sources:
             if _lies_in(own, source):
                 raise UsageError(
@@ -54,7 +54,7 @@ class Target:
     @contextmanager
     def open(self) -> Iterator[None]:
         with self._writing():
-            # On the output's own filesystem, from where a file can be linked into place.
+            # Files are staged on the output's own filesystem, from where they can be linked into place.
             nearest = next(p for p in Path(self.path, "_").parents if p.exists()) if self._is_local else None
             self._staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=nearest))
             try:
@@ -102,3 +102,6 @@ def _lies_in(output: Place, source: Place) -> bool:
         return False
     path, pattern = PurePosixPath(output.target().path), stream_folder(source.target()).path
     return any(str(folder) == pattern or fnmatchcase(str(folder), pattern) for folder in (path, *path.parents))
+
+
+Target = ExportTarget  # TRANSITIONAL

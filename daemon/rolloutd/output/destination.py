@@ -8,22 +8,23 @@ from contextlib import contextmanager, suppress
 from logging import getLogger
 
 from rolloutd import names
-from rolloutd.columns.layout import Layout, difference
 from rolloutd.config import Output, redact_url
 from rolloutd.disk import Disk
 from rolloutd.errors import DatasetError, RefusedError, StoreError, VersionError
-from rolloutd.formats import json_lines, parquet
 from rolloutd.formats.metadata import FileMetadata, ForeignFileError
-from rolloutd.formats.readers import open_reader
 from rolloutd.output.file import StagedFile
 from rolloutd.output.opening import open_store, options_for
 from rolloutd.output.store import StagedFileError, Store
 from rolloutd.output.stores.local import LocalStore
+from rolloutd.table.agreement import conflict
+from rolloutd.table.names import FileName, table_folder
+from rolloutd.table.storage import open_reader
 
 logger = getLogger(__name__)
 
-# How many unreadable files to look past for one that tells a folder's layout.
+# The search for a file that tells a folder's layout gives up after this many unreadable ones.
 _MAX_PROBES = 8
+_ANOTHER_ORDER = "the same columns in another order; Dataset reads both folders as one"
 
 
 class Redirected(Exception):
@@ -42,10 +43,10 @@ class Destination:
         self._log_id = log_id
         self._disk = disk
         self._stores: dict[str, Store] = {}
-        # Folders that hold a file of this daemon's, and so its layout.
+        # These folders hold a file of this daemon's, and so its layout.
         self._ours: set[str] = set()
 
-    def _store(self, root: str) -> Store:
+    def store(self, root: str) -> Store:
         """A cut from before a restart names its own root, which may no longer be the configured one."""
         if root not in self._stores:
             store = open_store(root, options_for(root, self._output), self._output.timeout, self._spool_id, self._disk)
@@ -54,43 +55,44 @@ class Destination:
             self._stores[root] = store
         return self._stores[root]
 
-    def place(self, root: str | None = None) -> int:
-        """Equal for streams that hang together. Does not block."""
+    def store_key(self, root: str | None = None) -> int:
+        """A key that is equal for streams whose calls would hang together. It does not block."""
         root = root or self.root
         return hash((root, repr(options_for(root, self._output))))
 
-    def patience(self, root: str | None = None) -> float:
+    def stall_timeout(self, root: str | None = None) -> float:
         """The seconds without progress after which a call counts as hung. An object store keeps that clock itself."""
         return math.inf if "://" in (root or self.root) else self._output.timeout
 
+    place, patience = store_key, stall_timeout  # TRANSITIONAL
+
     def folder(self, table: str = names.MAIN) -> str:
-        return f"{self.root.removesuffix('/')}/{names.table_folder(self._stream, table)}"
+        return f"{self.root.removesuffix('/')}/{table_folder(self._stream, table)}"
 
     def survey(self, table: str) -> FileMetadata | None:
         """What the files already in a new table's folder are like. Refuses a table that cannot go there."""
-        store = self._store(self.root)
+        store = self.store(self.root)
         parts = self._stream.split("/")
         for depth in range(1, len(parts)):
             outer = "/".join(parts[:depth])
-            listing = store.list(f"{self.root}/{outer}")
-            if _data_files(listing.files) or _modules(listing.folders):
+            if store.list(f"{self.root}/{outer}").is_stream:
                 raise RefusedError(nesting_message(self._stream, outer))
         listing = store.list(self.folder())
         for name in listing.folders:
             inner = store.list(f"{self.folder()}/{name}")
-            if not name.startswith((names.MODULE_PREFIX, ".")) and (_data_files(inner.files) or inner.folders):
+            if not name.startswith((names.MODULE_PREFIX, ".")) and (inner.data_files or inner.folders):
                 raise RefusedError(nesting_message(self._stream, f"{self._stream}/{name}"))
-        if _modules(listing.folders) if table == names.MAIN else names.is_module(table) and _data_files(listing.files):
+        if listing.module_folders if table == names.MAIN else names.is_module(table) and listing.data_files:
             raise RefusedError(mixing_message(self._stream, table))
         try:
-            return self._sample(store, self.folder(table))
+            return self._last_footer(store, self.folder(table))
         except ForeignFileError as error:
             raise RefusedError(f"{error}, or record to another stream") from error
 
-    def _sample(self, store: Store, folder: str) -> FileMetadata | None:
-        for name in sorted(_data_files(store.list(folder).files), reverse=True)[:_MAX_PROBES]:
+    def _last_footer(self, store: Store, folder: str) -> FileMetadata | None:
+        for name in store.list(folder).data_files[::-1][:_MAX_PROBES]:
             try:
-                return _metadata(store, f"{folder}/{name}")
+                return read_metadata(store, f"{folder}/{name}")
             except ForeignFileError:
                 raise
             except (DatasetError, FileNotFoundError) as error:
@@ -99,56 +101,62 @@ class Destination:
 
     def look(self) -> None:
         """Raise unless the store answers for the stream's folder. It costs the same however many files are there."""
-        with suppress(FileNotFoundError), self._store(self.root).open(f"{self.folder()}/.look"):
+        with suppress(FileNotFoundError), self.store(self.root).open(f"{self.folder()}/.look"):
             return
 
     def find(self, root: str, url: str, digests: Collection[str]) -> FileMetadata | None:
         """The file at `url`, made durable, if it has one of `digests`."""
         with self._reaching(root) as store:
             try:
-                metadata = _metadata(store, url)
+                metadata = read_metadata(store, url)
             except (FileNotFoundError, DatasetError, VersionError):
                 return None  # `publish` tells of a file that cannot be read
             if metadata.digest not in digests:
                 return None
-            store.settle(url)
+            store.sync(url)
             return metadata
 
     def leftovers(self, tables: Collection[str]) -> list[str]:
         """The stream's folders that still hold files."""
-        store = self._store(self.root)
+        store = self.store(self.root)
         folders = [self.folder(table) for table in dict.fromkeys((names.MAIN, names.LABELS, *tables))]
-        return [folder for folder in folders if _data_files(store.list(folder).files)]
+        return [folder for folder in folders if store.list(folder).data_files]
 
     def choose(self, file: StagedFile) -> str:
         """The URL for a cut. It reaches the store first, so that no cut binds us to a place that never worked."""
         folder = self.folder(file.metadata.table)
-        return f"{self._folder_for(self._store(self.root), folder, file)}/{file.name}"
+        return f"{self._folder_for(self.store(self.root), folder, file)}/{file.name}"
 
     def _folder_for(self, store: Store, folder: str, file: StagedFile) -> str:
-        """One folder never mixes layouts. Rows that are acknowledged must go somewhere, so they go beside it."""
-        mark = f"@{file.metadata.layout_hash}"
-        if folder in self._ours or mark in folder:
+        """`folder`, unless the file differs from those there. Its rows are acknowledged, so it is then set aside.
+
+        Even a file that only has its keys in another order is, since version 1 cannot read a folder with two orders.
+        `Dataset` takes such a file in.
+        """
+        own, aside = (table_folder(self._stream, file.metadata.table, mark) for mark in ("", file.metadata.layout_hash))
+        if folder in self._ours or folder.endswith(aside) or not (reason := self._difference(store, folder, file)):
             return folder
-        reason = self._conflict(store, folder, file.metadata.layout)
-        if reason is None:
-            return folder
-        below = names.table_folder(self._stream, file.metadata.table)
-        beside = folder.removesuffix(below) + self._stream + mark + below.removeprefix(self._stream)
-        logger.error(
+        beside = folder.removesuffix(own) + aside
+        log = logger.warning if reason == _ANOTHER_ORDER else logger.error
+        log(
             "%s holds other data (%s), so %s is published in %s",
-            *(redact_url(folder), reason, file.name, redact_url(beside)),
+            redact_url(folder),
+            reason,
+            file.name,
+            redact_url(beside),
         )
         return beside
 
-    def _conflict(self, store: Store, folder: str, layout: Layout) -> str | None:
+    def _difference(self, store: Store, folder: str, file: StagedFile) -> str | None:
         try:
-            there = self._sample(store, folder)
+            there = self._last_footer(store, folder)
         except ForeignFileError:
-            return None  # the folder is past helping, and the rows are best kept where they are looked for
+            return None  # no reader can open this folder now, and the rows are best kept where they are looked for
         except VersionError as error:
             return str(error)
-        return None if there is None or there.layout == layout else difference(layout, there.layout)
+        if there is None:
+            return None
+        return conflict(file.metadata, there) or (None if there.layout == file.metadata.layout else _ANOTHER_ORDER)
 
     def publish(
         self, file: StagedFile, root: str, url: str, digests: Collection[str], progress: Callable[[int], None]
@@ -160,7 +168,7 @@ class Destination:
     @contextmanager
     def _reaching(self, root: str) -> Iterator[Store]:
         try:
-            yield self._store(root)
+            yield self.store(root)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -177,10 +185,10 @@ class Destination:
         self, store: Store, file: StagedFile, url: str, digests: Collection[str], progress: Callable[[int], None]
     ) -> bool:
         folder = url.rpartition("/")[0]
-        with store.guard(folder):
+        with store.lock(folder):
             is_new = not self._holds(store, url, digests)
             if not is_new:
-                store.settle(url)
+                store.sync(url)
             elif (other := self._folder_for(store, folder, file)) != folder:
                 raise Redirected(f"{other}/{file.name}")
             elif not os.path.exists(file.path):
@@ -193,29 +201,23 @@ class Destination:
 
     def _holds(self, store: Store, url: str, digests: Collection[str]) -> bool:
         try:
-            if _metadata(store, url).digest in digests:
+            if read_metadata(store, url).digest in digests:
                 return True
         except FileNotFoundError:
             return False
         except (DatasetError, VersionError) as error:
             logger.warning("%s", error)
-        head, _, row = url.rpartition("-")
-        other = f"{head}.{min(digests)[:8]}-{row}"
+        folder, _, name = url.rpartition("/")
+        taken = FileName.parse(name)
+        assert taken is not None, "every cut has a name of ours"
+        other = f"{folder}/{taken.with_variant(min(digests)[:8])}"
         logger.error("%s exists and is not ours; it stays, and ours is named %s", redact_url(url), redact_url(other))
         raise Redirected(other)
 
 
-def _metadata(store: Store, url: str) -> FileMetadata:
+def read_metadata(store: Store, url: str) -> FileMetadata:
     with store.open(url) as source:
         return open_reader(source, redact_url(url)).metadata
-
-
-def _data_files(files: list[str]) -> list[str]:
-    return [name for name in files if name.endswith(parquet.SUFFIX) or json_lines.OWN_NAME.fullmatch(name)]
-
-
-def _modules(folders: list[str]) -> list[str]:
-    return [name for name in folders if name.startswith(names.MODULE_PREFIX)]
 
 
 def nesting_message(stream: str, other: str) -> str:

@@ -1,4 +1,4 @@
-"""The store for an output path, and what can be said of that path at the start."""
+"""The store for an output path, and the check of that path when the daemon starts."""
 
 import concurrent.futures
 import gc
@@ -43,7 +43,7 @@ def open_store(root: str, storage_options: dict[str, Any], timeout: float, owner
 
 
 def options_for(root: str, output: Output) -> dict[str, Any]:
-    """The options for `root`, which may be an earlier output path. They are never another driver's."""
+    """The options for `root`, which may be an earlier output path. Options for another driver are withheld."""
     if "://" not in root:
         return {}
     if root == output.path or "://" not in output.path:

@@ -2,29 +2,20 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
+
+from rolloutd.table.storage import Storage
 
 
 class StagedFileError(Exception):
     """The staged file is gone, or its sync has failed and would prove nothing if it passed now. Encode it again."""
 
 
-class Listing(NamedTuple):
-    files: list[str]
-    folders: list[str]
-
-
-class Store(Protocol):
-    """Takes whole paths or URLs. Every method blocks, and raises `OSError` or `StoreError` on failure.
+class Store(Storage, Protocol):
+    """A store takes whole paths or URLs. Every method blocks, and raises `OSError` or `StoreError` on failure.
 
     An error's text is one line with no secret in it. A missing bucket is a failure, and is never created.
     """
-
-    def list(self, folder: str) -> Listing:
-        """The names in a folder; none if it does not exist."""
-
-    def open(self, url: str) -> AbstractContextManager[Any]:
-        """A seekable binary file, or `FileNotFoundError`."""
 
     def put(self, staged: str, url: str, progress: Callable[[int], None]) -> None:
         """Make a local file visible at `url`, whole and durably, or not at all.
@@ -33,8 +24,8 @@ class Store(Protocol):
         how many bytes have gone so far.
         """
 
-    def settle(self, url: str) -> None:
+    def sync(self, url: str) -> None:
         """Make durable a file that an earlier `put`, which did not return, has left at `url`."""
 
-    def guard(self, folder: str) -> AbstractContextManager[None]:
+    def lock(self, folder: str) -> AbstractContextManager[None]:
         """Keep other daemons from publishing into the folder, where the store has a way to."""

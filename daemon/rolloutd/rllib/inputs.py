@@ -1,6 +1,5 @@
 """The files that RLlib is to train from, as its own readers will see them."""
 
-import posixpath
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -13,13 +12,13 @@ import pyarrow as pa
 from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.files import DataFile
 from rolloutd.errors import DatasetError, UsageError
-from rolloutd.formats import json_lines, parquet
 from rolloutd.formats.footers import open_parquet
 from rolloutd.formats.metadata import ForeignFileError
-from rolloutd.formats.readers import SUFFIXES
+from rolloutd.formats.registry import PARQUET, SUFFIXES
 from rolloutd.names import shorten
 from rolloutd.rllib.formats.action_scales import are_normalized
 from rolloutd.rllib.formats.export_notes import ExportNote, note_in
+from rolloutd.table import listing
 from rolloutd.table.location import Paths, Place, resolve
 
 _EXPORTED = re.compile(r"part-\d+\.parquet")
@@ -47,31 +46,31 @@ class Input:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        """Of Parquet files."""
+        """The schema of the first file, which must be Parquet."""
         with self.places[0].reaching(), self.places[0].open() as source:
             return open_parquet(source).schema_arrow
 
     @cached_property
     def actions_normalized(self) -> bool | None:
         """None where the files do not tell, or disagree."""
-        if self.dataset is not None or not self.are_all(parquet.SUFFIX):
+        if self.dataset is not None or not self.are_all(PARQUET.suffix):
             return are_normalized(run.metadata for file in self.files for run in file.metadata.runs)
         # The files of one export have one note.
-        by_folder = {posixpath.dirname(place.path): place for place in self.places}
+        by_folder = {place.parent: place for place in self.places}
         scales = {_note(place).actions_normalized for place in by_folder.values()}
         return scales.pop() if len(scales) == 1 else None
 
     @property
     def has_episodes(self) -> bool:
         """Whether these are RLlib's episode files."""
-        return self.are_all(parquet.SUFFIX) and self.schema.names == ["item"]
+        return self.are_all(PARQUET.suffix) and self.schema.names == ["item"]
 
     @cached_property
     def roots(self) -> list[Place]:
         """The files, with a folder in place of all that it holds. Ray is slow with long lists of files."""
         by_folder: dict[Place, list[Place]] = {}
         for place in self.places:
-            by_folder.setdefault(place.at(posixpath.dirname(place.path)), []).append(place)
+            by_folder.setdefault(place.parent, []).append(place)
         whole = {folder for folder, places in by_folder.items() if set(_under(folder)) == set(places)}
         return [root for folder, places in by_folder.items() for root in ([folder] if folder in whole else places)]
 
@@ -90,10 +89,10 @@ def find(source: Dataset | Paths, storage_options: Mapping[str, Any] | None, kin
             raise UsageError("storage_options is for a path; a Dataset has its own")
         return _chosen(source, kind)
     roots = resolve(source, storage_options)
-    places = [place for root in roots for place in _under(root) or root.find()]
+    places = [place for root in roots for place in _under(root) or listing.find(root)]
     if not places or _is_ours(places[0]):
         return _chosen(Dataset(source, storage_options), kind)
-    folders = sorted({posixpath.dirname(place.path) for place in places if _EXPORTED.fullmatch(place.name)})
+    folders = sorted({place.parent.path for place in places if _EXPORTED.fullmatch(place.name)})
     if len(folders) > len(roots):
         raise UsageError(f"RLlib trains offline from one module's data; give one of {shorten(folders, 400)}")
     return Input(places, None)
@@ -134,12 +133,8 @@ def _note(place: Place) -> ExportNote:
 
 
 def _is_ours(place: Place) -> bool:
-    if not place.name.endswith(SUFFIXES):
+    try:
+        with place.reader():
+            return True
+    except ForeignFileError:
         return False
-    reader = parquet.ParquetReader if place.name.endswith(parquet.SUFFIX) else json_lines.JsonReader
-    with place.reaching(), place.open() as source:
-        try:
-            reader(source, str(place))
-        except ForeignFileError:
-            return False
-    return True

@@ -1,12 +1,12 @@
-"""From the paths that a caller gives to the data files that they stand for."""
+"""Where a reader's files are: the paths and filesystems that a caller gives."""
 
 import glob
 import importlib
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -18,23 +18,30 @@ from fsspec.implementations.local import LocalFileSystem
 
 from rolloutd import names
 from rolloutd.errors import DatasetError, Error, UsageError
-from rolloutd.formats import json_lines, parquet
 from rolloutd.formats.footers import MAGIC
 from rolloutd.formats.metadata import ForeignFileError
-from rolloutd.formats.readers import SUFFIXES, Reader, open_reader
+from rolloutd.formats.registry import SUFFIXES, FileReader
+from rolloutd.table.storage import CLOUDS, Listing, list_local, open_reader
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 
-# RLlib's names for filesystems, where fsspec has others.
+# RLlib has its own name for one of fsspec's protocols.
 _PROTOCOLS = {"abs": "az"}
-_DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _GCS = ("gs", "gcs")
 _GCS_GENERATION = re.compile(r"(#|[?&]generation=)\d+$")
 
 
+class UnreadableError(DatasetError):
+    """The filesystem has failed, which says nothing about the data."""
+
+
+class MissingFileError(UnreadableError):
+    """A file has gone since it was listed."""
+
+
 class Filesystem:
-    """An fsspec filesystem that also works after a fork, which the asynchronous ones do not."""
+    """The readers' `Storage`: an fsspec filesystem that also works after a fork, which the asynchronous ones do not."""
 
     def __init__(self, fs: Any) -> None:
         self._fs = fs
@@ -50,6 +57,25 @@ class Filesystem:
             self._fs = type(fs)(*fs.storage_args, **fs.storage_options, skip_instance_cache=True)
             self._pid = os.getpid()
         return self._fs
+
+    def list(self, folder: str) -> Listing:
+        listing, fs = Listing([], []), self.get()
+        fs.invalidate_cache()
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if self.is_local:
+                return list_local(folder)
+            for entry in fs.ls(folder, detail=True):
+                # Some stores list a folder among its own entries.
+                if (path := entry["name"].rstrip("/")) != folder:
+                    is_folder = entry["type"] == "directory" or (entry.get("islink") and fs.isdir(path))
+                    (listing.folders if is_folder else listing.files).append(posixpath.basename(path))
+        return listing
+
+    def open(self, url: str) -> Any:
+        fs = self.get()
+        return (
+            pa.OSFile(url) if self.is_local else fs.open(url, "rb", **({"cache_type": "none"} if fs.async_impl else {}))
+        )
 
 
 _LOCAL = Filesystem(LocalFileSystem())
@@ -72,85 +98,65 @@ class Place:
         return posixpath.basename(self.path)
 
     @property
-    def is_data(self) -> bool:
-        """Whether a file of this name in a stream's folder is one of the stream's."""
-        is_parquet = self.name.endswith(parquet.SUFFIX) and not self.name.startswith(".")
-        return is_parquet or bool(json_lines.OWN_NAME.fullmatch(self.name))
+    def parent(self) -> "Place":
+        return Place(self.filesystem, posixpath.dirname(self.path))
+
+    def child(self, name: str) -> "Place":
+        return Place(self.filesystem, posixpath.join(self.path, name))
 
     def at(self, path: str) -> "Place":
         return Place(self.filesystem, path.rstrip("/"))
 
     @contextmanager
     def reaching(self) -> Iterator[Any]:
-        """The filesystem. Each driver has errors of its own, and here they all become ours."""
+        """Give fsspec's filesystem, and turn its driver's errors into ours."""
         try:
             yield self.filesystem.get()
-        except (Error, MemoryError):
-            raise
         except Exception as error:
-            raise DatasetError(f"cannot read {self}: {str(error) or type(error).__name__}") from error
+            # A format's reader may have reported the loss of an object as damage.
+            is_missing = isinstance(error, FileNotFoundError) or isinstance(error.__cause__, FileNotFoundError)
+            if is_missing and not (self.filesystem.is_local and os.path.lexists(self.path)):
+                raise MissingFileError(
+                    f"cannot read {self}: it has gone since it was listed; open the path again"
+                ) from error
+            if isinstance(error, Error | MemoryError):
+                raise
+            raise UnreadableError(f"cannot read {self}: {str(error) or type(error).__name__}") from error
 
     def open(self) -> Any:
-        with self.reaching() as fs:
-            if self.filesystem.is_local:
-                return pa.OSFile(self.path)
-            return fs.open(self.path, "rb", **({"cache_type": "none"} if fs.async_impl else {}))
+        with self.reaching():
+            return self.filesystem.open(self.path)
 
     @contextmanager
-    def reader(self) -> Iterator[Reader]:
+    def reader(self) -> Iterator[FileReader]:
         with self.open() as source, self.reaching():
             # A name that the caller gives may end in anything.
             if not self.name.endswith(SUFFIXES) and source.read(len(MAGIC)) != MAGIC:
                 raise ForeignFileError(f"{self} was not written by rolloutd; move it out of the dataset's folder")
             yield open_reader(source, str(self))
 
-    def entries(self, wanted: Callable[["Place"], bool] = lambda p: p.is_data) -> tuple[list["Place"], list["Place"]]:
-        """The data files and the folders in a folder; none if it does not exist."""
-        files: list[Place] = []
-        folders: list[Place] = []
+    def listing(self) -> Listing:
+        with self.reaching():
+            return self.filesystem.list(self.path)
+
+    def expand(self) -> tuple[list["Place"], list["Place"]]:
+        """The files and the folders that a pattern matches. Any other path is itself, as a file or else as a folder."""
         with self.reaching() as fs:
             fs.invalidate_cache()
-            try:
-                listed = fs.ls(self.path, detail=True)
-            except FileNotFoundError:
-                return files, folders
-            for entry in sorted(listed, key=lambda entry: str(entry["name"])):
-                place = self.at(entry["name"])
-                if entry["type"] == "directory" or (entry.get("islink") and fs.isdir(place.path)):
-                    folders += [place] if place != self else []
-                elif wanted(place):
-                    files.append(place)
-        return files, folders
+            if fs.isfile(self.path):
+                return [self], []
+            if not glob.has_magic(self.path) or fs.exists(self.path):
+                return [], [self]
+            is_folder = {self.at(match): fs.isdir(match) for match in sorted(fs.glob(self.path))}
+        return [match for match in is_folder if not is_folder[match]], list(filter(is_folder.get, is_folder))
 
     def target(self) -> "Place":
         """Where this really is, if it or a folder above it is a symbolic link."""
         return self.at(_slashed(os.path.realpath(self.path))) if self.filesystem.is_local else self
 
-    def labels_folder(self) -> "Place":
-        """Where the labels of this file's stream are: beside its folder, whatever that is called by now."""
-        folder = posixpath.dirname(self.path)
-        if posixpath.basename(folder).startswith(names.MODULE_PREFIX):
-            folder = posixpath.dirname(folder)
-        return self.at(names.own_folder(folder) + names.LABELS)
-
-    def find(self) -> list["Place"]:
-        """The data files that this stands for now."""
-        with self.reaching() as fs:
-            fs.invalidate_cache()
-            if fs.isfile(self.path):
-                return [self]
-            if glob.has_magic(self.path) and not fs.exists(self.path):
-                matches = [self.at(match) for match in sorted(fs.glob(self.path))]
-                wanted = [m for m in matches if m.is_data or fs.isdir(m.path)]
-                found = [file for match in wanted for file in match.find()]
-                return [file for file in found if not posixpath.dirname(file.path).endswith(names.LABELS)]
-        files, folders = self.entries()
-        modules = [folder for folder in folders if folder.name.startswith(names.MODULE_PREFIX)]
-        return files + [file for folder in modules for file in folder.entries()[0]]
-
     def why_empty(self) -> DatasetError:
         when = "A stream's files appear when they are full or old, or on `writer.publish()` or `rolloutd publish`"
-        if streams := [f.name for f in self.entries()[1] if not f.name.startswith(".") and "@" not in f.name]:
+        if streams := sorted(name for name in self.listing().folders if not name.startswith(".") and "@" not in name):
             return DatasetError(f"{self} is not a stream's folder; open one in it: {names.shorten(streams, 300)}")
         with self.reaching() as fs:
             if fs.exists(self.path):
@@ -180,7 +186,7 @@ def resolve(paths: Paths, storage_options: Mapping[str, Any] | None = None, file
     for path in [os.fspath(path) for path in listed]:
         protocol, is_url, _ = path.partition("://")
         if given is None and (not is_url or protocol == "file"):
-            # Not through fsspec's URL parser, to which "::" in a folder's name means something.
+            # fsspec's URL parser is avoided, since it gives a meaning to "::" in a folder's name.
             places.append(Place(_LOCAL, _slashed(os.path.abspath(os.path.expanduser(path.removeprefix("file://"))))))
             continue
         if given is None and protocol not in by_protocol:
@@ -214,7 +220,7 @@ def _for_url(url: str, options: dict[str, Any]) -> Any:
 
 
 def _gcs(options: dict[str, Any]) -> Any:
-    """The class that speaks only HTTP. gcsfs's default one starts gRPC, after which forked processes crash."""
+    """This class speaks only HTTP. gcsfs's default one starts gRPC, after which forked processes crash."""
     return importlib.import_module("gcsfs.core").GCSFileSystem(**options)
 
 
@@ -223,7 +229,7 @@ def _driver(protocol: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        advice = f"run `pip install {_DRIVERS[protocol]}`" if protocol in _DRIVERS else str(error)
+        advice = f"run `pip install {CLOUDS[protocol].package}`" if protocol in CLOUDS else str(error)
         raise DatasetError(f"reading {protocol}:// needs a driver: {advice}") from error
     except (TypeError, ValueError) as error:
         raise DatasetError(f"cannot open {names.shorten(protocol)} paths: {error}") from error

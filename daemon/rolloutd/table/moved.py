@@ -17,6 +17,7 @@ _MOVED = {
     "rolloutd.columns.extra_spaces.FlexDict": "rolloutd.columns.spaces.extra.FlexDict",
     "rolloutd.columns.extra_spaces.Repeated": "rolloutd.columns.spaces.extra.Repeated",
     "rolloutd.columns.extra_spaces.Simplex": "rolloutd.columns.spaces.extra.Simplex",
+    "rolloutd.dataset.files.Seen": "rolloutd.table.rows.RowSet",
     "rolloutd.dataset.places.Filesystem": "rolloutd.table.location.Filesystem",
     "rolloutd.dataset.places.Place": "rolloutd.table.location.Place",
     "rolloutd.formats.rllib.entries.Position": "rolloutd.rllib.formats.entries.Position",

@@ -1,13 +1,15 @@
-"""What a table's files are called."""
+"""What a table's files and folders are called."""
 
 import re
 from dataclasses import dataclass, replace
 from typing import Self
 
 from rolloutd.formats.metadata import FileMetadata
-from rolloutd.formats.readers import SUFFIXES
+from rolloutd.formats.registry import FORMATS, format_of
+from rolloutd.names import LABELS, MODULE_PREFIX, is_module
 
-_FILE_NAME = re.compile(r"([0-9a-f]{20})((?:\.[0-9a-f]+)*)-([0-9]{12,20})(\.[a-z]+)")
+_FILE_NAME = re.compile(r"([0-9a-f]{20})((?:\.[0-9a-f]+)*)-([0-9]{12,20})\.([a-z0-9]+)")
+_BESIDE = re.compile(rf"(?:{LABELS}|@[0-9a-f]{{16}})(?=(?:/{MODULE_PREFIX}[^/]*)?$)")
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,9 @@ class FileName:
     def parse(cls, name: str) -> Self | None:
         """None for a name that rolloutd would not give."""
         match = _FILE_NAME.fullmatch(name)
-        if match is None or match[4] not in SUFFIXES:
+        if match is None or match[4] not in FORMATS:
             return None
-        return cls(match[1], int(match[3]), match[4][1:], tuple(match[2].split(".")[1:]))
+        return cls(match[1], int(match[3]), match[4], tuple(match[2].split(".")[1:]))
 
     def with_variant(self, variant: str) -> Self:
         return replace(self, variants=(*self.variants, variant))
@@ -42,9 +44,23 @@ class FileName:
 
 
 def is_data_file(name: str) -> bool:
-    """Whether a file of this name in a table's folder is one of the table's.
+    """Whether a file of this name in a table's folder is one of the table's."""
+    file_format = format_of(name)
+    if file_format is None or name.startswith("."):
+        return False
+    return not file_format.needs_own_name or FileName.parse(name) is not None
 
-    Every Parquet file that is not hidden is, since a glob would read it. Anyone may keep JSON beside the data, so a
-    file of another format counts only under a name that rolloutd gives.
-    """
-    return (name.endswith(".parquet") and not name.startswith(".")) or FileName.parse(name) is not None
+
+def is_module_folder(name: str) -> bool:
+    return name.startswith(MODULE_PREFIX)
+
+
+def table_folder(stream: str, table: str, set_aside: str = "") -> str:
+    """A table's folder, relative to the output path. Files that cannot go there are `set_aside` by a layout's hash."""
+    stream = f"{stream}@{set_aside}" if set_aside else stream
+    return f"{stream}/{MODULE_PREFIX}{table}" if is_module(table) else stream + table
+
+
+def own_folder(folder: str) -> str:
+    """The path of a stream's or a module's folder, without the mark of labels or of files that are set aside."""
+    return _BESIDE.sub("", folder)

@@ -1,25 +1,51 @@
-"""Gaps and overlaps in the row numbers of a table's files. No I/O.
+"""Sets of rows, and the gaps and overlaps among a table's files. Nothing here does I/O.
 
 A row is known by its log and its number. A spool numbers a table's rows from 0, on through all of its logs, whose
 ids ascend. Nothing names the spool, so only `previous` ties one log to the one before it. That is the name that a
 file was cut with, which follows from its first row, so what the files are called by now does not matter.
 """
 
-import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, field
 
 from rolloutd.formats.metadata import RowRange
 from rolloutd.table.location import Place
+from rolloutd.table.names import FileName
 
-_NAME = re.compile(r"([0-9a-f]+)(?:\.[0-9a-f]+)*-([0-9]{1,20})\.(?:parquet|json)")
+
+@dataclass
+class RowSet:
+    """Rows by table, log and number. Consecutive rows take the room of one.
+
+    `edges` has the sorted starts and stops of the ranges under each `<table>:<log>`. A follower's cursor stores it.
+    """
+
+    edges: dict[str, list[int]] = field(default_factory=dict)
+
+    def add(self, table: str, span: RowRange) -> None:
+        if span.start < span.stop:
+            edges = self.edges.setdefault(f"{table}:{span.log}", [])
+            low, high = bisect_left(edges, span.start), bisect_right(edges, span.stop)
+            edges[low:high] = [span.start] * (low % 2 == 0) + [span.stop] * (high % 2 == 0)
+
+    def missing(self, table: str, span: RowRange) -> list[RowRange]:
+        """The parts of `span` that are not in the set."""
+        edges = self.edges.get(f"{table}:{span.log}", [])
+        low, high = bisect_right(edges, span.start), bisect_left(edges, span.stop)
+        bounds = [span.start] * (low % 2 == 0) + edges[low:high] + [span.stop] * (high % 2 == 0)
+        return [RowRange(span.log, a, b) for a, b in zip(bounds[::2], bounds[1::2], strict=False) if a < b]
+
+    def reach(self, table: str, log: str, row: int) -> int:
+        """One more than the last row before `row` that is in the set; 0 if there is none."""
+        edges = self.edges.get(f"{table}:{log}", [])
+        count = bisect_left(edges, row)
+        return row if count % 2 else edges[count - 1] if count else 0
 
 
 @dataclass(frozen=True, slots=True)
-class Link:
-    """A file's place in its chain."""
+class FileRows:
+    """A file's rows, and the name of the file that was cut before it."""
 
     place: Place
     ranges: Sequence[RowRange]
@@ -28,81 +54,61 @@ class Link:
 
 @dataclass(frozen=True)
 class Gap:
-    """Rows that should come before some of `link`'s. Unless `is_exact`, earlier ones may be missing too.
+    """Rows that should come before some of `file`'s. Unless `is_exact`, earlier ones may be missing too.
 
-    `file` is the last file that is missing. With none, the rows were never published.
+    `missing_file` is the last file that is missing. With none, the rows were never published.
     """
 
-    link: Link
+    file: FileRows
     start: int
     stop: int
-    file: str | None
+    missing_file: str | None
     is_exact: bool = True
 
 
 @dataclass(frozen=True)
 class Overlap:
-    link: Link
-    other: Link
+    file: FileRows
+    other: FileRows
     start: int
     stop: int
 
 
-def overlaps(links: Iterable[Link]) -> Iterator[Overlap]:
-    spans = sorted(((span, link) for link in links for span in link.ranges), key=lambda p: (p[0].log, p[0].start))
-    furthest: dict[str, tuple[int, Link]] = {}
-    for span, link in spans:
-        stop, other = furthest.get(span.log, (0, link))
+def overlaps(files: Iterable[FileRows]) -> Iterator[Overlap]:
+    spans = sorted(((span, file) for file in files for span in file.ranges), key=lambda p: (p[0].log, p[0].start))
+    furthest: dict[str, tuple[int, FileRows]] = {}
+    for span, file in spans:
+        stop, other = furthest.get(span.log, (0, file))
         if span.start < stop:
-            yield Overlap(link, other, span.start, min(stop, span.stop))
+            yield Overlap(file, other, span.start, min(stop, span.stop))
         if span.stop > stop:
-            furthest[span.log] = span.stop, link
+            furthest[span.log] = span.stop, file
 
 
-def gaps(links: Sequence[Link], others: Sequence[Link] = (), unreadable: Collection[str] = ()) -> Iterator[Gap]:
-    """The rows missing before or within `links`, which `others` do not have either.
+def gaps(files: Sequence[FileRows], others: Sequence[FileRows] = (), unreadable: Collection[str] = ()) -> Iterator[Gap]:
+    """The rows missing before or within `files`, which `others` do not have either.
 
     `unreadable` names files that are there and cannot tell their rows. One of those alone makes no gap.
     """
-    rows = _Rows([span for link in (*links, *others) for span in link.ranges])
-    excused = set(map(_first_row, unreadable)) - {None}
+    rows, spans = RowSet(), [span for file in (*files, *others) for span in file.ranges]
+    for span in spans:
+        rows.add("", span)
+    logs = {span.log for span in spans}
+    excused = {(name.log, name.first_row) for name in map(FileName.parse, unreadable) if name}
     found = set()
-    for link in links:
-        for index, span in enumerate(link.ranges):
-            before = None if index else _first_row(link.previous)
-            log = link.ranges[index - 1].log if index else before[0] if before else span.log
-            reach = max(rows.reach(span.log, span.start), rows.reach(log, span.start))
+    for file in files:
+        for index, span in enumerate(file.ranges):
+            before = None if index else FileName.parse(file.previous or "")
+            log = file.ranges[index - 1].log if index else before.log if before else span.log
+            reach = max(rows.reach("", span.log, span.start), rows.reach("", log, span.start))
             if reach >= span.start or (span.log, span.start) in found:
                 continue
             found.add((span.log, span.start))
-            if before is None or reach > before[1]:
-                yield Gap(link, reach, span.start, None)
+            if before is None or reach > before.first_row:
+                yield Gap(file, reach, span.start, None)
                 continue
             # With nothing left of that log, the chain goes on in an earlier one, which may be any.
-            start = reach or rows.nearest_stop(*before)
-            if before not in excused or start != before[1]:
-                yield Gap(link, start, span.start, link.previous, is_exact=start == reach)
-
-
-def _first_row(name: str | None) -> tuple[str, int] | None:
-    match = _NAME.fullmatch(name or "")
-    return (match[1], int(match[2])) if match else None
-
-
-class _Rows:
-    def __init__(self, spans: list[RowRange]) -> None:
-        self._starts: dict[str, list[int]] = {}
-        stops: dict[str, list[int]] = {}
-        for span in sorted(spans, key=lambda span: span.start):
-            self._starts.setdefault(span.log, []).append(span.start)
-            stops.setdefault(span.log, []).append(span.stop)
-        self._stops = {log: list(accumulate(values, max)) for log, values in stops.items()}
-
-    def reach(self, log: str, row: int) -> int:
-        """Where the ranges of `log` that start before `row` end; 0 if there are none."""
-        count = bisect_left(self._starts.get(log, []), row)
-        return self._stops[log][count - 1] if count else 0
-
-    def nearest_stop(self, log: str, row: int) -> int:
-        """The last row number up to `row` that any log before `log` reaches."""
-        return max((min(self.reach(other, row), row) for other in self._stops if other < log), default=0)
+            earlier = (rows.reach("", other, before.first_row) for other in logs if other < before.log)
+            start = reach or max(earlier, default=0)
+            if (before.log, before.first_row) not in excused or start != before.first_row:
+                yield Gap(file, start, span.start, file.previous, is_exact=start == reach)

@@ -6,15 +6,15 @@ import weakref
 from collections.abc import AsyncIterator
 from typing import Any
 
-from rolloutd.output.stores.base import Driver, Settings, Taken, content_type
+from rolloutd.output.stores.base import Driver, DriverSettings, ObjectExistsError, content_type
 from rolloutd.output.stores.upload import Part, Upload
 
 
-async def connect(settings: Settings) -> Driver:
+async def connect(settings: DriverSettings) -> Driver:
     return Azure(await asyncio.to_thread(_filesystem, settings, asyncio.get_running_loop()), settings.timeout)
 
 
-def _filesystem(settings: Settings, loop: asyncio.AbstractEventLoop) -> Any:
+def _filesystem(settings: DriverSettings, loop: asyncio.AbstractEventLoop) -> Any:
     # Nobody can write anonymously, yet adlfs before 2026.4 prefers that to the machine's identity.
     fs = settings.filesystem(loop=loop, anon=settings.options.get("anon") or False)
     # adlfs's finalizers hold the filesystem until the process ends, and then fail on our closed loop.
@@ -75,7 +75,7 @@ class Azure:
             await blob.commit_block_list(blocks, content, match_condition=MatchConditions.IfMissing, **self._limits)
         except HttpResponseError as error:
             if getattr(error, "error_code", None) in ("BlobAlreadyExists", "ConditionNotMet"):
-                raise Taken from error
+                raise ObjectExistsError from error
             raise
 
     async def close(self) -> None:

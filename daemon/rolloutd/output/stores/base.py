@@ -6,19 +6,20 @@ from typing import Any, Protocol
 
 import fsspec
 
+from rolloutd.formats.registry import PARQUET, format_of
 from rolloutd.output.stores.upload import Upload
 
 
 def content_type(url: str) -> str:
-    return "application/jsonl" if url.endswith(".json") else "application/vnd.apache.parquet"
+    return (format_of(url) or PARQUET).media_type
 
 
-class Taken(Exception):
+class ObjectExistsError(Exception):
     """There is an object at the URL of an upload."""
 
 
 @dataclass(frozen=True)
-class Settings:
+class DriverSettings:
     """`owner` tells this daemon's unfinished uploads from those of others."""
 
     root: str
@@ -27,7 +28,7 @@ class Settings:
     owner: str
 
     def arguments(self, **overrides: Any) -> dict[str, Any]:
-        """For a new fsspec filesystem that caches nothing."""
+        """The arguments for a new fsspec filesystem that caches nothing."""
         return {**self.options, **overrides, "use_listings_cache": False, "skip_instance_cache": True}
 
     def filesystem(self, **overrides: Any) -> Any:
@@ -48,7 +49,7 @@ class Driver(Protocol):
         """A range of an object, which is not empty."""
 
     async def create(self, url: str, upload: Upload) -> None:
-        """Make the whole object visible, or nothing. Raises `Taken` rather than replace one."""
+        """Make the whole object visible, or nothing. Raises `ObjectExistsError` rather than replace one."""
 
     async def close(self) -> None:
         """Close its connections. No call is running, and none follows."""

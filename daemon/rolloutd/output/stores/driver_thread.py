@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from rolloutd.output.store import StagedFileError
 from rolloutd.output.stores import drivers
-from rolloutd.output.stores.base import Driver, Settings, Taken
+from rolloutd.output.stores.base import Driver, DriverSettings, ObjectExistsError
 from rolloutd.output.threads import DetachedExecutor
 
 logger = getLogger(__name__)
@@ -41,7 +41,7 @@ class DriverThread:
     reliably whether that is the cause, so any failure leads to a new driver.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: DriverSettings) -> None:
         self._settings = settings
         self._current: _DriverInUse | None = None
         self._connecting = asyncio.Lock()
@@ -90,7 +90,7 @@ class DriverThread:
         used.calls.add(task)
         try:
             return await work(used.driver)
-        except (Taken, StagedFileError):
+        except (ObjectExistsError, StagedFileError):
             raise
         except BaseException:
             # A call that was cancelled has hung, which is a failure too.

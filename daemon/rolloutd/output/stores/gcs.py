@@ -8,7 +8,7 @@ from logging import getLogger
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from rolloutd.output.stores.base import Driver, Settings, Taken, content_type
+from rolloutd.output.stores.base import Driver, DriverSettings, ObjectExistsError, content_type
 from rolloutd.output.stores.upload import Upload
 
 logger = getLogger(__name__)
@@ -19,7 +19,7 @@ _NOT_FOUND = 404
 _PRECONDITION_FAILED = 412
 
 
-async def connect(settings: Settings) -> Driver:
+async def connect(settings: DriverSettings) -> Driver:
     # gcsfs's default class adds pools for gRPC, which we never use and could not close.
     http_only = importlib.import_module("gcsfs.core").GCSFileSystem
     fs = await asyncio.to_thread(http_only, **settings.arguments(loop=asyncio.get_running_loop()))
@@ -36,7 +36,7 @@ class _Reply(NamedTuple):
         if self.status < 300:
             return self
         if self.status == _PRECONDITION_FAILED:
-            raise Taken
+            raise ObjectExistsError
         try:
             message = json.loads(self.body)["error"]["message"]
         except (ValueError, KeyError, TypeError):

@@ -7,9 +7,10 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from rolloutd.disk import Disk
-from rolloutd.output.store import Listing, StagedFileError
+from rolloutd.output.store import StagedFileError
+from rolloutd.table.storage import Listing, list_local
 
-# Beside the streams' folders, whose names cannot start with a dot.
+# This folder holds unfinished copies. It lies beside the streams' folders, whose names cannot start with a dot.
 INCOMING = ".incoming"
 
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
@@ -26,14 +27,7 @@ class LocalStore:
         self._disk = disk
 
     def list(self, folder: str) -> Listing:
-        listing = Listing([], [])
-        try:
-            with os.scandir(folder) as entries:
-                for entry in entries:
-                    (listing.folders if entry.is_dir() else listing.files).append(entry.name)
-        except FileNotFoundError:
-            return Listing([], [])
-        return listing
+        return list_local(folder)
 
     def open(self, url: str) -> AbstractContextManager[Any]:
         return open(url, "rb")
@@ -45,15 +39,15 @@ class LocalStore:
             copy = self._copy(staged, progress)
             try:
                 if not self._link(copy, url):
-                    # With no hard links this look is all there is, under the folder's guard.
+                    # Without hard links, only this check and the folder's lock keep a file from being replaced.
                     if os.path.lexists(url):
                         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), url)
                     self._disk.rename(copy, url)
             finally:
                 self._disk.unlink(copy)
-        self.settle(url)
+        self.sync(url)
 
-    def settle(self, url: str) -> None:
+    def sync(self, url: str) -> None:
         self._disk.make_folder(os.path.dirname(url))
         self._disk.sync_folder(os.path.dirname(url))
 
@@ -108,19 +102,24 @@ class LocalStore:
             if name.startswith(f"{self._owner}-") and log_id not in name:
                 self._disk.unlink(os.path.join(self._incoming, name))
 
-    @contextmanager
-    def guard(self, folder: str) -> Iterator[None]:
-        # Windows lacks this module, and an export to a URL imports this file.
-        import fcntl
-
+    def lock(self, folder: str) -> AbstractContextManager[None]:
         self._disk.make_folder(folder)
-        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        return lock_folder(folder)
+
+
+@contextmanager
+def lock_folder(folder: str, wait: bool = True) -> Iterator[None]:
+    """Hold a folder's lock, if its filesystem has locks. Raises `BlockingIOError` where it may not `wait`."""
+    # Windows lacks this module, and an export to a URL imports this file.
+    import fcntl
+
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
         try:
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX)
-            except OSError as error:
-                if error.errno not in _NO_LOCKS:
-                    raise
-            yield
-        finally:
-            os.close(fd)
+            fcntl.flock(fd, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+        yield
+    finally:
+        os.close(fd)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from fsspec import FSMap
 from fsspec.callbacks import Callback
 
-from rolloutd.output.stores.base import Driver, Settings, Taken
+from rolloutd.output.stores.base import Driver, DriverSettings, ObjectExistsError
 from rolloutd.output.stores.local import INCOMING
 from rolloutd.output.stores.upload import Upload
 from rolloutd.output.threads import detach
@@ -26,14 +26,14 @@ _T = TypeVar("_T")
 _PROCESS_MARK = secrets.token_hex(4)
 
 
-async def connect(settings: Settings) -> Driver:
-    return Other(settings)
+async def connect(settings: DriverSettings) -> Driver:
+    return FsspecDriver(settings)
 
 
-class Other:
+class FsspecDriver:
     """A blocking call cannot be cancelled, only left behind. So each step is one call, and none follows a late one."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: DriverSettings) -> None:
         self._settings = settings
         self._idle: list[Any] = []
         self._mark = f"{settings.owner}-{_PROCESS_MARK}-"
@@ -93,7 +93,7 @@ class Other:
             if (size := await self.size(copy)) != upload.size:
                 raise OSError(f"{size} of {upload.size} bytes have arrived")
             if await self.size(url) is not None:
-                raise Taken
+                raise ObjectExistsError
             await self._step(lambda fs: fs.mv(_path(fs, copy), _path(fs, url)))
         except BaseException:
             await self._discard(copy)

@@ -6,18 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rolloutd.disk import Disk
-from rolloutd.output.store import Listing
+from rolloutd.table.storage import Listing, list_local
 
 
-class LocalFolder:
+class PortableStore:
     """The part of `Store` that an export uses, for files that are staged on the folder's own filesystem."""
 
     def list(self, folder: str) -> Listing:
-        try:
-            entries = [*Path(folder).iterdir()]
-        except FileNotFoundError:
-            return Listing([], [])
-        return Listing([e.name for e in entries if not e.is_dir()], [e.name for e in entries if e.is_dir()])
+        return list_local(folder)
 
     def put(self, staged: str, url: str, progress: Callable[[int], None]) -> None:
         target = Path(url)

@@ -16,10 +16,11 @@ from typing import Any, TypeVar
 from rolloutd.config import redact_url
 from rolloutd.errors import StoreError
 from rolloutd.output.causes import Causes
-from rolloutd.output.store import Listing, StagedFileError
-from rolloutd.output.stores.base import Driver, Settings, Taken
+from rolloutd.output.store import StagedFileError
+from rolloutd.output.stores.base import Driver, DriverSettings, ObjectExistsError
 from rolloutd.output.stores.driver_thread import DriverThread
 from rolloutd.output.stores.upload import Upload
+from rolloutd.table.storage import Listing
 
 _T = TypeVar("_T")
 
@@ -27,7 +28,7 @@ _T = TypeVar("_T")
 _READ_STEP = 1 << 20
 
 
-class _Pulse:
+class _Heartbeat:
     """When a call last made progress."""
 
     def __init__(self) -> None:
@@ -38,27 +39,27 @@ class _Pulse:
 
 
 class RemoteStore:
-    """Reaches nothing until it is used. Any thread may use it. It closes when the last reference to it goes."""
+    """It connects at its first use, serves any thread, and closes when the last reference to it goes."""
 
     def __init__(self, root: str, storage_options: dict[str, Any], timeout: float, owner: str) -> None:
-        self._settings = Settings(root, storage_options, timeout, owner)
+        self._settings = DriverSettings(root, storage_options, timeout, owner)
         self._causes = Causes(root, storage_options)
         self._thread = DriverThread(self._settings)
         weakref.finalize(self, self._thread.close).atexit = False
 
     def list(self, folder: str) -> Listing:
-        pulse = _Pulse()
+        heartbeat = _Heartbeat()
 
         async def gather(driver: Driver) -> Listing:
             listing = Listing([], [])
             async for entry in driver.names(folder):
-                pulse.beat()
+                heartbeat.beat()
                 # Some tools mark a folder with an object of the folder's own name.
                 if name := entry.removesuffix("/"):
                     (listing.files if name == entry else listing.folders).append(name)
             return listing
 
-        return self._run("listing", folder, gather, pulse)
+        return self._run("listing", folder, gather, heartbeat)
 
     def open(self, url: str) -> AbstractContextManager[Any]:
         size = self._size(url)
@@ -76,12 +77,12 @@ class RemoteStore:
     def _read(self, url: str, start: int, stop: int) -> bytes:
         data = self._run("reading", url, lambda driver: driver.read(url, start, stop))
         if len(data) != stop - start:
-            # It would pass for a damaged file, and so for someone else's, and ours would be published again.
+            # A short read would make our file look like someone else's, and ours would be published again.
             raise StoreError(f"reading {redact_url(url)} gave {len(data)} bytes in place of {stop - start}")
         return data
 
     def put(self, staged: str, url: str, progress: Callable[[int], None]) -> None:
-        pulse = _Pulse()
+        heartbeat = _Heartbeat()
 
         async def create(driver: Driver) -> None:
             try:
@@ -89,40 +90,42 @@ class RemoteStore:
             except FileNotFoundError:
                 raise StagedFileError(f"{staged} has been deleted") from None
             with file:
-                upload = Upload(file, progress, pulse.beat)
+                upload = Upload(file, progress, heartbeat.beat)
                 await driver.create(url, upload)
                 upload.reached(upload.size)
 
         try:
-            # For the stores that ignore an upload's condition.
+            # Some stores ignore an upload's condition, so the name is looked up first.
             if self._size(url) is not None:
-                raise Taken
-            self._run("uploading", url, create, pulse)
-        except Taken:
+                raise ObjectExistsError
+            self._run("uploading", url, create, heartbeat)
+        except ObjectExistsError:
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), redact_url(url)) from None
 
-    def settle(self, url: str) -> None:
+    def sync(self, url: str) -> None:
         """An object that can be seen is durable."""
 
-    def guard(self, folder: str) -> AbstractContextManager[None]:
+    def lock(self, folder: str) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def _run(self, doing: str, url: str, work: Callable[[Driver], Awaitable[_T]], pulse: _Pulse | None = None) -> _T:
+    def _run(
+        self, doing: str, url: str, work: Callable[[Driver], Awaitable[_T]], heartbeat: _Heartbeat | None = None
+    ) -> _T:
         """The clock is kept in the caller's thread, where it runs even if the driver blocks its loop."""
-        pulse, timeout = pulse or _Pulse(), self._settings.timeout
-        pulse.beat()
-        call = self._thread.submit(work, pulse.beat)
+        heartbeat, timeout = heartbeat or _Heartbeat(), self._settings.timeout
+        heartbeat.beat()
+        call = self._thread.submit(work, heartbeat.beat)
         while not call.done():
-            left = pulse.at + timeout - monotonic()
+            left = heartbeat.at + timeout - monotonic()
             if left <= 0 and call.cancel():
                 raise StoreError(f"{doing} {redact_url(url)} made no progress for {timeout:g} s (output.timeout)")
             concurrent.futures.wait([call], min(left, threading.TIMEOUT_MAX))
         try:
             return call.result()
-        except (Taken, StagedFileError):
+        except (ObjectExistsError, StagedFileError):
             raise
         except Exception as error:  # noqa: BLE001 (each driver has its own family of errors)
-            # Never an `OSError`, which has a meaning to callers, and with no chain, which could show a secret.
+            # Callers give an `OSError` a meaning, and a chained error could show a secret, so this is neither.
             raise StoreError(f"{doing} {redact_url(url)} failed: {self._causes.of(error)}") from None
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from logging import getLogger
 from typing import Any
 
-from rolloutd.output.stores.base import Driver, Settings, Taken, content_type
+from rolloutd.output.stores.base import Driver, DriverSettings, ObjectExistsError, content_type
 from rolloutd.output.stores.upload import Part, Upload
 
 logger = getLogger(__name__)
@@ -16,7 +16,7 @@ logger = getLogger(__name__)
 _DIRECTORY_SUFFIXES = ("--x-s3", "--xa-s3")
 
 
-async def connect(settings: Settings) -> Driver:
+async def connect(settings: DriverSettings) -> Driver:
     config = {
         # The daemon tries again by itself, and says why meanwhile.
         "retries": {"mode": "standard", "total_max_attempts": 2},
@@ -36,7 +36,7 @@ async def connect(settings: Settings) -> Driver:
         return S3(fs, client, clients.pop_all(), bucket.endswith(_DIRECTORY_SUFFIXES), settings.timeout)
 
 
-class _Answer(Exception):
+class _ServerError(Exception):
     """An error that the server has named."""
 
     def __init__(self, code: str, message: str) -> None:
@@ -67,7 +67,7 @@ class S3:
             return await getattr(self._client, method)(**extra | parameters)
         except self._client.exceptions.ClientError as error:
             answer = error.response.get("Error", {})
-            raise _Answer(str(answer.get("Code")), answer.get("Message") or "refused") from error
+            raise _ServerError(str(answer.get("Code")), answer.get("Message") or "refused") from error
 
     async def _checksum(self, part: Part) -> dict[str, str]:
         """Directory buckets refuse Content-MD5, which is the one checksum that all other servers know."""
@@ -92,7 +92,7 @@ class S3:
     async def size(self, url: str) -> int | None:
         try:
             return int((await self._call("head_object", **self._object(url)))["ContentLength"])
-        except _Answer as answer:
+        except _ServerError as answer:
             if answer.code not in ("404", "NoSuchKey"):
                 raise
             return None
@@ -138,9 +138,9 @@ class S3:
             return
         try:
             await self._call(method, **parameters, IfNoneMatch="*")
-        except _Answer as answer:
+        except _ServerError as answer:
             if answer.code == "PreconditionFailed":
-                raise Taken from answer
+                raise ObjectExistsError from answer
             if answer.code != "NotImplemented":
                 raise
             if body := parameters.get("Body"):
@@ -156,7 +156,7 @@ class S3:
                 for each in [upload_id] if upload_id else await self._unfinished(target):
                     await self._call("abort_multipart_upload", **target, UploadId=each)
         except Exception as error:  # noqa: BLE001 (the upload's own outcome is the one to report)
-            code = error.code if isinstance(error, _Answer) else type(error).__name__
+            code = error.code if isinstance(error, _ServerError) else type(error).__name__
             if code != "NoSuchUpload" and not self._has_warned:
                 self._has_warned = True
                 logger.warning(

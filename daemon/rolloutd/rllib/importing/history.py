@@ -5,15 +5,16 @@ there. Each version of a source is a run, whose metadata ties the source's finge
 """
 
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
 from rolloutd.columns.layout import Layout
 from rolloutd.errors import DatasetError
-from rolloutd.formats.metadata import FileMetadata, RowRange
+from rolloutd.formats.metadata import FileMetadata
 from rolloutd.rllib.formats.survey import Index
+from rolloutd.table.rows import RowSet
 
 _KEY = "imported"
 # A log's id is the source's place among the stream's, since readers order files by it, and some of its fingerprint.
@@ -40,12 +41,13 @@ class History:
         self.versions: dict[str, Version] = {}
         self._paths: set[str] = set()
         self._lines: dict[str, int] = {}
-        self._ranges: dict[tuple[str, str], list[RowRange]] = {}
+        self.rows = RowSet()
+        self.add, self.missing = self.rows.add, self.rows.missing  # TRANSITIONAL
         self._next = 0
         for file in files:
             self.layouts.setdefault(file.table, file.layout)
             for span in file.ranges:
-                self.add(file.table, span)
+                self.rows.add(file.table, span)
             for run in file.runs:
                 if (version := _version(run.metadata)) is not None:
                     self._note(version)
@@ -72,21 +74,6 @@ class History:
         version = Version(source, log, index.fingerprint, index.lines)
         self._note(version)
         return version
-
-    def add(self, table: str, span: RowRange) -> None:
-        spans = self._ranges.setdefault((table, span.log), [])
-        if spans and spans[-1].stop == span.start:
-            span = RowRange(span.log, spans.pop().start, span.stop)
-        spans.append(span)
-
-    def missing(self, table: str, span: RowRange) -> Iterator[RowRange]:
-        start = span.start
-        for there in sorted(self._ranges.get((table, span.log), ()), key=lambda there: there.start):
-            if start < (stop := min(there.start, span.stop)):
-                yield RowRange(span.log, start, stop)
-            start = max(start, there.stop)
-        if start < span.stop:
-            yield RowRange(span.log, start, span.stop)
 
 
 def _version(metadata: dict[str, Any]) -> Version | None:

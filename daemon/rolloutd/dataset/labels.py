@@ -1,0 +1,49 @@
+"""The labels of a dataset's episodes, read one file at a time as the files appear."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rolloutd.columns.labels import LABELS_LAYOUT
+from rolloutd.columns.layout import WRITTEN_AT
+from rolloutd.columns.steps import EPISODE, as_ids
+from rolloutd.dataset.files import load
+from rolloutd.dataset.table import Table
+from rolloutd.errors import DatasetError
+from rolloutd.table.agreement import column_conflict
+from rolloutd.table.location import MissingFileError, Place
+
+Labels: TypeAlias = dict[int, dict[str, Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class LabelHistory:
+    """The files that have been read, and when each label that holds was written. No file is ever read again."""
+
+    places: frozenset[Place] = frozenset()
+    times: dict[int, dict[str, int]] = field(default_factory=dict)
+
+    def extended(self, labels: Labels, listed: Sequence[Place]) -> tuple[Labels, "LabelHistory"]:
+        """Add the new files among `listed`. `labels` stays unchanged, since a dataset and its followers share it."""
+        files = load(place for place in listed if place not in self.places)
+        if not files:
+            return labels, self
+        for file in files:
+            if column_conflict(file.metadata.layout, LABELS_LAYOUT):
+                raise DatasetError(f"{file.place} is in a folder of labels and holds none; move it away")
+        try:
+            rows = Table.of([file.reordered(LABELS_LAYOUT) for file in files]).read()
+        except MissingFileError:
+            return self.extended(labels, [file.place for file in files])  # `load` now warns of it and leaves it out
+        # The files of several daemons have no order among them, so the writers' clocks decide which label holds.
+        order = np.argsort(rows[WRITTEN_AT], kind="stable")
+        ids, names, values, written = (rows[name][order] for name in (EPISODE, "name", "value", WRITTEN_AT))
+        episodes = as_ids(ids).tolist()
+        labels = labels | {episode: dict(labels.get(episode, {})) for episode in dict.fromkeys(episodes)}
+        times = self.times | {episode: dict(self.times.get(episode, {})) for episode in set(episodes)}
+        for episode, name, value, time in zip(episodes, names, values, written.tolist(), strict=True):
+            if time >= times[episode].get(name, time):
+                labels[episode][name], times[episode][name] = value, time
+        return labels, LabelHistory(self.places.union(file.place for file in files), times)
