@@ -6,6 +6,7 @@ Names load when they are first used, so a rollout process pays for the writer al
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rolloutd import moved
 from rolloutd.errors import (
     AccessError,
     ColumnError,
@@ -22,7 +23,6 @@ from rolloutd.errors import (
     UsageError,
     VersionError,
 )
-from rolloutd.table import moved
 
 if TYPE_CHECKING:
     from rolloutd import rllib as rllib

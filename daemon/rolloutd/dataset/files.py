@@ -10,12 +10,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutd import moved
 from rolloutd.columns.layout import Layout
 from rolloutd.errors import DatasetError, DatasetWarning, Error
 from rolloutd.formats.metadata import FileMetadata, ForeignFileError, RowRange
 from rolloutd.formats.registry import FileReader
 from rolloutd.rllib.formats.reading import Share, ShareReader
-from rolloutd.table import moved
 from rolloutd.table.location import MissingFileError, Place
 from rolloutd.table.names import FileName
 from rolloutd.table.rows import RowSet
