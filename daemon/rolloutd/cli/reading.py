@@ -13,8 +13,8 @@ import click
 from rolloutd.cli.logs import printable
 from rolloutd.cli.options import Command
 from rolloutd.config import Config, load
-from rolloutd.config.redaction import looks_secret
 from rolloutd.errors import DatasetError, VersionError
+from rolloutd.redaction import looks_secret
 
 
 def paths_and_credentials(verb: Command) -> Command:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rolloutd import names
-from rolloutd.dataset import filters
+from rolloutd.dataset import arguments, filters
 from rolloutd.dataset.batches import SHUFFLE_BYTES, Batches, Plan
 from rolloutd.dataset.catalog import Catalog
 from rolloutd.dataset.episodes import Episodes, RecordedEpisode, Summary, summarize
@@ -69,9 +69,7 @@ class Dataset:
     def tables(self) -> dict[str, Table]:
         """The chosen rows, by table. This is meant for rolloutd's own readers."""
         tables = {name: t for name, t in self._catalog.tables().items() if self._module in (None, name)}
-        for narrow in self._filters or ():
-            tables = {name: narrow(table, self.labels) for name, table in tables.items()}
-        return tables
+        return filters.apply(self._filters or (), tables, self.labels)
 
     def _with(self, tables: dict[str, Table], *added: filters.Filter) -> "Dataset":
         other = object.__new__(Dataset)
@@ -174,10 +172,7 @@ class Dataset:
         added = [filters.by_run(run, metadata)] if run is not None or metadata is not None else []
         added += [filters.by_label(label)] if label is not None else []
         added += [filters.by_column(name, wanted) for name, wanted in {**(where or {}), **columns}.items()]
-        tables = self.tables
-        for narrow in added:
-            tables = {name: narrow(table, self.labels) for name, table in tables.items()}
-        return self._with(tables, *added)
+        return self._with(filters.apply(added, self.tables, self.labels), *added)
 
     def read(self, columns: Names = None) -> dict[str, Any]:
         """Every row: for each column an array, or a dict or tuple of arrays."""
@@ -204,12 +199,10 @@ class Dataset:
             transform: Maps each batch: a function, a class (built once a process), or the dotted path of either.
             shuffle_bytes: The memory for mixing rows. With more, a batch draws from more of the data.
         """
-        _check_count("batch_size", batch_size)
-        _check_count("shuffle_bytes", shuffle_bytes)
-        if seed is not None:
-            _check_count("seed", seed, least=0)
+        arguments.whole("batch_size", batch_size)
+        arguments.whole("shuffle_bytes", shuffle_bytes)
+        seed = int.from_bytes(os.urandom(8), "little") if seed is None else arguments.whole("seed", seed, least=0)
         chosen = {name: table.names(columns) for name, table in self._filled().items()}
-        seed = int.from_bytes(os.urandom(8), "little") if seed is None else int(seed)
         plan = Plan(self.tables, chosen, bool(self.modules), int(batch_size), shuffle, seed, drop_last)
         return Batches(replace(plan, transform=transform, shuffle_bytes=shuffle_bytes))
 
@@ -239,10 +232,10 @@ class Dataset:
             ray: Read and transform on Ray's workers. A dict passes options on to Ray: keyword arguments under
                 "read", "map" and "iterate", and a node id a shard under "locality_hints".
         """
-        _check_count("num_samples", num_samples)
-        _check_count("num_shards", num_shards)
+        arguments.whole("num_samples", num_samples)
+        arguments.whole("num_shards", num_shards)
         if epochs is not None:
-            _check_count("epochs", epochs)
+            arguments.whole("epochs", epochs)
         if materialize not in (False, None, True, "raw", "transformed"):
             raise UsageError(f'materialize is False, "raw" or "transformed"; got {names.shorten(materialize)}')
         is_single = num_shards == 1 and not return_iterator
@@ -339,7 +332,7 @@ class Dataset:
         if poll <= 0:
             raise UsageError(f"poll is a positive number of seconds; got {poll!r}")
         if last is not None:
-            _check_count("last", last, least=0)
+            arguments.whole("last", last, least=0)
         # The columns are checked now, since the next file may be minutes away. No file is read: it may have gone.
         for name, table in self._catalog.tables().items():
             if self._module in (None, name):
@@ -368,8 +361,3 @@ def _identity(transform: Any, materialize: bool | str) -> Any:
 def _bound(values: Iterable[Any], named: Mapping[str, Any] | None) -> tuple[Any, ...]:
     pairs = [*enumerate(values), *(named or {}).items()]
     return tuple((key, repr(value) if type(value) in (int, float, str) else id(value)) for key, value in pairs)
-
-
-def _check_count(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise UsageError(f"{name} is a whole number, at least {least}; got {names.shorten(value)}")

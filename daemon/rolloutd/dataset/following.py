@@ -10,12 +10,12 @@ from itertools import groupby, takewhile
 from typing import Any, Self
 
 from rolloutd import names
-from rolloutd.dataset import passes
 from rolloutd.dataset.catalog import Catalog
 from rolloutd.dataset.files import Chunk, DataFile, oldest_first, warn
 from rolloutd.dataset.filters import Filter
 from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import ModuleBatch
+from rolloutd.dataset.scanning import scan, writable_columns
 from rolloutd.dataset.table import Names, Table
 from rolloutd.errors import UsageError
 from rolloutd.table.location import MissingFileError
@@ -138,12 +138,17 @@ class Follower(Iterator[Any]):
     def _read_file(self, file: DataFile) -> Iterator[Any]:
         chunks = list(takewhile(lambda chunk: chunk.file is file, self._waiting))
         table = self._filtered(file, chunks)
-        parts = passes.read(table.chunks, table.names(self._columns))
+        chosen = table.names(self._columns)
+        parts = scan(table.chunks, chosen, writable_columns)
         kept = {chunk.group for chunk in table.chunks}
         module = file.metadata.table if self._module is None and names.is_module(file.metadata.table) else None
         for chunk in chunks:
-            columns = next(parts)[0][1] if chunk.group in kept else None
-            yield columns if columns is None or module is None else ModuleBatch({module: columns})
+            if chunk.group in kept:
+                values = next(parts)
+                columns = {name: values[name] for name in chosen}
+                yield columns if module is None else ModuleBatch({module: columns})
+            else:
+                yield None
 
 
 def _parse(cursor: str | None) -> RowSet:

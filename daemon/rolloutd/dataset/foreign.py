@@ -11,7 +11,7 @@ from rolloutd.formats.metadata import FORMAT_VERSION, FileMetadata, RowRange, Ru
 from rolloutd.rllib.formats.entries import Problem
 from rolloutd.rllib.formats.lines import Lines
 from rolloutd.rllib.formats.reading import Share
-from rolloutd.rllib.formats.survey import Index, Survey, open_source
+from rolloutd.rllib.formats.survey import FileSurvey, Index, open_source
 from rolloutd.table.location import Place
 
 # No real stream can have this name.
@@ -20,7 +20,7 @@ _STREAM = "(RLlib's files)"
 
 def index_of(
     place: Place,
-    survey: Survey,
+    survey: FileSurvey,
     is_named: bool,
     on_skip: Callable[[str], None],
     progress: Callable[[float], None] = lambda fraction: None,
@@ -49,7 +49,7 @@ def run_of(place: Place, index: Index, metadata: Mapping[str, Any]) -> Run:
 
 def load(places: Mapping[Place, bool], known: Sequence[DataFile]) -> list[DataFile]:
     """A data file for each table of each place. `places` has whether the caller named it."""
-    survey = Survey(_report, {file.metadata.table: file.metadata.layout for file in reversed(known)})
+    survey = FileSurvey(_report, {file.metadata.table: file.metadata.layout for file in reversed(known)})
     indexes = {place: index_of(place, survey, is_named, warn) for place, is_named in places.items()}
     files: list[DataFile] = []
     for place, index in indexes.items():
@@ -58,7 +58,7 @@ def load(places: Mapping[Place, bool], known: Sequence[DataFile]) -> list[DataFi
     return files
 
 
-def _shares(place: Place, index: Index, survey: Survey, number: int) -> list[DataFile]:
+def _shares(place: Place, index: Index, survey: FileSurvey, number: int) -> list[DataFile]:
     run = run_of(place, index, {"source": str(place)})
     with place.reaching() as fs:
         size = int(fs.size(place.path) or 0)

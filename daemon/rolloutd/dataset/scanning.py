@@ -11,7 +11,7 @@ import numpy as np
 
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import decode
-from rolloutd.columns.layout import Struct
+from rolloutd.columns.layout import narrow
 from rolloutd.dataset.files import Chunk, DataFile
 from rolloutd.errors import DatasetError
 from rolloutd.formats.metadata import stored_layout
@@ -83,8 +83,7 @@ class _Readers:
             batch = reader.read(chunk.group, columns)
         if (layout := chunk.file.metadata.layout) != reader.metadata.layout:
             # The file has its columns in another order than its table.
-            fields = stored_layout(layout, sparse=False).fields
-            batch = batch.reorder(Struct(tuple(field for field in fields if field.key in columns)))
+            batch = batch.reorder(narrow(stored_layout(layout, sparse=False), frozenset(columns)))
         return batch if chunk.mask is None else batch.select(np.flatnonzero(chunk.mask))
 
     def _reader(self, file: DataFile) -> FileReader:

@@ -12,14 +12,12 @@ from rolloutd import names
 from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Batch, Flat
 from rolloutd.columns.decode import decode
-from rolloutd.columns.layout import Layout, Struct, buffer_count, fixed_arrays
+from rolloutd.columns.layout import Layout, buffer_count, fixed_arrays, narrow
 from rolloutd.dataset.files import Chunk, DataFile
 from rolloutd.dataset.scanning import scan, scan_each
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.metadata import stored_layout
 from rolloutd.table.rows import RowSet
-
-EPISODE = "eps_id"
 
 Names = str | Sequence[str] | None
 
@@ -51,7 +49,7 @@ class Table:
         return column in self.layout.nodes()
 
     def space(self, role: str) -> Any:
-        from rolloutd.columns.spaces.standard import rebuild
+        from rolloutd.columns.spaces import rebuild
 
         for file in self.files:
             if role in file.metadata.spaces:
@@ -74,8 +72,7 @@ class Table:
 
     def read(self, columns: Names = None) -> dict[str, Any]:
         chosen = self.names(columns)
-        layout = Struct(tuple(field for field in self.layout.fields if field.key in chosen))
-        whole = _gather(layout, self.chunks)
+        whole = _gather(narrow(self.layout, frozenset(chosen)), self.chunks)
         try:
             values = decode(whole)
         except (DatasetError, UnicodeDecodeError):

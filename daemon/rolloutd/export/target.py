@@ -11,8 +11,9 @@ from pathlib import Path, PurePosixPath
 from rolloutd.config import Output, redact_url
 from rolloutd.errors import StoreError, UsageError
 from rolloutd.names import shorten
-from rolloutd.output.store import StagedFileError, Store
+from rolloutd.output.store import StagedFileError
 from rolloutd.output.stores.portable import PortableStore
+from rolloutd.output.stores.remote import RemoteStore
 from rolloutd.table.listing import stream_folder
 from rolloutd.table.location import Place
 
@@ -31,7 +32,8 @@ class ExportTarget:
         self.files = 0
         self.max_file_size = output.max_file_size
         self._is_local = "://" not in output.path
-        self._store = PortableStore() if self._is_local else _object_store(output)
+        options, owner = output.storage_options, secrets.token_hex(8)
+        self._store = PortableStore() if self._is_local else RemoteStore(self.path, options, output.timeout, owner)
         self._staging = Path()
         self._waiting: list[str] = []
 
@@ -89,12 +91,6 @@ class ExportTarget:
             raise StoreError(
                 f"cannot export to {self.shown}: {error}; mend that, or choose another --output"
             ) from error
-
-
-def _object_store(output: Output) -> Store:
-    from rolloutd.output.stores.remote import RemoteStore
-
-    return RemoteStore(output.path, output.storage_options, output.timeout, secrets.token_hex(8))
 
 
 def _lies_in(output: Place, source: Place) -> bool:

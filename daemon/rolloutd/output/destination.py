@@ -130,21 +130,14 @@ class Destination:
     def _folder_for(self, store: Store, folder: str, file: StagedFile) -> str:
         """`folder`, unless the file differs from those there. Its rows are acknowledged, so it is then set aside.
 
-        Even a file that only has its keys in another order is, since version 1 cannot read a folder with two orders.
-        `Dataset` takes such a file in.
+        That holds for a mere difference of order too, since version 1 cannot read a folder with two orders of keys.
         """
         own, aside = (table_folder(self._stream, file.metadata.table, mark) for mark in ("", file.metadata.layout_hash))
         if folder in self._ours or folder.endswith(aside) or not (reason := self._difference(store, folder, file)):
             return folder
         beside = folder.removesuffix(own) + aside
         log = logger.warning if reason == _ANOTHER_ORDER else logger.error
-        log(
-            "%s holds other data (%s), so %s is published in %s",
-            redact_url(folder),
-            reason,
-            file.name,
-            redact_url(beside),
-        )
+        log("%s is published in %s, since its folder holds other data (%s)", file.name, redact_url(beside), reason)
         return beside
 
     def _difference(self, store: Store, folder: str, file: StagedFile) -> str | None:

@@ -72,10 +72,9 @@ class Filesystem:
         return listing
 
     def open(self, url: str) -> Any:
-        fs = self.get()
-        return (
-            pa.OSFile(url) if self.is_local else fs.open(url, "rb", **({"cache_type": "none"} if fs.async_impl else {}))
-        )
+        if self.is_local:
+            return pa.OSFile(url)
+        return self.get().open(url, "rb", **({"cache_type": "none"} if self._fs.async_impl else {}))
 
 
 _LOCAL = Filesystem(LocalFileSystem())

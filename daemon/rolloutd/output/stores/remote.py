@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import errno
-import io
 import os
 import threading
 import weakref
@@ -19,7 +18,7 @@ from rolloutd.output.causes import Causes
 from rolloutd.output.store import StagedFileError
 from rolloutd.output.stores.base import Driver, DriverSettings, ObjectExistsError
 from rolloutd.output.stores.driver_thread import DriverThread
-from rolloutd.output.stores.upload import Upload
+from rolloutd.output.stores.upload import SeekableFile, Upload
 from rolloutd.table.storage import Listing
 
 _T = TypeVar("_T")
@@ -129,26 +128,15 @@ class RemoteStore:
             raise StoreError(f"{doing} {redact_url(url)} failed: {self._causes.of(error)}") from None
 
 
-class _Object(io.RawIOBase):
+class _Object(SeekableFile):
     """An object as a file, which fetches only what is read."""
 
     def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
-        self._size = size
+        super().__init__(size)
         self._fetch = fetch
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
 
     def read(self, size: int | None = -1) -> bytes:
-        stop = self._size if size is None or size < 0 else min(self._position + size, self._size)
+        stop = self.size if size is None or size < 0 else min(self._position + size, self.size)
         starts = range(self._position, stop, _READ_STEP)
         data = b"".join(self._fetch(start, min(start + _READ_STEP, stop)) for start in starts)
         self._position += len(data)

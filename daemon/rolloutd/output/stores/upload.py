@@ -18,18 +18,12 @@ _PARTS_AT_ONCE = 4
 _HASH_STEP = 1 << 20
 
 
-class Part(io.RawIOBase):
-    """A range of a file, as a file. Each read is a sign of life, so a slow link is not taken for a hung one."""
+class SeekableFile(io.RawIOBase):
+    """A read-only file of a known size. A subclass does the reading."""
 
-    def __init__(self, file: BinaryIO, start: int, size: int, alive: Callable[[], None]) -> None:
-        self.start = start
+    def __init__(self, size: int) -> None:
         self.size = size
-        self._file = file
-        self._alive = alive
         self._position = 0
-
-    def __len__(self) -> int:
-        return self.size
 
     def readable(self) -> bool:
         return True
@@ -40,6 +34,19 @@ class Part(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self.size)[whence]
         return self._position
+
+
+class Part(SeekableFile):
+    """A range of a file, as a file. Each read is a sign of life, so a slow link is not taken for a hung one."""
+
+    def __init__(self, file: BinaryIO, start: int, size: int, alive: Callable[[], None]) -> None:
+        super().__init__(size)
+        self.start = start
+        self._file = file
+        self._alive = alive
+
+    def __len__(self) -> int:
+        return self.size
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer)[: max(0, self.size - self._position)]
