@@ -1,7 +1,7 @@
 """Keeps credentials out of logs, messages and printed settings."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -68,24 +68,19 @@ def find_secrets(path: str, options: Mapping[str, Any]) -> set[str]:
     """The credentials in a store's URL and options, in each spelling that a driver's error may repeat."""
     found: set[str] = set()
 
-    def search(value: Any, is_secret: bool) -> None:
-        if isinstance(value, str):
-            found.update(_within(value, is_secret))
+    def search(text: Any, is_secret: bool) -> None:
+        if not isinstance(text, str):
+            return
+        if is_secret:
+            found.add(text)
+        if ":/" in text:
+            found.add(text.partition("?")[2])
+            for credential in filter(None, (_PASSWORD.search(text), _TOKEN.search(text))):
+                found.add(text[credential.end(1) : credential.end() - 1])
+        found.update(value for name, value in _FIELD.findall(text) if looks_secret(name) or name[-3:].lower() == "sig")
 
     map_options(search, [path, options] if ":/" in path else options)
     return {spelling for secret in found if secret for spelling in (secret, quote(secret, ""), unquote(secret))}
-
-
-def _within(text: str, is_secret: bool) -> Iterator[str]:
-    if is_secret:
-        yield text
-    if ":/" in text:
-        yield text.partition("?")[2]
-        for credential in filter(None, (_PASSWORD.search(text), _TOKEN.search(text))):
-            yield text[credential.end(1) : credential.end() - 1]
-    for name, value in _FIELD.findall(text):
-        if looks_secret(name) or name.lower().endswith("sig"):
-            yield value
 
 
 def redact_text(text: str, secrets: Iterable[str]) -> str:

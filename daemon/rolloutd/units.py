@@ -46,10 +46,6 @@ class RuleError(ConfigError):
         self.rule = rule
 
 
-def _fraction(number: str) -> Fraction:
-    return Fraction(number.replace("_", ""))
-
-
 def _quantity(text: str, units: dict[str, int]) -> Fraction | None:
     text = text.strip().lower()
     if _THOUSANDS.fullmatch(text):
@@ -57,7 +53,7 @@ def _quantity(text: str, units: dict[str, int]) -> Fraction | None:
     match = _QUANTITY.fullmatch(text)
     if not match or match[2] not in units or _DOTTED_THOUSANDS.fullmatch(text):
         return None
-    return _fraction(match[1]) * units[match[2]]
+    return Fraction(match[1]) * units[match[2]]
 
 
 def parse_count(text: str) -> int:
@@ -80,10 +76,10 @@ def parse_duration(text: str | float) -> float:
     """The seconds in `90s`, `5m`, `1h30m` or a bare number."""
     rest = str(text).strip().lower().removeprefix("+")
     if re.fullmatch(_NUMBER, rest):
-        return float(_fraction(rest))
+        return float(Fraction(rest))
     seconds = Fraction(0)
     while (part := _DURATION_PART.match(rest)) and part[2] in _DURATION_UNITS:
-        seconds += _fraction(part[1]) * _DURATION_UNITS[part[2]]
+        seconds += Fraction(part[1]) * _DURATION_UNITS[part[2]]
         rest = rest[part.end() :]
         if not rest:
             return float(seconds)

@@ -73,4 +73,4 @@ def _option(name: str, fallback: str | None) -> Callable[[Command], Command]:
     setting, flag = _FLAGS[name]
     default = fallback or (setting.default and str(setting.rule.show(setting.default)).replace(" ", ""))
     text = f"{flag.help}  [default: {default}]" if default else flag.help
-    return click.option("--" + name.replace("_", "-"), metavar=flag.metavar, help=text)
+    return click.option("--" + name.replace("_", "-"), metavar=setting.rule.metavar, help=text)

@@ -233,9 +233,4 @@ class _Dumper(yaml.SafeDumper):
     """Also quotes text such as `1e5` and `oN`, which is a number or a switch to `load` but not to PyYAML."""
 
 
-def _represent_text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
-    ambiguous = re.fullmatch(r"[0-9_.+-]+e[0-9+-]+|true|false|yes|no|on|off", text, re.IGNORECASE)
-    return dumper.represent_scalar(_CORE + "str", text, style="'" if ambiguous else None)
-
-
-_Dumper.add_representer(str, _represent_text)
+_Dumper.add_implicit_resolver(_UNTAGGED, re.compile(r"(?i)([0-9_.+-]+e[0-9+-]+|true|false|yes|no|on|off)\Z"), None)

@@ -8,7 +8,6 @@ from difflib import SequenceMatcher
 from pathlib import PurePath
 from typing import Any
 
-import msgspec
 from msgspec import structs
 
 from rolloutd.config import document
@@ -46,12 +45,9 @@ def load(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | Non
             nodes.setdefault(name, RawValue(document.escape(default), "the defaults"))
 
     streams = _entries(nodes.pop("streams"), "streams", "cartpole") if "streams" in nodes else {}
-    fields: dict[str, Any] = {section: {} for section in _SECTIONS}
-    for name, node in nodes.items():
-        section, _, key = name.rpartition(".")
-        (fields[section] if section else fields)[key] = SETTINGS[name].rule.read(node, name)
-    fields["streams"] = {pattern: _stream(pattern, node) for pattern, node in streams.items()}
-    config = msgspec.convert(fields, Config)
+    values = {name: SETTINGS[name].rule.read(node, name) for name, node in nodes.items()}
+    values["streams"] = {pattern: _stream(pattern, node) for pattern, node in streams.items()}
+    config = _with_values(defaults, values)
 
     _check_tcp(config.listen, given)
     culprit = given.get("output.path") or nodes["spool.path"]
@@ -67,13 +63,7 @@ def reloaded(running: Config, wanted: Config) -> tuple[Config, list[str]]:
     pending = [name for name, s in SETTINGS.items() if s.needs_restart and s.value_in(running) != s.value_in(wanted)]
     # The token and TLS files were checked for the wanted address, and may not do for the running one.
     guards = ["listen.token_file", "listen.tls_certificate", "listen.tls_key"] if "listen.tcp" in pending else []
-    config = wanted
-    for name in pending + guards:
-        section, _, key = name.rpartition(".")
-        change = {key: SETTINGS[name].value_in(running)}
-        if section:
-            change = {section: structs.replace(getattr(config, section), **change)}
-        config = structs.replace(config, **change)
+    config = _with_values(wanted, {name: SETTINGS[name].value_in(running) for name in pending + guards})
     for output in config.outputs():
         if reason := _overlap(config.spool.path, output.path):
             raise ConfigError(f"the running spool {config.spool.path} and {output.path} must be apart, but {reason}")
@@ -93,6 +83,14 @@ def describe(config: Config) -> str:
         else:
             tree[name] = shown(name, structs.asdict(value)) if name in _SECTIONS else SETTINGS[name].rule.show(value)
     return document.dump(tree)
+
+
+def _with_values(config: Config, values: Mapping[str, Any]) -> Config:
+    for name, value in values.items():
+        top, _, key = name.partition(".")
+        changed = structs.replace(getattr(config, top), **{key: value}) if key else value
+        config = structs.replace(config, **{top: changed})
+    return config
 
 
 def _entries(node: RawValue, what: str, example: str) -> dict[str, RawValue]:

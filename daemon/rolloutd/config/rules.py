@@ -3,12 +3,12 @@
 import ipaddress
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any, NamedTuple, get_args
 
 from rolloutd import system
-from rolloutd.addresses import MAX_SOCKET_PATH
+from rolloutd.addresses import MAX_SOCKET_PATH, TCP
 from rolloutd.config.document import RawValue
 from rolloutd.redaction import looks_secret, redact_options, redact_url
 from rolloutd.units import RuleError, exact_duration, exact_size, format_size, parse_count, parse_duration, parse_size
@@ -24,7 +24,7 @@ _MAX_SHOWN = 200
 _TRUE = ("true", "yes", "on")
 _FALSE = ("false", "no", "off")
 _NULL = ("", "~", "null")
-OFF = (*_FALSE, *_NULL, "none")
+_OFF = (*_FALSE, *_NULL, "none")
 
 _LOOPBACK = "127.0.0.1"
 _FILE_URL = re.compile(r"(?:file|local):(?://(?:localhost(?=/))?|(?=/))", re.IGNORECASE)
@@ -37,6 +37,7 @@ class Rule(NamedTuple):
     """`read` takes what was written, and the setting's name for messages. `show` gives what `read` would take back."""
 
     read: Callable[[RawValue, str], Any]
+    metavar: str = "VALUE"
     show: Callable[[Any], Any] = lambda value: value
 
 
@@ -53,7 +54,7 @@ def _shown(node: RawValue, setting: str) -> str:
     return repr(text if len(text) <= _MAX_SHOWN else f"{text[:_MAX_SHOWN]}...")
 
 
-def _scalar(parse: Callable[[str], Any], show: Callable[[Any], Any] = lambda value: value) -> Rule:
+def _scalar(parse: Callable[[str], Any], **fields: Any) -> Rule:
     """The rule for a single value. `parse` raises `RuleError`, to which this adds the setting and its place."""
 
     def read(node: RawValue, setting: str) -> Any:
@@ -64,7 +65,7 @@ def _scalar(parse: Callable[[str], Any], show: Callable[[Any], Any] = lambda val
         except RuleError as error:
             raise node.error(f"{setting} {error.rule}; got {_shown(node, setting)}") from None
 
-    return Rule(read, show)
+    return Rule(read, **fields)
 
 
 def _within(value: int, least: int, most: int, show: Callable[[int], str]) -> int:
@@ -76,17 +77,17 @@ def _within(value: int, least: int, most: int, show: Callable[[int], str]) -> in
 
 
 def count(most: int = _MAX_COUNT) -> Rule:
-    return _scalar(lambda text: _within(parse_count(text), 1, most, str))
+    return _scalar(lambda text: _within(parse_count(text), 1, most, str), metavar="N")
 
 
 def size(least: int, most: int = _MAX_SIZE) -> Rule:
-    return _scalar(lambda text: _within(parse_size(text), least, most, format_size), exact_size)
+    return _scalar(lambda text: _within(parse_size(text), least, most, format_size), metavar="SIZE", show=exact_size)
 
 
-def choice(literal: Any, aliases: Mapping[str, str] | None = None) -> Rule:
-    """One of the values of a `Literal`, in any case. `aliases` are other words for some of them."""
+def choice(literal: Any, **aliases: str) -> Rule:
+    """One of the values of a `Literal`, in any case, or an alias of one. Each word for off is an alias of `none`."""
     choices = get_args(literal)
-    words = {word: word for word in choices} | dict(aliases or {})
+    words = {word: word for word in choices} | aliases | dict.fromkeys(_OFF if "none" in choices else (), "none")
 
     def parse(text: str) -> Any:
         if text.lower() in words:
@@ -95,7 +96,7 @@ def choice(literal: Any, aliases: Mapping[str, str] | None = None) -> Rule:
         nearest = get_close_matches(text.lower(), choices, n=1)
         raise RuleError(f"{rule} (did you mean {nearest[0]}?)" if nearest else rule)
 
-    return _scalar(parse)
+    return _scalar(parse, metavar=f"[{'|'.join(choices)}]")
 
 
 def _duration(text: str) -> float:
@@ -136,17 +137,17 @@ def _workers(text: str) -> int:
         raise RuleError("must be auto or a whole number from 1 to 1024") from None
 
 
-def path(parse: Callable[[str], str]) -> Rule:
+def _path(parse: Callable[[str], str]) -> Rule:
     def read(node: RawValue, setting: str) -> Any:
         # A lone `~` is null to YAML, but the home folder to whoever wrote it as a path.
         if node.is_null and node.value != "~":
             raise node.error(f"{setting} must be a path; leave the setting out for the default")
         return _scalar(parse).read(node, setting)
 
-    return Rule(read, redact_url)
+    return Rule(read, "PATH", redact_url)
 
 
-def local_path(text: str) -> str:
+def _local_path(text: str) -> str:
     """The absolute form of a path or a `file://` URL."""
     if prefix := _FILE_URL.match(text):
         text = text[prefix.end() :]
@@ -167,9 +168,9 @@ def local_path(text: str) -> str:
         raise RuleError("must be absolute, since the working directory has been deleted") from None
 
 
-def socket_path(text: str) -> str:
+def _socket_path(text: str) -> str:
     """The absolute path of a Unix socket."""
-    full = local_path(text.removeprefix("unix://"))
+    full = _local_path(text.removeprefix("unix://"))
     if (length := len(os.fsencode(full))) > MAX_SOCKET_PATH:
         raise RuleError(
             f"must fit in the {MAX_SOCKET_PATH} bytes that a Unix socket allows (its full path has {length})"
@@ -180,7 +181,7 @@ def socket_path(text: str) -> str:
 def output_path(text: str) -> str:
     """An absolute local path, or a URL with no trailing slash."""
     if _FILE_URL.match(text) or not _BROKEN_URL.match(text):
-        return local_path(text)
+        return _local_path(text)
     url = _URL.fullmatch(text)
     if not url:
         raise RuleError("must be a local path or a URL such as s3://bucket/rollouts")
@@ -203,15 +204,15 @@ def split_host_port(text: str) -> tuple[str, int]:
     return match["v6"] or match["host"] or _LOOPBACK, int(match["port"])
 
 
-def _host_and_port(text: str) -> str:
+def _address(text: str) -> str:
     host, port = split_host_port(text)
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def address_or_switch(default: str) -> Rule:
     """A host and port, or on for `default`, or off for None."""
-    switches = dict.fromkeys(OFF) | dict.fromkeys(_TRUE, default)
-    return _scalar(lambda text: switches[text.lower()] if text.lower() in switches else _host_and_port(text))
+    words = dict.fromkeys(_OFF) | dict.fromkeys(_TRUE, default)
+    return _scalar(lambda text: words[text.lower()] if text.lower() in words else _address(text), metavar="ADDRESS")
 
 
 def _admin(text: str) -> str:
@@ -234,7 +235,7 @@ def _column(text: str) -> str:
 def _bare_columns(text: str) -> tuple[str, ...]:
     names = tuple(re.findall(r"[^,\s]+", text))
     # As column names these words would match nothing, and so turn compression off unnoticed.
-    if not names or text.lower() in (*_TRUE, *OFF, "all", "auto", "*"):
+    if not names or text.lower() in (*_TRUE, *_OFF, "all", "auto", "*"):
         raise RuleError("must be a list such as [obs, new_obs], or null for every column")
     return names
 
@@ -279,12 +280,17 @@ def _option(node: RawValue, setting: str, secret: bool) -> Any:
     return float(text) if number[1] else int(text)
 
 
-DURATION = _scalar(_duration, exact_duration)
+DURATION = _scalar(_duration, metavar="TIME", show=exact_duration)
 SWITCH = _scalar(_switch)
-MODE = _scalar(_mode, lambda mode: f"{mode:04o}")
+MODE = _scalar(_mode, show=lambda mode: f"{mode:04o}")
 WORKERS = _scalar(_workers)
-OPTIONAL_FILE = Rule(lambda node, setting: None if node.is_null else _scalar(local_path).read(node, setting))
-TCP_ADDRESS = _scalar(lambda text: None if text.lower() in OFF else _host_and_port(text.removeprefix("tcp://")))
+SOCKET = _path(_socket_path)
+FOLDER = _path(_local_path)
+FOLDER_OR_URL = _path(output_path)
+FILE = Rule(lambda node, setting: None if node.is_null else FOLDER.read(node, setting), "FILE")
+TCP_ADDRESS = _scalar(
+    lambda text: None if text.lower() in _OFF else _address(text.removeprefix(TCP)), metavar="ADDRESS"
+)
 ADMINS = Rule(_admins)
 COLUMNS = Rule(_columns)
-STORAGE_OPTIONS = Rule(_storage_options, redact_options)
+STORAGE_OPTIONS = Rule(_storage_options, show=redact_options)

@@ -20,53 +20,41 @@ RESTART = "needs a restart"
 
 
 class Flag(NamedTuple):
-    """A setting's option on the command line. Its help gets the default added."""
+    """A setting's option on the command line. It is named after the setting's key, unless `name` is given."""
 
-    name: str
-    metavar: str
     help: str
+    name: str = ""
     serve_only: bool = False
 
 
 class Listen(Struct, frozen=True, kw_only=True):
     """Where writers reach the daemon."""
 
-    socket: Annotated[
-        str,
-        rules.path(rules.socket_path),
-        Flag("socket", "PATH", "The socket to listen on."),
-        RESTART,
-    ] = field(default_factory=addresses.user_socket)
+    socket: Annotated[str, rules.SOCKET, Flag("The socket to listen on."), RESTART] = field(
+        default_factory=addresses.user_socket
+    )
     socket_mode: Annotated[int, rules.MODE, RESTART] = 0o660
     admins: Annotated[tuple[str, ...], rules.ADMINS] = ()
     tcp: Annotated[
         str | None,
         rules.TCP_ADDRESS,
-        Flag(
-            "tcp", "ADDRESS", "HOST:PORT for writers over TCP. Off loopback it needs TLS, in the file.", serve_only=True
-        ),
+        Flag("HOST:PORT for writers over TCP. Off loopback it needs TLS, in the file.", serve_only=True),
         RESTART,
     ] = None
-    token_file: Annotated[
-        str | None,
-        rules.OPTIONAL_FILE,
-        Flag("token_file", "FILE", "The tokens that writers over TCP may show.", serve_only=True),
-    ] = None
-    tls_certificate: Annotated[str | None, rules.OPTIONAL_FILE] = None
-    tls_key: Annotated[str | None, rules.OPTIONAL_FILE] = None
+    token_file: Annotated[str | None, rules.FILE, Flag("The tokens of writers over TCP.", serve_only=True)] = None
+    tls_certificate: Annotated[str | None, rules.FILE] = None
+    tls_key: Annotated[str | None, rules.FILE] = None
 
 
 class SpoolSettings(Struct, frozen=True, kw_only=True):
     """Where acknowledged samples wait until they are published."""
 
-    path: Annotated[
-        str, rules.path(rules.local_path), Flag("spool", "PATH", "Where acknowledged samples wait."), RESTART
-    ] = "./.rolloutd"
+    path: Annotated[str, rules.FOLDER, Flag("Where acknowledged samples wait.", "spool"), RESTART] = "./.rolloutd"
     max_size: Annotated[int, rules.size(MIB), RESTART] = 10 * GIB
 
 
 # These are the names in formats/registry.py, which is not imported because it loads Arrow.
-_FileFormat = Literal["parquet", "json"]
+_Format = Literal["parquet", "json"]
 _Codec = Literal["auto", "lz4", "zstd", "none"]
 _NewObs = Literal["full", "sparse"]
 
@@ -74,45 +62,28 @@ _NewObs = Literal["full", "sparse"]
 class Output(Struct, frozen=True, kw_only=True):
     """Where a stream's files go, when they are cut and how they are encoded."""
 
-    path: Annotated[str, rules.path(rules.output_path), Flag("output", "PATH", "A folder or URL for the files.")] = (
-        "./rollouts"
-    )
+    path: Annotated[str, rules.FOLDER_OR_URL, Flag("A folder or URL for the files.", "output")] = "./rollouts"
     storage_options: Annotated[dict[str, Any], rules.STORAGE_OPTIONS] = field(default_factory=dict)
-    format: Annotated[
-        _FileFormat,
-        rules.choice(_FileFormat, {"jsonl": "json"}),
-        Flag("format", "FORMAT", "parquet, or json for RLlib's JSON lines."),
-    ] = "parquet"
-    max_num_samples_per_file: Annotated[
-        int, rules.count(), Flag("max_num_samples_per_file", "N", "Rows in a full file.")
-    ] = 100_000
-    max_file_size: Annotated[int, rules.size(KIB), Flag("max_file_size", "SIZE", "Cut a file at this size.")] = (
-        512 * MIB
-    )
-    max_file_age: Annotated[float, rules.DURATION, Flag("max_file_age", "TIME", "Cut a file at this age.")] = 300.0
-    compression: Annotated[
-        _Codec,
-        rules.choice(_Codec, dict.fromkeys(rules.OFF, "none")),
-        Flag("compression", "CODEC", "auto, lz4, zstd or none."),
-    ] = "auto"
+    format: Annotated[_Format, rules.choice(_Format, jsonl="json"), Flag("json is RLlib's JSON lines.")] = "parquet"
+    max_num_samples_per_file: Annotated[int, rules.count(), Flag("Rows in a full file.")] = 100_000
+    max_file_size: Annotated[int, rules.size(KIB), Flag("Cut a file at this size.")] = 512 * MIB
+    max_file_age: Annotated[float, rules.DURATION, Flag("Cut a file at this age.")] = 300.0
+    compression: Annotated[_Codec, rules.choice(_Codec), Flag("The codec of the files.")] = "auto"
     compress_columns: Annotated[tuple[str, ...] | None, rules.COLUMNS] = None
-    new_obs: Annotated[_NewObs, rules.choice(_NewObs), Flag("new_obs", "FORM", "full or sparse.")] = "full"
+    new_obs: Annotated[_NewObs, rules.choice(_NewObs), Flag("sparse leaves out repeats of obs.")] = "full"
     timeout: Annotated[float, rules.DURATION] = 60.0
     per_user: Annotated[bool, rules.SWITCH] = False
 
 
-_METRICS_ADDRESS = "127.0.0.1:9733"
+_METRICS = "127.0.0.1:9733"
 
 
 class MetricsSettings(Struct, frozen=True, kw_only=True):
     """Where Prometheus scrapes. `None` is nowhere."""
 
     listen: Annotated[
-        str | None,
-        rules.address_or_switch(_METRICS_ADDRESS),
-        Flag("metrics", "ADDRESS", "HOST:PORT for Prometheus, or off."),
-        RESTART,
-    ] = _METRICS_ADDRESS
+        str | None, rules.address_or_switch(_METRICS), Flag("HOST:PORT for Prometheus, or off.", "metrics"), RESTART
+    ] = _METRICS
 
 
 _LogFormat = Literal["auto", "text", "journal", "json"]
@@ -123,14 +94,10 @@ class LogSettings(Struct, frozen=True, kw_only=True):
     """What goes to standard error, and in which form."""
 
     format: Annotated[
-        _LogFormat,
-        rules.choice(_LogFormat),
-        Flag("log_format", "FORMAT", "auto, text, journal or json.", serve_only=True),
+        _LogFormat, rules.choice(_LogFormat), Flag("The form of the log's lines.", "log_format", serve_only=True)
     ] = "auto"
     level: Annotated[
-        _LogLevel,
-        rules.choice(_LogLevel, {"warn": "warning"}),
-        Flag("log_level", "LEVEL", "debug, info, warning or error.", serve_only=True),
+        _LogLevel, rules.choice(_LogLevel, warn="warning"), Flag("The least to log.", "log_level", serve_only=True)
     ] = "info"
 
 
@@ -203,7 +170,9 @@ def _declared(section: type[Struct], prefix: str) -> Iterator[Setting]:
             yield from _declared(member.type, f"{member.name}.")
         elif member.name != "streams":
             _, rule, *marks = get_args(member.type)
-            flag = next((mark for mark in marks if isinstance(mark, Flag)), None)
+            flag = next(
+                (mark._replace(name=mark.name or member.name) for mark in marks if isinstance(mark, Flag)), None
+            )
             default = None if member.default is NODEFAULT else member.default
             yield Setting(prefix + member.name, default, rule, flag, RESTART in marks)
 

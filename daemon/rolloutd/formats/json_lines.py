@@ -8,7 +8,7 @@ import os
 import re
 import struct
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, BinaryIO
@@ -24,7 +24,7 @@ from rolloutd.formats.metadata import ForeignFileError, from_pairs, stored_layou
 from rolloutd.rllib.formats import cells
 from rolloutd.rllib.formats.writing import DEFAULT_PACKED, multi_agent_batch, sample_batch
 
-SUFFIX = ".json"
+SUFFIX = ".json"  # TRANSITIONAL
 # A file with such a name and no footer is one of ours that is damaged, and not another program's.
 OWN_NAME = re.compile(r"[0-9a-f]{20}(?:\.[0-9a-f]+)*-[0-9]{12,20}\.json")
 
@@ -62,22 +62,19 @@ class JsonWriter:
         self._packed = () if compression == "none" else DEFAULT_PACKED if columns is None else columns
         self._lines: list[tuple[int, int, int]] = []
 
-    def encode(self, *batches: Batch) -> tuple[Batch, ...]:
+    def encode(self, *batches: Batch) -> Iterable[Batch]:
         """Encoding JSON holds the GIL and makes a large result, so it is left to `add`, a line at a time."""
-        return batches
+        for batch in batches:
+            for start in range(0, batch.rows, _LINE_ROWS):
+                yield from split(batch.select(slice(start, min(start + _LINE_ROWS, batch.rows))), _LINE_BYTES)
 
-    def add(self, sink: BinaryIO, group: tuple[Batch, ...]) -> None:
-        for batch in group:
-            self._write(sink, batch)
-
-    def _write(self, sink: BinaryIO, batch: Batch) -> None:
-        for start in range(0, batch.rows, _LINE_ROWS):
-            for part in split(batch.select(slice(start, min(start + _LINE_ROWS, batch.rows))), _LINE_BYTES):
-                record = self._record(part)
-                if self._lines:
-                    sink.write(b"\n")
-                sink.write(record)
-                self._lines.append((len(record), part.rows, zlib.crc32(record)))
+    def add(self, sink: BinaryIO, group: Iterable[Batch]) -> None:
+        for part in group:
+            record = self._record(part)
+            if self._lines:
+                sink.write(b"\n")
+            sink.write(record)
+            self._lines.append((len(record), part.rows, zlib.crc32(record)))
 
     def _record(self, batch: Batch) -> bytes:
         try:

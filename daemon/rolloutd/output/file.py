@@ -10,7 +10,6 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import accumulate
 from typing import BinaryIO
 
@@ -230,6 +229,7 @@ class OpenFile:
             os.unlink(self._path)
 
 
+@dataclass
 class FileSeries:
     """Writes one table's rows, from any number of logs, into files of full size.
 
@@ -237,22 +237,16 @@ class FileSeries:
     and in any case with `discard`.
     """
 
-    def __init__(
-        self,
-        path: str,
-        layout: Layout,
-        output: Output,
-        stream: str,
-        table: str,
-        spaces: dict[str, dict[str, object]],
-        publish: Callable[[StagedFile], None],
-    ) -> None:
-        self._open = partial(OpenFile, path, layout, output, table)
-        self._file = self._open()
-        self._stream = stream
-        self._table = table
-        self._spaces = spaces
-        self._publish = publish
+    path: str
+    layout: Layout
+    output: Output
+    stream: str
+    table: str
+    spaces: dict[str, dict[str, object]]
+    publish: Callable[[StagedFile], None]
+
+    def __post_init__(self) -> None:
+        self._file = OpenFile(self.path, self.layout, self.output, self.table)
         self._waiting: list[Piece] = []
         self._rows = self._bytes = 0
         self._last: StagedFile | None = None
@@ -290,11 +284,11 @@ class FileSeries:
         # `verify` looks in `previous` for the earlier rows of a file's first log, so another log's file is not named.
         follows = self._last is not None and self._last.metadata.ranges[0].log == self._file.log
         previous = self._last.name if self._last and follows else None
-        self._last = self._file.finish(self._stream, self._table, self._spaces, previous)
-        self._publish(self._last)
-        os.unlink(self._last.path)
+        self._last = self._file.finish(self.stream, self.table, self.spaces, previous)
+        self.publish(self._last)
+        os.unlink(self.path)
         self.files += 1
-        self._file = self._open()
+        self._file = OpenFile(self.path, self.layout, self.output, self.table)
 
     def discard(self) -> None:
         self._file.discard()
