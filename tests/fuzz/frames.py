@@ -14,7 +14,7 @@ from rolloutd.columns import layout as layouts
 from rolloutd.columns import sparse, tagged
 from rolloutd.columns.batch import flat
 from rolloutd.columns.decode import decode
-from rolloutd.columns.spaces.standard import rebuild
+from rolloutd.columns.spaces import rebuild
 from rolloutd.config import Output
 from rolloutd.errors import Error
 from rolloutd.formats.metadata import Run
