@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from rolloutd import addresses, names, system
-from rolloutd.client import lifecycle, rollouts
+from rolloutd.client import lifecycle
 from rolloutd.client.episode import Episode
 from rolloutd.client.outbox import BUFFER_OVERHEAD, Row, TableRows
 from rolloutd.client.packing import QueuedRows, copied
@@ -112,7 +112,7 @@ class Writer(BaseWriter):
         self._samples: dict[str, SampleRows] = {}
         self._transitions: TransitionRows | None = None
         self._has_tried_transitions = False
-        self._rollouts: dict[str, rollouts.Numbering | None] = {}
+        self._rollouts: dict[str, Any] = {}
         # A writer that is dropped unclosed still has its samples sent.
         self._finalizer = weakref.finalize(self, self._producer.finish)
         self._finalizer.atexit = False
@@ -264,6 +264,8 @@ class Writer(BaseWriter):
         self, columns: Mapping[str, Any], module_id: str | None, keep: Any
     ) -> tuple[dict[str, Any], Callable[[], None]]:
         """Return a rollout's rows, and a function to call once they are queued, which keeps their episodes' numbers."""
+        from rolloutd.client import rollouts  # loaded late, so that other writers start sooner
+
         table = table_of(module_id)
         rows, numbering = rollouts.flatten(_as_dict(columns), keep, self._rollouts.get(table), self.new_episode_id)
         return rows, lambda: self._rollouts.update({table: numbering})

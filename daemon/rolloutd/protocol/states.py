@@ -33,7 +33,7 @@ class State(Enum):
     CLOSED = auto()
 
 
-class Rule(NamedTuple):
+class RequestRule(NamedTuple):
     """A request's reply, the state after that reply if it changes, and whether a refusal ends the connection."""
 
     reply: type[Reply] | None
@@ -41,19 +41,19 @@ class Rule(NamedTuple):
     refusal_closes: bool = False
 
 
-_CONTROL: dict[type[Request], Rule] = {
-    messages.Publish: Rule(messages.Done),
-    messages.Forget: Rule(messages.Done),
-    messages.Status: Rule(messages.Report),
+_CONTROL: dict[type[Request], RequestRule] = {
+    messages.Publish: RequestRule(messages.Done),
+    messages.Forget: RequestRule(messages.Done),
+    messages.Status: RequestRule(messages.Report),
 }
-RULES: dict[State, dict[type[Request], Rule]] = {
-    State.UNAUTHENTICATED: {messages.Authenticate: Rule(messages.Done, State.IDLE, refusal_closes=True)},
-    State.IDLE: {messages.Hello: Rule(messages.Welcome, State.PRODUCING, refusal_closes=True), **_CONTROL},
+RULES: dict[State, dict[type[Request], RequestRule]] = {
+    State.UNAUTHENTICATED: {messages.Authenticate: RequestRule(messages.Done, State.IDLE, refusal_closes=True)},
+    State.IDLE: {messages.Hello: RequestRule(messages.Welcome, State.PRODUCING, refusal_closes=True), **_CONTROL},
     State.PRODUCING: {
-        messages.Declare: Rule(messages.Agreed),
-        messages.Data: Rule(None, refusal_closes=True),
-        messages.Dropped: Rule(None),
-        messages.Goodbye: Rule(messages.Done, State.CLOSED),
+        messages.Declare: RequestRule(messages.Agreed),
+        messages.Data: RequestRule(None, refusal_closes=True),
+        messages.Dropped: RequestRule(None),
+        messages.Goodbye: RequestRule(messages.Done, State.CLOSED),
         **_CONTROL,
     },
     State.CLOSED: {},
@@ -68,10 +68,10 @@ class ConnectionState:
         # The layout of each table that has been declared. A declaration lasts for one connection.
         self.layouts: dict[str, Layout] = {}
         # The daemon keeps no whole request here, because a parsed message can be large.
-        self._awaited: Rule | None = None
+        self._awaited: RequestRule | None = None
         self._table = ""
 
-    def on_request(self, request: Request) -> Rule:
+    def on_request(self, request: Request) -> RequestRule:
         """Return the request's rule, or raise if the request is not legal now."""
         if (rule := RULES[self.state].get(type(request))) is None:
             raise self.out_of_turn(request)
