@@ -193,7 +193,8 @@ def test_another_layout_is_refused_or_if_the_store_was_unreachable_published_bes
     (beside,) = {name.partition("/")[0] for name in objects(server, root)} - {"s", "late", "warm"}
     assert beside.startswith("late@")
     assert_numbered(read(beside), {0: 10}, shape=(5,))
-    assert_numbered(read("late"), {0: 10})
+    with pytest.warns(rolloutd.DatasetWarning, match=f"leaves out .*{beside}"):
+        assert_numbered(read("late"), {0: 10})
     assert_numbered(read("s"), {0: 10})
 
 

@@ -118,11 +118,11 @@ class Follower(Iterator[Any]):
         try:
             batch = next(reading)
         except MissingFileError:
-            warn(f"{file.place} has gone before it was read; its rows are skipped unless another file has them")
             while self._waiting and self._waiting[0].file is file:
                 self._waiting.popleft()
             # A file that was passed over as a copy may have these rows, so the next look goes through all files.
             self._catalog, self._known = self._catalog.without(file), 0
+            warn(f"{file.place} has gone before it was read; its rows are skipped unless another file has them")
             return None
         self._waiting.popleft().add_to(self._given)
         if self._waiting and self._waiting[0].file is file:

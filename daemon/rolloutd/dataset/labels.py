@@ -1,4 +1,4 @@
-"""The labels of a dataset's episodes, read one file at a time as the files appear."""
+"""The labels of a dataset's episodes, kept up to date as their files appear."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
