@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import rolloutd
-from rolloutd.dataset import filters
 
 
 @pytest.fixture(scope="module")
@@ -121,5 +120,5 @@ def test_a_key_of_one_module_s_runs_is_known(daemon, stream):
     for module, metadata in {"a": {}, "b": {"seed": 1}}.items():
         with daemon.writer(stream, metadata=metadata) as writer:
             writer.write({"x": [1]}, module_id=module)
-    tables = filters.apply([filters.by_run(None, {"seed": 1})], daemon.dataset(stream).tables, {})
-    assert {module: len(table) for module, table in tables.items()} == {"a": 0, "b": 1}
+    chosen = daemon.dataset(stream).filter(metadata={"seed": 1})
+    assert (len(chosen["a"]), len(chosen["b"])) == (0, 1)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutd.columns import trees
 from rolloutd.columns.layout import WRITTEN_AT, Array, Bytes, Json, Node, Optional, Text
 
 EPISODE, AGENT, STEP, ENV_STEP, REWARDS = "eps_id", "agent_id", "t", "env_t", "rewards"
@@ -142,6 +143,14 @@ def numbered(ids: NDArray[Any]) -> NDArray[np.int64]:
     return np.array([numbers.setdefault(value, len(numbers)) for value in ids.tolist()], np.int64)
 
 
+def group(ids: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The rows in an order that puts equal ids together, and where in that order each id's rows start."""
+    keys = ids if ids.dtype.kind in "biu" else numbered(ids)
+    order = np.argsort(keys, kind="stable")
+    keys = keys[order]
+    return order, np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
+
+
 class IdSet:
     """Ids to look for in columns. `np.isin` alone compares int64 with uint64 as floats, which merges large ids."""
 
@@ -196,12 +205,10 @@ def agent_totals(columns: Mapping[str, Any], first_row: int) -> Totals:
 def merge(parts: Sequence[Totals]) -> Totals:
     """One entry for all that have the same episode and, where they name one, the same agent."""
     totals = {name: concat_ids([part[name] for part in parts]) for name in parts[0]}
-    groups = numbered(totals[EPISODE])
-    if AGENT in totals:
-        groups = groups * len(groups) + numbered(totals[AGENT])
-    order = np.argsort(groups, kind="stable")
-    starts = np.flatnonzero(np.diff(groups[order], prepend=-1))
-    return add_up({name: values[order] for name, values in totals.items()}, starts)
+    keys = totals[EPISODE]
+    order, starts = group(numbered(keys) * len(keys) + numbered(totals[AGENT]) if AGENT in totals else keys)
+    in_order = trees.take(totals, order)
+    return in_order if len(starts) == len(order) else add_up(in_order, starts)
 
 
 @dataclass(frozen=True)

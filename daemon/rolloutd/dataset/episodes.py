@@ -80,9 +80,8 @@ class RecordedEpisode(dict[str, Any]):
 def _rows_by_id(column: Any) -> Iterator[tuple[Any, Any]]:
     """Each id in a column with the numbers of its rows, in the order in which the ids first appear."""
     ids = steps.as_ids(column)
-    groups = steps.numbered(ids)
-    order = np.argsort(groups, kind="stable")
-    rows = sorted(np.split(order, np.flatnonzero(np.diff(groups[order])) + 1), key=lambda own: own[0])
+    order, starts = steps.group(ids)
+    rows = sorted(np.split(order, starts[1:]), key=lambda own: own[0])
     return zip(ids[[own[0] for own in rows]].tolist(), rows, strict=True)
 
 

@@ -99,16 +99,16 @@ class EpisodeCounter:
             is_last = np.append(rows["key"][1:] != rows["key"][:-1], True)
         last = np.flatnonzero(is_last | rows["ended"])
         first = np.append(0, last[:-1] + 1)
-        totals = steps.add_up(rows, first)
-        returns, lengths, ended = totals.get(REWARDS, np.full(len(last), np.nan)), last - first + 1, totals["ended"]
+        returns = steps.add_up({REWARDS: rows[REWARDS]}, first)[REWARDS]
+        lengths, ended = last - first + 1, rows["ended"][last]
         begins = rows[STEP][first] == 0 if STEP in rows else np.append(False, ~is_last[last[:-1]])
         partial = np.flatnonzero(~(begins & ended))
-        stretches = (totals["key"], begins, ended, returns, lengths)
+        stretches = (rows["key"][first], begins, ended, returns, lengths)
         returns[partial], lengths[partial] = self._carry(table, *(part[partial].tolist() for part in stretches))
 
         measured = ended & (np.abs(returns) < _MAX_RETURN)
         if STEP in rows:
-            measured &= totals[STEP] == lengths - 1
+            measured &= rows[STEP][last] == lengths - 1
         returns = returns[measured]
         metrics.episodes.add(int(np.count_nonzero(ended)))
         metrics.measured_episodes.add(len(returns))
@@ -157,10 +157,13 @@ def _totals(columns: dict[str, Any], excerpts: list[_Excerpt]) -> Totals:
     key = _hashes(columns[EPISODE]) if EPISODE in columns else np.repeat([e.producer for e in excerpts], counts)
     if AGENT in columns:
         key = key * _MIXER + _hashes(columns[AGENT])
-    return {"key": key} | steps.row_totals(columns, len(key))
+    # Without `rewards`, no return is known.
+    return {"key": key, REWARDS: np.broadcast_to(np.nan, len(key))} | steps.row_totals(columns, len(key))
 
 
 def _hashes(column: NDArray[Any]) -> NDArray[np.int64]:
     ids = steps.as_ids(column)
-    # Python's hash of an integer is a remainder, so two ids could easily share one.
-    return ids.astype(np.int64) if ids.dtype.kind in "biu" else np.array([hash(repr(n)) for n in ids.tolist()])
+    if ids.dtype.kind in "biu":
+        return ids.astype(np.int64, copy=False)
+    # Python's hash of an integer is a remainder, which two ids could easily share.
+    return np.array([hash(repr(value)) for value in ids.tolist()])
