@@ -15,6 +15,7 @@ def test_the_examples_run(daemon, stream, tmp_path, monkeypatch, capsys):
         )
         env.reset(seed=seed)
         env.action_space.seed(seed)
+        env.writer.label(env.episode_id, success=True)
         for _ in range(500):
             if any(env.step(env.action_space.sample())[2:4]):
                 env.reset()
