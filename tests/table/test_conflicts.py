@@ -14,10 +14,17 @@ from gymnasium.spaces import Discrete
 import rolloutd
 from rolloutd.cli import cli
 from rolloutd.columns import trees
-from tests.support.daemons import Daemon
+from tests.support.daemons import Daemon, patched
 from tests.support.samples import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error::rolloutd.DatasetWarning")
+
+# Version 1 took another order of keys for a conflict.
+SETTING_ORDERS_ASIDE = patched("""
+    from rolloutd.output import destination
+    conflict = destination.conflict
+    destination.conflict = lambda a, b: conflict(a, b) or (None if a.layout == b.layout else "another order")
+""")
 
 
 def rows(start, stop, step=1):
@@ -42,7 +49,7 @@ def recorded(tmp_path_factory):
     }
     try:
         for daemon in daemons:
-            daemon.start()
+            daemon.start(command=SETTING_ORDERS_ASIDE)
         for stream, (columns, actions, module) in seconds.items():
             with (
                 daemons[0].writer(stream, action_space=Discrete(2)) as first,
@@ -101,9 +108,33 @@ def test_order_does_not_matter_through_a_link_a_url_or_a_folder_of_modules(outpu
     assert_whole(rolloutd.Dataset(output / "modules").read()["fox"])
 
 
-def test_no_folder_has_two_orders_which_version_1_would_refuse(output):
-    for folder in output.glob("order*"):
-        assert len({rolloutd.Dataset(file).tables[""].layout for file in folder.iterdir()}) == 1
+@pytest.mark.parametrize("settings", [{}, {"new_obs": "sparse"}, {"format": "json"}], ids=str)
+def test_the_second_daemon_takes_the_order_of_the_first_also_after_a_restart(make_daemon, tmp_path, settings):
+    def steps(start, stop, step=1):
+        def obs(shift):
+            index = np.arange(start, stop) + shift
+            return dict([("x", index * 2), ("y", index * 3)][::step])
+
+        return dict([("index", np.arange(start, stop)), ("obs", obs(0)), ("new_obs", obs(1))][::step])
+
+    output = {"path": str(tmp_path / "output"), "max_num_samples_per_file": 4} | settings
+    first, second = (make_daemon(output=output).start() for _ in range(2))
+    with first.writer("s") as one, second.writer("s") as other:
+        other.write(steps(4, 6, -1))
+        other.flush()
+        one.write(steps(0, 4))
+        one.publish()
+        other.write(steps(6, 18, -1))
+    assert second.stop() == 0
+    with second.start().writer("s") as other:
+        other.write(steps(18, 20, -1))
+    assert second.stop() == 0
+    assert " ERROR " not in second.log
+    assert not list(first.output.glob("s@*"))
+    parts = [rolloutd.Dataset(file).read() for file in first.files("s")]
+    assert {(*part, *part["obs"], *part["new_obs"]) for part in parts} == {(*parts[0], "x", "y", "x", "y")}
+    whole = trees.concat(sorted(parts, key=lambda part: part["index"][0]))
+    assert_same({name: whole[name] for name in list(whole)[:3]}, steps(0, 20))
 
 
 def test_two_orders_in_one_folder_are_read(output):

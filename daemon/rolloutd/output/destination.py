@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from logging import getLogger
 
 from rolloutd import names
+from rolloutd.columns.layout import Layout
 from rolloutd.config import Output, redact_url
 from rolloutd.disk import Disk
 from rolloutd.errors import DatasetError, RefusedError, StoreError, VersionError
@@ -17,14 +18,17 @@ from rolloutd.output.opening import open_store, options_for
 from rolloutd.output.store import StagedFileError, Store
 from rolloutd.output.stores.local import LocalStore
 from rolloutd.table.agreement import conflict
-from rolloutd.table.names import FileName, table_folder
+from rolloutd.table.names import FileName, own_folder, table_folder
 from rolloutd.table.storage import open_reader
 
 logger = getLogger(__name__)
 
 # The search for a file that tells a folder's layout gives up after this many unreadable ones.
 _MAX_PROBES = 8
-_ANOTHER_ORDER = "the same columns in another order; Dataset reads both folders as one"
+
+
+class KeyOrderError(StagedFileError):
+    """The file's folder has the same columns in another order. Encode the file again, with `Destination.orders`."""
 
 
 class Redirected(Exception):
@@ -43,8 +47,11 @@ class Destination:
         self._log_id = log_id
         self._disk = disk
         self._stores: dict[str, Store] = {}
-        # These folders hold a file of this daemon's, and so its layout.
-        self._ours: set[str] = set()
+        # These folders hold a file of this daemon's, which has this layout.
+        self._ours: dict[str, Layout] = {}
+        # Another daemon began these tables with this order of keys. Their files must follow it, because version 1 and
+        # SQL engines cannot read a folder with two orders.
+        self.orders: dict[str, Layout] = {}
 
     def store(self, root: str) -> Store:
         """A cut from before a restart names its own root, which may no longer be the configured one."""
@@ -128,28 +135,31 @@ class Destination:
         return f"{self._folder_for(self.store(self.root), folder, file)}/{file.name}"
 
     def _folder_for(self, store: Store, folder: str, file: StagedFile) -> str:
-        """`folder`, unless the file differs from those there. Its rows are acknowledged, so it is then set aside.
-
-        That holds for a mere difference of order too, since version 1 cannot read a folder with two orders of keys.
-        """
-        own, aside = (table_folder(self._stream, file.metadata.table, mark) for mark in ("", file.metadata.layout_hash))
-        if folder in self._ours or folder.endswith(aside) or not (reason := self._difference(store, folder, file)):
+        """`folder`, unless the file conflicts with those there. Its rows are acknowledged, so it is then set aside."""
+        metadata = file.metadata
+        own, aside = (table_folder(self._stream, metadata.table, mark) for mark in ("", metadata.layout_hash))
+        if self._ours.get(folder) == metadata.layout or folder.endswith(aside):
             return folder
-        beside = folder.removesuffix(own) + aside
-        log = logger.warning if reason == _ANOTHER_ORDER else logger.error
-        log("%s is published in %s, since its folder holds other data (%s)", file.name, redact_url(beside), reason)
+        if not (reason := self._conflict(store, folder, metadata)):
+            return folder
+        beside = own_folder(folder).removesuffix(own) + aside
+        logger.error(
+            "%s is published in %s, since its folder holds other data (%s)", file.name, redact_url(beside), reason
+        )
         return beside
 
-    def _difference(self, store: Store, folder: str, file: StagedFile) -> str | None:
+    def _conflict(self, store: Store, folder: str, metadata: FileMetadata) -> str | None:
         try:
             there = self._last_footer(store, folder)
         except ForeignFileError:
             return None  # no reader can open this folder now, and the rows are best kept where they are looked for
         except VersionError as error:
             return str(error)
-        if there is None:
-            return None
-        return conflict(file.metadata, there) or (None if there.layout == file.metadata.layout else _ANOTHER_ORDER)
+        reason = conflict(metadata, there) if there else None
+        if there and not reason and there.layout != metadata.layout:
+            self.orders[metadata.table] = there.layout
+            raise KeyOrderError(f"{redact_url(folder)} has the same columns in another order")
+        return reason
 
     def publish(
         self, file: StagedFile, root: str, url: str, digests: Collection[str], progress: Callable[[int], None]
@@ -189,7 +199,7 @@ class Destination:
             else:
                 # If someone gets there first this raises, and the next attempt looks at whose the file is.
                 store.put(file.path, url, progress)
-        self._ours.add(folder)
+        self._ours[folder] = file.metadata.layout
         return is_new
 
     def _holds(self, store: Store, url: str, digests: Collection[str]) -> bool:

@@ -90,15 +90,21 @@ def is_sparse(layout: Layout, output: Output) -> bool:
 
 
 class OpenFile:
-    """Takes row groups until `is_full`. The caller ends it with `finish` or `discard`."""
+    """Takes row groups until `is_full`. The caller ends it with `finish` or `discard`.
 
-    def __init__(self, path: str, layout: Layout, output: Output, table: str = names.MAIN) -> None:
+    Batches have `layout`. The file has that too, or else `order`, which is the same but for the order of its keys.
+    """
+
+    def __init__(
+        self, path: str, layout: Layout, output: Output, table: str = names.MAIN, order: Layout | None = None
+    ) -> None:
         self._path = path
         self._layout = layout
+        self._order = order or layout
         self._output = output
         self._format = FORMATS[output.format]
-        self.is_sparse = is_sparse(layout, output)
-        self._stored = stored_layout(layout, self.is_sparse)
+        self.is_sparse = is_sparse(layout, output) and is_sparse(self._order, output)
+        self._stored = stored_layout(self._order, self.is_sparse)
         self._writer = self._format.writer(self._stored, table, output.compression, output.compress_columns)
         self._sink: BinaryIO | None = None
         self._ranges: list[RowRange] = []
@@ -175,7 +181,8 @@ class OpenFile:
         times = np.empty(joined.rows, np.int64)
         for piece, stop in zip(pieces, accumulate(counts), strict=True):
             times[stop - piece.batch.rows : stop] = piece.written_at
-        return Batch(self._stored, joined.rows, [*joined.buffers, flat(run_ids), flat(times)])
+        buffers = [*joined.buffers, flat(run_ids), flat(times)]
+        return Batch(stored_layout(self._layout, self.is_sparse), joined.rows, buffers).reorder(self._stored)
 
     def _convert(self, batch: Batch) -> Batch:
         """Make a batch sparse or full, as the file is. Producers send both kinds."""
@@ -204,8 +211,8 @@ class OpenFile:
             version=FORMAT_VERSION,
             stream=stream,
             table=table,
-            layout=self._layout,
-            layout_hash=fingerprint(self._layout),
+            layout=self._order,
+            layout_hash=fingerprint(self._order),
             sparse=self.is_sparse,
             spaces=spaces,
             runs=[msgspec.json.decode(run, type=Run) for run in self._runs.values()],

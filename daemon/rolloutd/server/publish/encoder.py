@@ -118,11 +118,11 @@ class FileEncoder:
     async def _encode_file(self) -> StagedFile | None:
         cut = self._recovered_cut
         path = os.path.join(self._shared.spool.staging, f"{self._shared.spool.log_id}-{secrets.token_hex(8)}.tmp")
-        file, output = OpenFile(path, self.layout, self._output(cut), self.name), self._context.output
+        file, output = self._open(path, cut), self._context.output
         try:
             while True:
                 if not await self._until_work(file, output):
-                    file, output = OpenFile(path, self.layout, self._output(cut), self.name), self._context.output
+                    file, output = self._open(path, cut), self._context.output
                     continue
                 stop = cut.stop if cut else self.acknowledged
                 if self._encoded.row < stop and not await self._until_room(file):
@@ -149,6 +149,11 @@ class FileEncoder:
             raise
         self._quota.stage(staged.size - file.size)
         return staged
+
+    def _open(self, path: str, cut: Cut | None) -> OpenFile:
+        return OpenFile(
+            path, self.layout, self._output(cut), self.name, self._context.destination.orders.get(self.name)
+        )
 
     async def _discard(self, file: OpenFile) -> None:
         try:

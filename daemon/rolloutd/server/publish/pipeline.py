@@ -6,6 +6,7 @@ import anyio
 from anyio.streams.memory import MemoryObjectSendStream
 
 from rolloutd import names
+from rolloutd.output.destination import KeyOrderError
 from rolloutd.output.store import StagedFileError
 from rolloutd.server.commit.entries import TableState
 from rolloutd.server.commit.payloads import IncomingBatch
@@ -89,6 +90,8 @@ class TablePipeline:
                     await self._publisher.publish(finished)
             except Evicted:
                 logger.debug("%s: its staged files give way, and are encoded again later", self.retries.title)
+            except KeyOrderError as error:
+                logger.info("%s: %s; encoding the file again in that order", self.retries.title, error)
             except StagedFileError as error:
                 self._metrics.publish_errors.add()
                 self._metrics.note_error(str(error))
