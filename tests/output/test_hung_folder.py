@@ -1,13 +1,17 @@
 """A folder that never answers, as on a dead NFS server. Opening a FIFO hangs in the same way."""
 
+import errno
 import os
 import threading
 
 import anyio
+import psutil
 import pytest
 
 from rolloutd.config import Output
+from rolloutd.disk import Disk
 from rolloutd.output import opening
+from rolloutd.output.stores.local import LocalStore
 from rolloutd.server.shared import in_thread
 from tests.support.samples import assert_numbered, numbered
 
@@ -64,3 +68,24 @@ def test_an_abandoned_thread_counts_until_it_returns():
         assert limiter.available_tokens == 1
 
     anyio.run(main)
+
+
+def test_a_copy_that_hangs_keeps_no_staged_file_open(tmp_path):
+    (staged := tmp_path / "staged").write_bytes(data := os.urandom(3 << 19))
+    open_files = []
+
+    class OtherFilesystem(Disk):
+        def link(self, source, target):
+            if source == str(staged):
+                raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+            super().link(source, target)
+
+        def write(self, *arguments):
+            open_files.extend(file.path for file in psutil.Process().open_files())
+            super().write(*arguments)
+
+    target = tmp_path / "output/s/file"
+    LocalStore(str(tmp_path / "output"), "owner", OtherFilesystem()).put(str(staged), str(target), lambda size: None)
+    assert target.read_bytes() == data
+    assert open_files
+    assert str(staged) not in open_files

@@ -85,10 +85,13 @@ class LocalStore:
         path = os.path.join(self._incoming, f"{self._owner}-{os.path.basename(staged)}")
         fd = self._disk.create(path)
         try:
-            with open(staged, "rb") as source:
-                while chunk := source.read(_COPY_STEP):
-                    self._disk.write(fd, source.tell() - len(chunk), [chunk])
-                    progress(source.tell())
+            for start in range(0, os.path.getsize(staged), _COPY_STEP):
+                # A write may hang for days, and an open staged file would keep its room on the spool's disk meanwhile.
+                with open(staged, "rb") as source:
+                    source.seek(start)
+                    chunk = source.read(_COPY_STEP)
+                self._disk.write(fd, start, [chunk])
+                progress(start + len(chunk))
         except BaseException:
             self._disk.unlink(path)
             raise
