@@ -10,11 +10,13 @@ import pytest
 from gymnasium import spaces
 from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.marwil import MARWILConfig
+from ray.rllib.offline.json_reader import JsonReader
 
 import rolloutd
 from rolloutd.rllib.training import train_from
 from tests.rllib.truth import SAMPLES
 from tests.support.daemons import cli
+from tests.support.exports import episode, export, publish
 
 no_cluster = pytest.mark.no_cluster
 
@@ -157,6 +159,24 @@ def test_sparse_files_are_exported_unless_new_obs_is_not_wanted(daemon, tmp_path
     assert {"obs", "new_obs"} <= set(config.input_read_method_kwargs["columns"])
     config = train_from(BCConfig().offline_data(ignore_final_observation=True), source)
     assert "new_obs" not in config.input_read_method_kwargs["columns"]
+
+
+@no_cluster
+def test_other_end_flags_are_sent_to_an_export_that_rllib_reads_rightly(make_daemon, tmp_path):
+    columns = episode(0, 3, end="truncateds")
+    columns["dones"] = columns.pop("terminateds") | columns["truncateds"]
+    given = {"observation_space": spaces.Box(0, 255, (4,)), "action_space": spaces.Discrete(2)}
+    source = publish(make_daemon().start(), "flags", [columns], **given)
+    folder = exported(BCConfig(), source, "needs the column 'terminateds'", tmp_path / "out")
+    config = train_from(BCConfig().environment(**given), folder)
+    assert "terminateds" in config.input_read_method_kwargs["columns"]
+
+    source = publish(make_daemon(output={"format": "json"}).start(), "flags", [columns], **given)
+    with pytest.warns(rolloutd.DatasetWarning, match="--format json"):
+        train_from(old_stack(BCConfig()), source)
+    export(source, "--format", "json", "--output", tmp_path / "json")
+    batch = JsonReader(str(tmp_path / "json")).next()
+    assert (batch["terminateds"][-1], batch["truncateds"][-1]) == (False, True)
 
 
 @no_cluster
