@@ -23,6 +23,8 @@ _MOVED = {
     "rolloutd.formats.rllib.entries.Position": "rolloutd.rllib.formats.entries.EntryPosition",
     "rolloutd.formats.rllib.reading.Share": "rolloutd.rllib.formats.reading.Share",
     "rolloutd.formats.rllib.survey.Group": "rolloutd.rllib.formats.survey.Group",
+    "rolloutd.integrations.pettingzoo.ledger.Ledger": "rolloutd.integrations.pettingzoo.tracker.MoveTracker",
+    "rolloutd.integrations.pettingzoo.ledger._Account": "rolloutd.integrations.pettingzoo.tracker.AgentState",
 }
 
 

@@ -11,7 +11,7 @@ from ray.rllib.utils.spaces.repeated import Repeated
 from ray.rllib.utils.spaces.simplex import Simplex
 
 from rolloutd import rllib
-from rolloutd.columns.spaces.standard import describe
+from rolloutd.columns.spaces import describe
 from tests.support.samples import assert_same
 
 pytestmark = pytest.mark.no_cluster

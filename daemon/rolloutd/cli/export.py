@@ -13,14 +13,14 @@ from rolloutd.cli.progress import progress
 from rolloutd.cli.reading import paths_and_credentials, print_lines
 from rolloutd.cli.words import counted
 from rolloutd.config import Output, parse_size
-from rolloutd.config.places import output_path
-from rolloutd.config.units import RuleError
+from rolloutd.config.rules import output_path
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.names import shorten
+from rolloutd.units import RuleError
 
 if TYPE_CHECKING:
     from rolloutd.dataset.dataset import Dataset
-    from rolloutd.export.target import Target
+    from rolloutd.export.target import ExportTarget
 
 # Each format's module has a `write(job, target)`.
 _FORMATS = {
@@ -123,20 +123,20 @@ def _exiting_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _target(paths: Sequence[str], output: Output, options: dict[str, Any]) -> "Target":
+def _target(paths: Sequence[str], output: Output, options: dict[str, Any]) -> "ExportTarget":
     """The options are the output's too, unless they are for a source in another kind of store."""
     from msgspec.structs import replace
 
-    from rolloutd.export.target import Target
+    from rolloutd.export.target import ExportTarget
     from rolloutd.table.location import resolve
 
     if "://" in output.path:
-        from rolloutd.output.drivers import kind
+        from rolloutd.output.stores.drivers import kind
 
         if all(kind(path) in (kind(output.path), "file") for path in paths if "://" in path):
             output = replace(output, storage_options=options)
     (own,) = resolve(output.path, output.storage_options)
-    target = Target(output)
+    target = ExportTarget(output)
     target.check(resolve(paths, options), own)
     return target
 

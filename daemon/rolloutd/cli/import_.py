@@ -43,7 +43,7 @@ def command(
     only what the stream lacks.
     """
     from rolloutd.rllib.importing.importer import Importer
-    from rolloutd.rllib.importing.target import Target
+    from rolloutd.rllib.importing.target import ImportTarget
     from rolloutd.table.location import resolve
 
     output, given = config.output_for(names.check_stream(stream)), dict(map(parse_option, storage_option))
@@ -54,7 +54,7 @@ def command(
         shared = output.storage_options if _scheme(source) == _scheme(output.path) else given
         places += resolve(source, dict(map(parse_option, source_option)) or shared)
     with plain_messages(), progress() as stages:
-        target = Target(stream, output)
+        target = ImportTarget(stream, output)
         outcome = Importer(target, skip_bad, _tell, stages).run(places)
     if as_json:
         print_json({"path": redact_url(target.folder), **asdict(outcome)})

@@ -274,14 +274,6 @@ def _sort_keys(node: Node) -> Node:
     return node
 
 
-def difference(one: Layout, other: Layout) -> str:  # TRANSITIONAL
-    try:
-        merge(one, other)
-    except ColumnError as error:
-        return str(error)
-    return "the columns are in another order"
-
-
 def check(layout: Layout, max_nesting: int, max_columns: int) -> None:
     """Refuse a layout that came from outside and cannot be stored, or is past a limit."""
     if layout.form != "dict" or not layout.fields:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from rolloutd import names
 from rolloutd.dataset import finding, foreign
 from rolloutd.dataset.files import DataFile, in_order, probe, warn
-from rolloutd.dataset.labels import LabelHistory
-from rolloutd.dataset.labels import Labels as Labels  # TRANSITIONAL: a plain import
+from rolloutd.dataset.labels import LabelHistory, Labels
 from rolloutd.dataset.table import Table
 from rolloutd.errors import DatasetError, Error
 from rolloutd.table import agreement, listing

@@ -14,7 +14,7 @@ from rolloutd.columns.decode import decode
 from rolloutd.columns.layout import WRITTEN_AT
 from rolloutd.columns.steps import AGENT, ENV_STEP, EPISODE, REWARDS, STEP, Totals
 from rolloutd.dataset import passes
-from rolloutd.dataset.catalog import Labels
+from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import title
 from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.scanning import scan

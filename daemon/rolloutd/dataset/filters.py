@@ -14,7 +14,7 @@ from rolloutd.columns.decode import decode
 from rolloutd.columns.labels import discarded
 from rolloutd.columns.layout import RUN_ID
 from rolloutd.columns.steps import EPISODE, IdSet, Mask
-from rolloutd.dataset.catalog import Labels
+from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import title
 from rolloutd.dataset.scanning import scan
 from rolloutd.dataset.table import Table

@@ -6,13 +6,13 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rolloutd.export.target import Target
+from rolloutd.export.target import ExportTarget
 
 _T = TypeVar("_T")
 
 
 def write_parts(
-    target: Target,
+    target: ExportTarget,
     folder: str,
     suffix: str,
     items: Iterable[_T],

@@ -98,6 +98,3 @@ def _lies_in(output: Place, source: Place) -> bool:
         return False
     path, pattern = PurePosixPath(output.target().path), stream_folder(source.target()).path
     return any(str(folder) == pattern or fnmatchcase(str(folder), pattern) for folder in (path, *path.parents))
-
-
-Target = ExportTarget  # TRANSITIONAL

@@ -19,7 +19,7 @@ from rolloutd.export import trajectories
 from rolloutd.export.job import ExportSource, Job
 from rolloutd.export.minari_infos import Infos, is_name
 from rolloutd.export.spaces import PORTABLE, is_made_of, space_of
-from rolloutd.export.target import Target
+from rolloutd.export.target import ExportTarget
 
 try:
     import minari
@@ -36,7 +36,7 @@ _ENTRY_POINT = re.compile(r"[\w.]+:[\w.]+")
 _DATASET_ID = re.compile(r"(?:[-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
 
 
-def write(job: Job, target: Target) -> None:
+def write(job: Job, target: ExportTarget) -> None:
     _check_version()
     source, *others = job.sources()
     if others:

@@ -24,10 +24,6 @@ from rolloutd.formats.metadata import ForeignFileError, from_pairs, stored_layou
 from rolloutd.rllib.formats import cells
 from rolloutd.rllib.formats.writing import DEFAULT_PACKED, multi_agent_batch, sample_batch
 
-SUFFIX = ".json"  # TRANSITIONAL
-# A file with such a name and no footer is one of ours that is damaged, and not another program's.
-OWN_NAME = re.compile(r"[0-9a-f]{20}(?:\.[0-9a-f]+)*-[0-9]{12,20}\.json")
-
 # Lines are kept short, because RLlib takes each for one batch and because encoding one holds the GIL throughout.
 _LINE_ROWS = 1024
 _LINE_BYTES = 2 << 20
@@ -125,10 +121,6 @@ class JsonReader:
         tail = self._at(end, _TAIL_SIZE) if end >= 0 else b""
         length, magic = _TAIL.unpack(_bits(tail[:-1])) if re.fullmatch(rb"[ \t]+\n", tail) else (0, b"")
         if magic != _MAGIC:
-            if OWN_NAME.fullmatch(self._name.rpartition("/")[2]):
-                raise ValueError(
-                    "it has lost its footer, so it was cut short or edited; under another name it reads as RLlib's"
-                )
             raise ForeignFileError(f"{self._name} was not written by rolloutd; move it out of the dataset's folder")
         if 8 * length > end:
             raise ValueError("its footer is longer than the file")

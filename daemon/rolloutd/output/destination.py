@@ -71,8 +71,6 @@ class Destination:
         """The seconds without progress after which a call counts as hung. An object store keeps that clock itself."""
         return math.inf if "://" in (root or self.root) else self._output.timeout
 
-    place, patience = store_key, stall_timeout  # TRANSITIONAL
-
     def folder(self, table: str = names.MAIN) -> str:
         return f"{self.root.removesuffix('/')}/{table_folder(self._stream, table)}"
 

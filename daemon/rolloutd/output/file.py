@@ -80,10 +80,6 @@ class StagedFile:
         return self.name.rpartition(".")[2]
 
 
-def file_name(metadata: FileMetadata, file_format: str) -> str:  # TRANSITIONAL
-    return str(FileName.of(metadata, file_format))
-
-
 def is_sparse(layout: Layout, output: Output) -> bool:
     """Whether a table's files leave out each `new_obs` that repeats the next `obs`."""
     return output.new_obs == "sparse" and FORMATS[output.format].holds_sparse and sparse.observation_bytes(layout) > 0

@@ -12,8 +12,8 @@ import pyarrow.fs
 from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Array, Node, walk
 from rolloutd.columns.steps import DONE_FLAGS, END_FLAGS, TERMINATEDS
 from rolloutd.errors import DatasetError, DatasetWarning
-from rolloutd.formats import json_lines, parquet
 from rolloutd.formats.footers import open_parquet
+from rolloutd.formats.registry import JSON, PARQUET
 from rolloutd.rllib.formats.arrow_values import is_ray_column
 from rolloutd.rllib.hooks import is_new_stack
 from rolloutd.rllib.inputs import Input
@@ -47,7 +47,7 @@ def _family(config: Any) -> set[str]:
 
 
 def for_old_stack(found: Input) -> dict[str, Any]:
-    if not found.are_all(json_lines.SUFFIX) or not found.is_local:
+    if not found.are_all(JSON.suffix) or not found.is_local:
         raise found.refusal("RLlib's old API stack trains from local JSON files", "--format", "json")
     first = found.places[0]
     with first.reaching() as fs, fs.open(first.path, "rb") as lines:
@@ -66,7 +66,7 @@ def for_old_stack(found: Input) -> dict[str, Any]:
 
 def for_new_stack(config: Any, found: Input) -> dict[str, Any]:
     kind = format_for(config)
-    if not found.are_all(parquet.SUFFIX) or _has_a_batch_a_row(found.schema):
+    if not found.are_all(PARQUET.suffix) or _has_a_batch_a_row(found.schema):
         raise found.refusal(
             "RLlib's new API stack trains from Parquet with a step or an episode a row", "--format", kind
         )

@@ -91,7 +91,7 @@ class DaemonContext:
         self.encoders = Pool("encode", config.workers, self.metrics)
         self.lookups = anyio.CapacityLimiter(_LOOKUP_THREADS)
         self.measuring = anyio.CapacityLimiter(1)
-        # Each `Destination.place` has its own too, or a hung store would hold up streams that publish elsewhere.
+        # Each `Destination.store_key` has its own too, or a hung store would hold up streams that publish elsewhere.
         self.uploads = _by_place(_UPLOAD_THREADS)
         self.surveys = _by_place(_LOOKUP_THREADS)
         # This is notified when rows have been published.

@@ -18,6 +18,7 @@ from rolloutd.formats.metadata import FileMetadata
 from rolloutd.formats.parquet import check_round_trip
 from rolloutd.output.destination import Destination, mixing_message
 from rolloutd.protocol.messages import StreamReport
+from rolloutd.protocol.states import is_in_doubt
 from rolloutd.server.commit.committer import Committer
 from rolloutd.server.commit.entries import Declared, Joined, Spaces
 from rolloutd.server.commit.payloads import IncomingBatch
@@ -53,7 +54,7 @@ class Stream:
         # The stream's folder counts as taken from just before its first table is logged.
         self.has_folder = False
         self.quota = StreamQuota(
-            shared.quota, name, self._cut_early, self._is_failing, lambda: self.destination.place()
+            shared.quota, name, self._cut_early, self._is_failing, lambda: self.destination.store_key()
         )
         self._looks = anyio.CapacityLimiter(1)
         self._declaring = anyio.Lock()
@@ -197,7 +198,7 @@ class Stream:
 
     async def join(self, producer: int, acknowledged: int, sent: int, identity: str = "") -> int:
         """Log that a producer has connected, and return the sequence number of its last stored batch."""
-        if producer not in self.log.state.producers and sent > acknowledged:
+        if is_in_doubt(acknowledged, sent, producer in self.log.state.producers):
             raise InDoubtError(f"the spool {self._shared.spool.path} does not know this writer")
         await self.committer.record(Joined(producer, acknowledged, identity))
         state = self.log.state.producers.get(producer)
@@ -259,7 +260,7 @@ class Stream:
     async def _survey(self, name: str) -> FileMetadata | None:
         try:
             with anyio.fail_after(_SURVEY_SECONDS):
-                threads = self._shared.surveys[self.destination.place()]
+                threads = self._shared.surveys[self.destination.store_key()]
                 return await in_thread(threads, partial(self.destination.survey, name), abandon=True)
         except (OSError, StoreError) as error:
             logger.warning(

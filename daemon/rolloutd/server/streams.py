@@ -125,7 +125,7 @@ class Streams:
         self._check_unused(stream)
         try:
             look = partial(stream.destination.leftovers, list(stream.tables))
-            folders = await in_thread(self.shared.surveys[stream.destination.place()], look, abandon=True)
+            folders = await in_thread(self.shared.surveys[stream.destination.store_key()], look, abandon=True)
         except (OSError, StoreError) as error:
             raise RefusedError(f"cannot tell whether the folder of stream {name!r} is empty: {error}") from error
         if folders:

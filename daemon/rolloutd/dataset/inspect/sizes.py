@@ -12,7 +12,7 @@ from rolloutd.columns.layout import fixed_arrays
 from rolloutd.dataset.files import DataFile
 from rolloutd.dataset.table import Table
 from rolloutd.formats.footers import column_chunks, open_parquet
-from rolloutd.formats.readers import JSON_SUFFIX
+from rolloutd.formats.registry import JSON
 
 # On an object store each footer is a round trip.
 _THREADS = 16
@@ -50,7 +50,7 @@ def measure(table: Table, advance: Callable[[float], None]) -> Sizes:
 def _measure(file: DataFile) -> Sizes:
     if file.share is not None:
         return Sizes(file.share.size, raw=Counter(file.share.raw))
-    return _measure_json(file) if file.place.name.endswith(JSON_SUFFIX) else _measure_parquet(file)
+    return _measure_json(file) if file.place.name.endswith(JSON.suffix) else _measure_parquet(file)
 
 
 def _measure_json(file: DataFile) -> Sizes:

@@ -14,10 +14,10 @@ from rolloutd import names
 from rolloutd.columns.labels import discarded
 from rolloutd.columns.layout import describe
 from rolloutd.columns.steps import REWARDS, IdSet, Outcomes, holds_numbers, outcomes
-from rolloutd.dataset.catalog import Labels
 from rolloutd.dataset.episodes import has_episodes, tally
 from rolloutd.dataset.filters import can_discard
 from rolloutd.dataset.inspect import sizes
+from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.table import Table
 from rolloutd.errors import DatasetError
 

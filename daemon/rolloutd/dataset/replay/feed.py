@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from rolloutd.columns.labels import discarded
 from rolloutd.columns.steps import IdSet
-from rolloutd.dataset.catalog import Labels
 from rolloutd.dataset.dataset import Dataset
+from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.replay.schema import to_read

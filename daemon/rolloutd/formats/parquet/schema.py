@@ -97,6 +97,3 @@ def _element(
 
     fields = {1: given(physical), 2: given(length), 3: i32(repetition), 4: binary(name.encode()), 5: given(children)}
     return struct(fields | {6: given(annotation[0]), 10: annotation[1]})
-
-
-Leaf = SchemaLeaf  # TRANSITIONAL

@@ -17,7 +17,7 @@ from rolloutd.columns.layout import Field, Layout
 from rolloutd.formats.footers import MAGIC
 from rolloutd.formats.parquet.levels import Levels
 from rolloutd.formats.parquet.pages import Page, extremes, has_statistics, pages
-from rolloutd.formats.parquet.schema import Leaf, schema
+from rolloutd.formats.parquet.schema import SchemaLeaf, schema
 from rolloutd.formats.parquet.thrift import Value, binary, i32, i64, list_of, struct
 from rolloutd.formats.seal import UNSEALED, seal
 
@@ -150,7 +150,7 @@ def _statistics(column: Sequence[Page], slots: int) -> Value:
     return struct({3: nulls, 5: binary(bounds[1]), 6: binary(bounds[0])} if bounds else {3: nulls})
 
 
-def _chunk_entry(leaf: Leaf, chunk: _Chunk, offset: int) -> Value:
+def _chunk_entry(leaf: SchemaLeaf, chunk: _Chunk, offset: int) -> Value:
     metadata = {
         1: leaf.physical_type,
         2: _ENCODINGS,

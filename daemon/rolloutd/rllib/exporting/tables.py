@@ -10,7 +10,7 @@ from rolloutd.columns.batch import Batch
 from rolloutd.columns.layout import Json, Layout
 from rolloutd.export.job import ExportSource
 from rolloutd.export.parts import write_parts
-from rolloutd.export.target import Target
+from rolloutd.export.target import ExportTarget
 from rolloutd.formats.parquet import SUFFIX, ParquetWriter
 from rolloutd.rllib.formats.action_scales import are_normalized
 from rolloutd.rllib.formats.export_notes import ExportNote
@@ -30,7 +30,7 @@ class _NotingWriter:
             self._writer.finish(self._file, self._note.to_pairs())
 
 
-def write_tables(target: Target, source: ExportSource, layout: Layout, batches: Iterable[Batch]) -> None:
+def write_tables(target: ExportTarget, source: ExportSource, layout: Layout, batches: Iterable[Batch]) -> None:
     note = ExportNote(
         source.module,
         are_normalized(run.metadata for file in source.table.files for run in file.metadata.runs),

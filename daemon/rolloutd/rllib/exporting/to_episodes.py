@@ -16,7 +16,7 @@ from rolloutd.export import trajectories
 from rolloutd.export.job import ExportSource, Job
 from rolloutd.export.parts import up_to
 from rolloutd.export.spaces import PORTABLE, is_made_of, space_of
-from rolloutd.export.target import Target
+from rolloutd.export.target import ExportTarget
 from rolloutd.export.trajectories import Trajectory
 from rolloutd.rllib.exporting.advice import note_untrainable
 from rolloutd.rllib.exporting.tables import write_tables
@@ -28,7 +28,7 @@ _GROUP_BYTES = 4 << 20
 _MAX_ITEM_BYTES = (1 << 31) - 4 * _GROUP_BYTES
 
 
-def write(job: Job, target: Target) -> None:
+def write(job: Job, target: ExportTarget) -> None:
     sources = job.sources()
     for source in sources:
         trajectories.check(source)

@@ -15,7 +15,7 @@ from rolloutd.export import windows
 from rolloutd.export.incomplete import drop_incomplete
 from rolloutd.export.job import ExportSource, Job
 from rolloutd.export.parts import write_parts
-from rolloutd.export.target import Target
+from rolloutd.export.target import ExportTarget
 from rolloutd.rllib.exporting.advice import note_untrainable
 from rolloutd.rllib.formats.writing import DEFAULT_PACKED, multi_agent_batch, sample_batch
 
@@ -23,7 +23,7 @@ from rolloutd.rllib.formats.writing import DEFAULT_PACKED, multi_agent_batch, sa
 _RECORD_BYTES = 4 << 20
 
 
-def write(job: Job, target: Target) -> None:
+def write(job: Job, target: ExportTarget) -> None:
     drop_incomplete(job)
     write_parts(target, "", ".json", _lines(job), len, lambda path: path.open("wb"))
 

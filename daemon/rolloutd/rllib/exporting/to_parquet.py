@@ -10,12 +10,12 @@ from rolloutd.columns.layout import ARROW_DTYPES, Array, Node, Struct, rewrite
 from rolloutd.columns.sparse import OBS
 from rolloutd.export.incomplete import drop_incomplete
 from rolloutd.export.job import ExportSource, Job
-from rolloutd.export.target import Target
+from rolloutd.export.target import ExportTarget
 from rolloutd.rllib.exporting.advice import note_untrainable
 from rolloutd.rllib.exporting.tables import write_tables
 
 
-def write(job: Job, target: Target) -> None:
+def write(job: Job, target: ExportTarget) -> None:
     drop_incomplete(job)
     sources, advance = job.sources(), job.start()
     for source in sources:

@@ -72,6 +72,3 @@ class EntryReader(Protocol):
         """About how much of the file has been read."""
 
     def entries(self, start: EntryPosition, stop: EntryPosition | None = None) -> Iterator[Entry | Problem]: ...
-
-
-Position = EntryPosition  # TRANSITIONAL

@@ -191,6 +191,3 @@ def _count(index: Index, group: Group, entry: Entry, batches: Mapping[str, Batch
         group.size += batch.nbytes
         sizes = {str(name): sum(map(len, buffers)) for name, buffers in batch.columns().items()}
         index.raw.setdefault(policy, Counter()).update(sizes)
-
-
-Survey = FileSurvey  # TRANSITIONAL

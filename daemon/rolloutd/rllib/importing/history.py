@@ -42,7 +42,6 @@ class History:
         self._paths: set[str] = set()
         self._lines: dict[str, int] = {}
         self.rows = RowSet()
-        self.add, self.missing = self.rows.add, self.rows.missing  # TRANSITIONAL
         self._next = 0
         for file in files:
             self.layouts.setdefault(file.table, file.layout)

@@ -19,9 +19,9 @@ from rolloutd.output.file import FileSeries, Piece
 from rolloutd.redaction import redact_url
 from rolloutd.rllib.formats.entries import Problem
 from rolloutd.rllib.formats.reading import read_group
-from rolloutd.rllib.formats.survey import Group, Index, Survey, open_source
+from rolloutd.rllib.formats.survey import FileSurvey, Group, Index, open_source
 from rolloutd.rllib.importing.history import History
-from rolloutd.rllib.importing.target import Target
+from rolloutd.rllib.importing.target import ImportTarget
 from rolloutd.table.location import Place
 
 
@@ -50,7 +50,7 @@ class _SourcePlan:
 class Importer:
     """`tell` gets a line for each record or file that is left out."""
 
-    def __init__(self, target: Target, skip_bad: bool, tell: Callable[[str], None], stages: Stages) -> None:
+    def __init__(self, target: ImportTarget, skip_bad: bool, tell: Callable[[str], None], stages: Stages) -> None:
         self._target = target
         self._skip_bad = skip_bad
         self._tell = tell
@@ -61,7 +61,7 @@ class Importer:
         places = _files(sources)
         with self._target.staging() as folder:
             history = History(self._target.footers())
-            survey = Survey(self._report, history.layouts, history.versions)
+            survey = FileSurvey(self._report, history.layouts, history.versions)
             indexes = self._survey(places, survey)
             if not any(index.groups for index in indexes.values()):
                 raise DatasetError(f"there are no samples to import in {', '.join(map(str, sources[:3]))}")
@@ -82,7 +82,7 @@ class Importer:
         self._outcome.modules = sorted(filter(None, map(survey.table, series)))
         return self._outcome
 
-    def _survey(self, places: dict[Place, bool], survey: Survey) -> dict[Place, Index]:
+    def _survey(self, places: dict[Place, bool], survey: FileSurvey) -> dict[Place, Index]:
         advance = self._stages("Checking", len(places))
         indexes, shown = {}, 0.0
 
@@ -108,7 +108,7 @@ class Importer:
         else:
             raise DatasetError(f"{problem}. Nothing was imported; --skip-bad leaves bad records out")
 
-    def _plan(self, place: Place, index: Index, survey: Survey, history: History) -> _SourcePlan:
+    def _plan(self, place: Place, index: Index, survey: FileSurvey, history: History) -> _SourcePlan:
         version = history.admit(redact_url(str(place)).encode(errors="backslashreplace").decode(), index)
         plan = _SourcePlan(place, run_of(place, index, version.metadata()), [])
         rows: Counter[str] = Counter()
@@ -116,7 +116,7 @@ class Importer:
             new = {}
             for policy, count in group.rows.items():
                 span = RowRange(version.log, rows[policy], rows[policy] + count)
-                if missing := list(history.missing(survey.table(policy), span)):
+                if missing := list(history.rows.missing(survey.table(policy), span)):
                     new[policy] = span.start, missing
                 added = sum(part.stop - part.start for part in missing)
                 self._outcome.samples += added
@@ -124,10 +124,10 @@ class Importer:
             rows += group.rows
             plan.groups.extend([(group, new)] if new else [])
         for policy, count in rows.items():
-            history.add(survey.table(policy), RowRange(version.log, 0, count))
+            history.rows.add(survey.table(policy), RowRange(version.log, 0, count))
         return plan
 
-    def _write(self, plans: list[_SourcePlan], survey: Survey, series: dict[str, FileSeries]) -> None:
+    def _write(self, plans: list[_SourcePlan], survey: FileSurvey, series: dict[str, FileSeries]) -> None:
         advance = self._stages("Importing", self._outcome.samples)
         for plan in plans:
             for policy, piece in _pieces(plan, survey) if plan.groups else ():
@@ -151,7 +151,7 @@ def _files(sources: Sequence[Place]) -> dict[Place, bool]:
     return places
 
 
-def _pieces(plan: _SourcePlan, survey: Survey) -> Iterator[tuple[str, Piece]]:
+def _pieces(plan: _SourcePlan, survey: FileSurvey) -> Iterator[tuple[str, Piece]]:
     run, name = plan.run, str(plan.place)
     entry = msgspec.json.encode(run)
     with plan.place.open() as file, plan.place.reaching():

@@ -82,6 +82,3 @@ class ImportTarget:
                 f"{redact_url(folder)}/{file.name} has appeared during this import, so another may be writing there; "
                 "run this one again after it"
             ) from None
-
-
-Target = ImportTarget  # TRANSITIONAL

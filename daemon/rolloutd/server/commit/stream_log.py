@@ -8,6 +8,7 @@ import msgspec
 
 from rolloutd import names
 from rolloutd.errors import ProtocolError
+from rolloutd.protocol.states import check_next
 from rolloutd.server.commit import entries
 from rolloutd.server.commit.entries import Change, Checkpoint, Cut, Published, Stored, StreamState
 from rolloutd.server.commit.payloads import IncomingBatch
@@ -103,8 +104,7 @@ class StreamLog:
                 arrival.refusal = None
                 continue
             arrival.prepare()
-            if sequence > stored + 1:
-                arrival.refusal = ProtocolError(f"the client sent batch {sequence} where {stored + 1} is next")
+            arrival.refusal = check_next(sequence, stored) or arrival.refusal
             if arrival.refusal is None:
                 first_row = rows.get(table, self.state.tables[table].next_row)
                 accepted.append((arrival, arrival.entry(first_row)))

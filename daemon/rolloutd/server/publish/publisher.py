@@ -14,12 +14,13 @@ from rolloutd import names
 from rolloutd.config import format_size, redact_url
 from rolloutd.errors import StoreError
 from rolloutd.output.destination import Destination, Redirected
-from rolloutd.output.file import StagedFile, file_name
+from rolloutd.output.file import StagedFile
 from rolloutd.output.store import StagedFileError
 from rolloutd.server.commit.entries import Cut, Published, TableState
 from rolloutd.server.publish.context import Retries, StreamContext
 from rolloutd.server.publish.encoder import Finished
 from rolloutd.server.shared import HungError, in_thread
+from rolloutd.table.names import FileName
 
 logger = getLogger(__name__)
 
@@ -45,7 +46,7 @@ class Publisher:
         # A folder may only be slow, so each call that hangs doubles the time that the file's next calls get.
         self._hung_calls = 0
         self._has_failed = False
-        # The table has one call under way at each `Destination.place`, also where that call has hung.
+        # The table has one call under way at each `Destination.store_key`, also where that call has hung.
         self._calls: defaultdict[int, anyio.CapacityLimiter] = defaultdict(lambda: anyio.CapacityLimiter(1))
 
     @property
@@ -72,7 +73,7 @@ class Publisher:
             if self._name != names.LABELS:
                 self._context.metrics.published_samples.add(found.rows)
                 self._context.metrics.published_files.add()
-            self.last_file = file_name(found, cut.format)
+            self.last_file = str(FileName.of(found, cut.format))
             await self._finish(cut.stops[found.digest], found.rows)
 
     async def publish(self, finished: Finished) -> None:
@@ -132,7 +133,7 @@ class Publisher:
         if self.should_evict:
             raise Evicted
         destination = self._context.destination  # a reload may have mended it since the last attempt
-        place, patience = destination.place(root), destination.patience(root)
+        place, patience = destination.store_key(root), destination.stall_timeout(root)
         is_free = self._calls[place].available_tokens > 0
         try:
             if not is_free:

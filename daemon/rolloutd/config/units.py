@@ -1,1 +1,0 @@
-from rolloutd.units import RuleError as RuleError  # TRANSITIONAL: the whole file

@@ -1,1 +1,0 @@
-from rolloutd.output.stores.drivers import kind as kind  # TRANSITIONAL: the whole file
