@@ -396,3 +396,11 @@ def test_two_policies_that_would_share_a_module_are_refused(tmp_path):
     write(tmp_path / "a.json", by_policy(**{"red  team": batch(0, 3), "red__team-b8bb6eb4": batch(0, 2)}))
     with pytest.raises(rolloutd.DatasetError, match="'red  team' and 'red__team-b8bb6eb4' would share"):
         len(rolloutd.Dataset(tmp_path))
+
+
+def test_a_step_that_is_done_and_truncated_has_not_terminated(tmp_path):
+    record = batch(0, 10, truncateds=[step == 9 for step in range(10)])
+    record["dones"] = record.pop("terminateds")
+    columns = Dataset(write(tmp_path / "a.json", record)).read()
+    assert np.flatnonzero(columns["terminateds"]).tolist() == [4]
+    assert np.flatnonzero(columns["truncateds"]).tolist() == [9]

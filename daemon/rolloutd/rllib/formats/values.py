@@ -11,7 +11,7 @@ import numpy as np
 from rolloutd.columns.encode import INFO_COLUMNS
 from rolloutd.columns.layout import Node, Struct
 from rolloutd.columns.numbers import EXACT_IN_FLOAT, NUMERIC_KINDS, Mismatch, as_numbers, summary
-from rolloutd.columns.steps import END_FLAGS, EPISODE, REWARDS, STEP, TERMINATEDS
+from rolloutd.columns.steps import END_FLAGS, EPISODE, REWARDS, STEP, TERMINATEDS, TRUNCATEDS
 from rolloutd.names import shorten
 from rolloutd.rllib.formats.entries import MALFORMED
 from rolloutd.rllib.formats.packed import is_packed, unpack
@@ -54,6 +54,10 @@ def unpacked(columns: Mapping[str, Any], budget: UnpackBudget) -> dict[str, Any]
         try:
             key = TERMINATEDS if name == "dones" and TERMINATEDS not in columns else name
             result[key] = _unpack(values, budget)
+            if key != name and TRUNCATEDS in columns:
+                # A step that is done and truncated has not terminated.
+                truncated = _unpack(columns[TRUNCATEDS], budget)
+                result[key] = np.logical_and(result[key], np.logical_not(truncated))
         except MALFORMED as error:
             raise ValueError(f"column {shorten(name)} cannot be unpacked: {error}") from error
     return result
