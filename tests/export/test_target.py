@@ -8,7 +8,7 @@ import fsspec
 import pyarrow.parquet as pq
 import pytest
 
-from rolloutd.export.target import Target
+from rolloutd.export.target import ExportTarget
 from tests.support.daemons import cli
 from tests.support.exports import export, refusal
 
@@ -57,8 +57,8 @@ def test_a_damaged_source_leaves_no_file(images, tmp_path):
 
 
 def after_each_file(monkeypatch, action):
-    finish = Target.finish
-    monkeypatch.setattr(Target, "finish", lambda target, name: (finish(target, name), action()))
+    finish = ExportTarget.finish
+    monkeypatch.setattr(ExportTarget, "finish", lambda target, name: (finish(target, name), action()))
 
 
 def test_sigterm_leaves_no_file(images, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 import rolloutd
 from rolloutd.rllib.hooks import RecordingCallback, output, record
-from rolloutd.rllib.recorder import Target
+from rolloutd.rllib.recorder import HookOptions
 
 
 def test_the_hooks_and_the_training_helper_import_no_ray():
@@ -52,14 +52,14 @@ def write_a_step(target, observation_spaces=()):
 def test_a_relative_address_holds_in_a_runner_with_another_folder(daemon, stream, monkeypatch, tmp_path):
     (tmp_path / "d.sock").symlink_to(daemon.address)
     monkeypatch.chdir(tmp_path)
-    target = Target(stream, address="d.sock", timeout=5)
+    target = HookOptions(stream, address="d.sock", timeout=5)
     monkeypatch.chdir("/")
     write_a_step(target)
     assert len(daemon.dataset(stream)) == 1
 
 
 def test_a_runner_uses_its_own_address_where_the_drivers_socket_is_not(daemon, stream, monkeypatch):
-    target = Target(stream, timeout=5)
+    target = HookOptions(stream, timeout=5)
     monkeypatch.setenv("ROLLOUTD_ADDRESS", daemon.address)
     write_a_step(target)
     assert len(daemon.dataset(stream)) == 1
@@ -68,16 +68,16 @@ def test_a_runner_uses_its_own_address_where_the_drivers_socket_is_not(daemon, s
 @pytest.mark.parametrize("fitting", [spaces.Box(0, 1, (2,)), None])
 def test_only_a_space_that_the_values_are_in_is_stored(daemon, stream, fitting):
     others = [spaces.Dict(a=spaces.Box(0, 1, (2,))), spaces.Box(0, 1, (8,)), spaces.Discrete(2), spaces.Text(2)]
-    write_a_step(Target(stream, address=daemon.address), [*others, fitting])
+    write_a_step(HookOptions(stream, address=daemon.address), [*others, fitting])
     assert daemon.dataset(stream).observation_space == fitting
 
 
 def test_a_dropping_runner_goes_on_without_a_daemon_and_keeps_its_steps(make_daemon):
     daemon = make_daemon()
-    recorder = Target("late", address=daemon.address, on_full="drop").open({}, 1)
+    recorder = HookOptions("late", address=daemon.address, on_full="drop").open({}, 1)
     for t in range(3):
         recorder.write({"t": [t]}, None, lambda: ((), ()))
-        recorder.settle()
+        recorder.flush()
     daemon.start()
     recorder.writer.close()
     assert daemon.dataset("late").read()["t"].tolist() == [0, 1, 2]
