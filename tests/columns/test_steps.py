@@ -20,6 +20,7 @@ def optional(*values):
         ({"dones": [0, 1]}, [0, 1], [0, 0]),
         ({"dones": [0, 1, 1], "truncateds": [0, 0, 1]}, [0, 1, 0], [0, 0, 1]),
         ({"done": [0, 1, 1], "terminateds": [0, 1, 0]}, [0, 1, 0], [0, 0, 1]),
+        ({"done": [1, 0], "terminateds": [0, 1], "truncateds": [0, 0]}, [0, 1], [0, 0]),
         ({"terminateds": [[0.0], [1.0]]}, [0, 1], [0, 0]),
         ({"terminateds": optional(None, np.True_, np.False_)}, [0, 1, 0], [0, 0, 0]),
         ({"terminateds": optional("no", "yes"), "dones": [0, 1]}, [0, 1], [0, 0]),
@@ -36,6 +37,7 @@ def test_only_flags_that_are_ignored_get_a_warning():
     assert "['timeouts']" in steps.flag_warning({"terminateds": flag, "timeouts": flag})
     assert "['dones']" in steps.flag_warning({"dones": {"a": flag}, "terminateds": flag, "truncateds": flag})
     assert steps.flag_warning({"terminateds": flag, "truncateds": flag, "episode_starts": flag}) is None
+    assert steps.flag_warning({"dones": flag, "episode_starts": flag}) is None
     assert steps.flag_warning({"done": flag, "terminal_observation": flag}) is None
 
 

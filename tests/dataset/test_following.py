@@ -142,3 +142,30 @@ def test_rows_come_in_order_after_the_clock_has_stepped_back(make_daemon):
     dataset = rolloutd.Dataset(daemon.output / "s")
     assert flat(dataset.follow(timeout=0)) == flat([dataset.read()]) == [0, 1, 2]
     assert flat(dataset.follow(last=1, timeout=0)) == [2]
+
+
+def test_rows_of_a_file_that_goes_unread_come_from_a_larger_file_that_has_them_too(make_daemon, tmp_path):
+    small, large = (make_daemon(output={"max_num_samples_per_file": count}) for count in (10, 30))
+    with large.start().writer("s") as writer:
+        writer.write(numbered(0, 20))
+    large.kill()
+    shutil.copytree(large.spool, small.spool)
+    assert (small.start().stop(), large.start().stop()) == (0, 0)
+    (first, _), (whole,) = small.files("s"), large.files("s")
+    (folder := tmp_path / "s").mkdir()
+    shutil.copy(first, folder / "a.parquet")
+    shutil.copy(whole, folder / "b.parquet")
+    follower = rolloutd.Dataset(folder).follow(timeout=0, last=100)
+    (folder / "a.parquet").unlink()
+    with pytest.warns(rolloutd.DatasetWarning, match="a.parquet has gone"):
+        assert flat(follower) == list(range(20))
+
+
+@pytest.mark.filterwarnings("error::rolloutd.DatasetWarning")
+def test_a_key_that_only_a_later_file_has_gets_no_warning(daemon, stream):
+    follower = rolloutd.Dataset(daemon.output / stream, allow_empty=True).filter(metadata={"lr": 1}).follow(timeout=0)
+    for start, metadata in ((0, {}), (5, {"lr": 1})):
+        with daemon.writer(stream, metadata=metadata) as writer:
+            writer.write(numbered(start, start + 5))
+            writer.publish()
+    assert flat(follower) == list(range(5, 10))

@@ -4,16 +4,18 @@ import json
 import pickle
 import shutil
 import warnings
+from unittest import mock
 
 import fsspec
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Dict, Discrete
 
 import rolloutd
 from rolloutd.cli import cli
 from rolloutd.columns import trees
+from rolloutd.table.location import Filesystem
 from tests.support.daemons import Daemon, patched
 from tests.support.samples import assert_same
 
@@ -22,8 +24,8 @@ pytestmark = pytest.mark.filterwarnings("error::rolloutd.DatasetWarning")
 # Version 1 took another order of keys for a conflict.
 SETTING_ORDERS_ASIDE = patched("""
     from rolloutd.output import destination
-    conflict = destination.conflict
-    destination.conflict = lambda a, b: conflict(a, b) or (None if a.layout == b.layout else "another order")
+    conflict = destination.column_conflict
+    destination.column_conflict = lambda a, b: conflict(a, b) or (None if a == b else "another order")
 """)
 
 
@@ -154,8 +156,8 @@ def test_a_follower_finds_a_file_that_is_set_aside_later(output, tmp_path):
     assert_whole(trees.concat(batches + list(follower)))
 
 
-@pytest.mark.parametrize(("stream", "cause"), [("columns", "column 'extra' is"), ("spaces", "the action space is")])
-def test_a_real_conflict_is_named_once_by_dataset_and_fails_verify(output, stream, cause):
+def test_a_real_conflict_is_named_once_by_dataset_and_fails_verify(output):
+    stream, cause = "columns", "column 'extra' is"
     file = set_aside(output, stream)
     with pytest.warns(rolloutd.DatasetWarning, match=f"leaves out {file}.*{cause}"):
         dataset = rolloutd.Dataset(output / stream)
@@ -171,10 +173,39 @@ def test_a_damaged_file_that_is_set_aside_is_named_and_stops_nothing(output):
         assert len(rolloutd.Dataset(output / "columns")) == 4
 
 
-def test_two_spaces_in_one_folder_as_version_1_left_them_are_read_and_named(output):
-    file = set_aside(output, "spaces")
-    file.rename(output / "spaces" / file.name)
+def test_two_spaces_share_a_folder_and_are_read_and_named(output):
+    _, file = sorted((output / "spaces").iterdir())
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert len(rolloutd.Dataset(output / "spaces")) == 8
     assert [file.name in str(warning.message) for warning in caught] == [True]
     assert [kind for kind, _ in findings(output / "spaces")] == ["spaces"]
+
+
+def test_the_order_of_a_dict_space_does_not_matter(make_daemon, tmp_path):
+    daemons = [make_daemon(output={"path": str(tmp_path / "output")}).start() for _ in range(2)]
+    pairs, obs = [("a", Discrete(2)), ("b", Discrete(3))], {"a": [1], "b": [2]}
+    with (
+        daemons[0].writer("s", observation_space=Dict(pairs)) as first,
+        daemons[0].writer("s", observation_space=Dict(pairs[::-1])) as beside,
+        daemons[1].writer("s", observation_space=Dict(pairs[::-1])) as second,
+    ):
+        for writer in (first, beside, second):
+            writer.write({"obs": obs})
+            writer.flush()
+        first.publish()
+        second.publish()
+    assert rolloutd.Dataset(tmp_path / "output/s").read()["obs"]["b"].tolist() == [2, 2, 2]
+    assert findings(tmp_path / "output/s") == []
+
+
+def test_a_set_aside_file_that_cannot_be_reached_once_is_not_left_out_for_good(output, tmp_path, monkeypatch):
+    folder = set_aside(output, "order").parent
+    folder.rename(tmp_path / "later")
+    follower = rolloutd.Dataset(output / "order").follow(timeout=0)
+    batches = list(follower)
+    (tmp_path / "later").rename(folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(Filesystem, "open", mock.Mock(side_effect=TimeoutError))
+        with pytest.raises(rolloutd.DatasetError, match="TimeoutError"):
+            next(follower)
+    assert_whole(trees.concat(batches + list(follower)))

@@ -66,12 +66,19 @@ class Ends(NamedTuple):
 
 def ends(columns: Mapping[str, Any], rows: int) -> Ends:
     """A done flag means termination, unless the row is truncated or the data has a termination flag that is not set."""
+    columns = _flags(columns)
     terminated, truncated, done = (
         any_set(columns, names, rows) for names in (TERMINATION_FLAGS, TRUNCATION_FLAGS, DONE_FLAGS)
     )
     if not any(_is_numeric(columns.get(name)) for name in TERMINATION_FLAGS):
         terminated = done & ~truncated
     return Ends(terminated, truncated | (done & ~terminated))
+
+
+def _flags(columns: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The end flags. Beside both standard flags, a name such as `done` is the user's own, as it was in version 1."""
+    has_standard = all(_is_numeric(columns.get(name)) for name in STANDARD_FLAGS)
+    return {name: columns.get(name) for name in ((*STANDARD_FLAGS, "dones") if has_standard else END_FLAGS)}
 
 
 def any_set(columns: Mapping[str, Any], names: Iterable[str], rows: int) -> Mask:
@@ -93,6 +100,8 @@ def flag_warning(columns: Mapping[str, Any]) -> str | None:
     used = {name for name in END_FLAGS if _is_numeric(columns.get(name))}
     has_both = not used.isdisjoint(TERMINATION_FLAGS) and not used.isdisjoint(TRUNCATION_FLAGS)
     ignored = [n for n in columns if n not in used and (n in END_FLAGS or (is_like_a_flag(n) and not has_both))]
+    # An episode's start follows from the end of the one before.
+    ignored = [name for name in ignored if not (used and re.search("start|first", name, re.IGNORECASE))]
     if not ignored:
         return None
     return (
@@ -176,7 +185,7 @@ class IdSet:
 def row_totals(columns: Mapping[str, Any], rows: int) -> Totals:
     """What each row adds to its episode. A row's reward is the sum of its values."""
     with np.errstate(all="ignore"):
-        return {"ended": any_set(columns, END_FLAGS, rows)} | {
+        return {"ended": any_set(_flags(columns), END_FLAGS, rows)} | {
             name: _by_row(columns[name], _REDUCERS[name], neutral)
             for name, neutral in _NEUTRAL.items()
             if _is_numeric(columns.get(name))

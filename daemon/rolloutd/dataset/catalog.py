@@ -10,7 +10,7 @@ from rolloutd.dataset.labels import LabelHistory, Labels
 from rolloutd.dataset.table import Table
 from rolloutd.errors import DatasetError, Error
 from rolloutd.table import agreement, listing
-from rolloutd.table.location import Place
+from rolloutd.table.location import Place, UnreadableError
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,8 @@ def _admit(known: Sequence[DataFile], new: list[DataFile], aside: list[Place]) -
         raise DatasetError(f"{one} and {other} are tables of different kinds; open them as two datasets")
     # Spaces can be added during a table's life, so files are compared with the first that has the most.
     models = {name: max(files, key=lambda file: len(file.metadata.spaces)) for name, files in tables.items()}
+    if agreeing := _agreeing(aside, models):
+        new = in_order(new + agreeing)
     mixed: dict[str, list[Place]] = {}
     for file in new:
         model = models[file.metadata.table]
@@ -83,8 +85,6 @@ def _admit(known: Sequence[DataFile], new: list[DataFile], aside: list[Place]) -
             mixed.setdefault(f"{model.place}: {detail}", []).append(file.place)
     for detail, places in mixed.items():
         warn(f"the spaces of {_some(places)} disagree with those of {detail}; the rows of both are read")
-    if agreeing := _agreeing(aside, models):
-        new = in_order(new + agreeing)
     return [file.reordered(tables[file.metadata.table][0].metadata.layout) for file in new]
 
 
@@ -93,11 +93,13 @@ def _agreeing(aside: list[Place], models: dict[str, DataFile]) -> list[DataFile]
     agreeing = []
     left_out: dict[str, list[Place]] = {}
     for place, file in probe(aside, tolerate=Error).items():
+        if isinstance(file, UnreadableError):
+            raise file  # The store may answer next time, and a file that is left out stays so.
         if not isinstance(file, DataFile):
             left_out.setdefault(str(file), []).append(place)
         elif (model := models.get(file.metadata.table)) is None:
             left_out.setdefault("the stream's own folder has no file of that table", []).append(place)
-        elif detail := agreement.conflict(file.metadata, model.metadata):
+        elif detail := agreement.column_conflict(file.metadata.layout, model.metadata.layout):
             left_out.setdefault(f"compared with {model.place}, {detail}", []).append(place)
         else:
             agreeing.append(file)

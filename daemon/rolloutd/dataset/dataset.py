@@ -169,7 +169,8 @@ class Dataset:
         """
         if not isinstance(where, Mapping | None):
             raise UsageError(f"give conditions by column, as in filter(rewards=lambda r: r > 0); got {where!r}")
-        added = [filters.by_run(run, metadata)] if run is not None or metadata is not None else []
+        added: list[filters.Filter] = []
+        added += [filters.RunFilter(run, metadata)] if run is not None or metadata is not None else []
         added += [filters.by_label(label)] if label is not None else []
         added += [filters.by_column(name, wanted) for name, wanted in {**(where or {}), **columns}.items()]
         return self._with(filters.apply(added, self.tables, self.labels), *added)

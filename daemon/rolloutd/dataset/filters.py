@@ -14,6 +14,7 @@ from rolloutd.columns.decode import decode
 from rolloutd.columns.labels import discarded
 from rolloutd.columns.layout import RUN_ID
 from rolloutd.columns.steps import EPISODE, IdSet, Mask
+from rolloutd.dataset.files import DataFile
 from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import title
 from rolloutd.dataset.scanning import scan
@@ -28,12 +29,17 @@ _CHOICES = (list, tuple, Set, ValuesView, range, np.ndarray)
 
 
 def apply(filters: Sequence[Filter], tables: dict[str, Table], labels: Labels) -> dict[str, Table]:
-    """A key is known if any of the tables has it, so a filter by run first sees the runs of all."""
+    check_keys(filters, [file for table in tables.values() for file in table.files])
     for narrow in filters:
-        if isinstance(narrow, _ByRun) and tables:
-            narrow.metadata.check(run.metadata for table in tables.values() for run in _runs(table.files))
         tables = {name: narrow(table, labels) for name, table in tables.items()}
     return tables
+
+
+def check_keys(filters: Sequence[Filter], files: Sequence[DataFile]) -> None:
+    """Warn of the metadata keys that no run has. It takes all files, because filters see only some at a time."""
+    for narrow in filters if files else ():
+        if isinstance(narrow, RunFilter):
+            narrow.metadata.check(run.metadata for run in _runs(files))
 
 
 def readable(run: Run) -> Run:
@@ -116,11 +122,11 @@ def _is(value: Any, wanted: Any) -> bool:
     return any(np.array_equal(value, c) if is_array or isinstance(c, np.ndarray) else value == c for c in choices)
 
 
-def _runs(files: Iterable[Any]) -> Iterable[Run]:
+def _runs(files: Iterable[DataFile]) -> Iterable[Run]:
     return map(readable, {run.id: run for file in files for run in file.metadata.runs}.values())
 
 
-class _ByRun:
+class RunFilter:
     def __init__(self, run: Any, metadata: Any) -> None:
         self.metadata = _Conditions("metadata", "run", metadata)
         self._is_chosen = (lambda _: True) if run is None else run
@@ -132,7 +138,6 @@ class _ByRun:
             self._is_chosen = lambda entry: entry.id in numbers
 
     def __call__(self, table: Table, labels: Labels) -> Table:
-        self.metadata.check(run.metadata for run in _runs(table.files))
         files = {chunk.file for chunk in table.chunks}
         chosen = {run.id for run in _runs(files) if self._is_chosen(run) and self.metadata.match(run.metadata)}
         # Footers name their runs, so only the files that have both chosen runs and others are read.
@@ -141,10 +146,6 @@ class _ByRun:
         kept = {(chunk.file, chunk.group): chunk for chunk in _keep(mixed, RUN_ID, IdSet(chosen).matches).chunks}
         kept |= {(chunk.file, chunk.group): chunk for chunk in table.chunks if kinds[chunk.file] == {True}}
         return table.only([kept[key] for chunk in table.chunks if (key := (chunk.file, chunk.group)) in kept])
-
-
-def by_run(run: Any, metadata: Any) -> Filter:
-    return _ByRun(run, metadata)
 
 
 def by_label(wanted: Any) -> Filter:

@@ -52,6 +52,6 @@ def find(sources: Sequence[Place], known: Mapping[Place, bool]) -> Found:
         found.empty += [] if places or others else [source]
     found.own = files.in_order(dict.fromkeys(found.own))
     folders = [source for source, places in direct.items() if places and places[0].path.startswith(f"{source.path}/")]
-    aside = listing.set_aside_files(folders)
+    aside = listing.set_aside_files([*folders, *found.empty] if known else folders)
     found.set_aside = [place for place in aside if place not in known and place not in probed]
     return found

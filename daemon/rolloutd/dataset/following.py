@@ -12,7 +12,7 @@ from typing import Any, Self
 from rolloutd import names
 from rolloutd.dataset.catalog import Catalog
 from rolloutd.dataset.files import Chunk, DataFile, oldest_first, warn
-from rolloutd.dataset.filters import Filter
+from rolloutd.dataset.filters import Filter, check_keys
 from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.scanning import scan, writable_columns
@@ -87,6 +87,7 @@ class Follower(Iterator[Any]):
         """Queue the rows of new files. Nothing is waiting when this is called."""
         self._catalog = self._catalog.refreshed()
         files, self._known = self._catalog.files[self._known :], len(self._catalog.files)
+        check_keys(self._filters, files)
         planned = copy.deepcopy(self._given) if files else self._given
         for file in oldest_first(files):
             if self._module in (None, file.metadata.table):
@@ -118,9 +119,8 @@ class Follower(Iterator[Any]):
         try:
             batch = next(reading)
         except MissingFileError:
-            while self._waiting and self._waiting[0].file is file:
-                self._waiting.popleft()
-            # A file that was passed over as a copy may have these rows, so the next look goes through all files.
+            # Another file may have these rows too, so the next look plans all files anew.
+            self._waiting.clear()
             self._catalog, self._known = self._catalog.without(file), 0
             warn(f"{file.place} has gone before it was read; its rows are skipped unless another file has them")
             return None

@@ -17,7 +17,7 @@ from rolloutd.output.file import StagedFile
 from rolloutd.output.opening import open_store, options_for
 from rolloutd.output.store import StagedFileError, Store
 from rolloutd.output.stores.local import LocalStore
-from rolloutd.table.agreement import conflict
+from rolloutd.table.agreement import column_conflict, space_conflict
 from rolloutd.table.names import FileName, own_folder, table_folder
 from rolloutd.table.storage import open_reader
 
@@ -153,11 +153,17 @@ class Destination:
             return None  # no reader can open this folder now, and the rows are best kept where they are looked for
         except VersionError as error:
             return str(error)
-        reason = conflict(metadata, there) if there else None
-        if there and not reason and there.layout != metadata.layout:
+        if there is None:
+            return None
+        if reason := column_conflict(metadata.layout, there.layout):
+            return reason
+        if there.layout != metadata.layout:
             self.orders[metadata.table] = there.layout
             raise KeyOrderError(f"{redact_url(folder)} has the same columns in another order")
-        return reason
+        # Every reader can read a folder with two spaces, and version 1 made such folders, so the file stays here.
+        if difference := space_conflict(metadata.spaces, there.spaces):
+            logger.error("%s holds files with other spaces than this daemon's (%s)", redact_url(folder), difference)
+        return None
 
     def publish(
         self, file: StagedFile, root: str, url: str, digests: Collection[str], progress: Callable[[int], None]

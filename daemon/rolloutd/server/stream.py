@@ -31,6 +31,7 @@ from rolloutd.server.observe.recent import Rate
 from rolloutd.server.publish.context import StreamContext
 from rolloutd.server.publish.pipeline import TablePipeline
 from rolloutd.server.shared import DaemonContext, in_thread
+from rolloutd.table.agreement import space_conflict
 
 logger = getLogger(__name__)
 
@@ -288,13 +289,13 @@ class Stream:
 
     def _merge(self, table: str, known: Spaces, given: Spaces) -> Spaces:
         for role in known.keys() & given.keys():
-            if known[role] != given[role]:
+            if space_conflict(known, {role: given[role]}):
                 raise ColumnError(
                     f"{names.title(self.name, table)} has the {role} space {names.shorten(known[role], 300)}, "
                     f"and this writer has {names.shorten(given[role], 300)}; record to another stream, "
                     f"or move its folder away and run `rolloutd forget {self.name}`"
                 )
-        return known | given
+        return given | known
 
     def request_cut(self) -> Callable[[], bool]:
         """Cut every table's open file. The result tells when all that is acknowledged now is published."""

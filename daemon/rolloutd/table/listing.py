@@ -82,10 +82,11 @@ def module_of(source: Place) -> str | None:
 def sample_folders(folders: Collection[Place]) -> list[Place]:
     """Every folder that holds samples of these folders' streams: the streams' own, and those that are set aside."""
     homes = {home(stream_folder(folder)) for folder in folders}
+    prefixes = tuple(f"{folder.name}@" for folder in homes)
     neighbours: set[Place] = set()
     for outer in {folder.parent for folder in homes}:
         with suppress(DatasetError):  # access is often granted to one stream alone
-            neighbours.update(map(outer.child, outer.listing().folders))
+            neighbours.update(outer.child(name) for name in outer.listing().folders if name.startswith(prefixes))
     return sorted(homes | {other for other in neighbours if home(other) in homes and not is_labels(other)}, key=str)
 
 

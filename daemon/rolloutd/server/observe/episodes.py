@@ -141,7 +141,8 @@ def excerpt(batch: Batch) -> Batch | None:
 def _counted(layout: Layout) -> tuple[Layout, list[int]]:
     """The columns that count, and the numbers of their buffers."""
     nodes = layout.nodes()
-    kept = set(filter(steps.is_like_a_flag, nodes))
+    flags = filter(steps.is_like_a_flag, nodes)
+    kept = {name for name in flags if name in steps.END_FLAGS or steps.holds_numbers(nodes[name])}
     # Without a usable flag no episode ends, and the others are kept only to be warned of.
     if any(steps.holds_numbers(nodes.get(name)) for name in steps.END_FLAGS):
         kept |= {name for name in (EPISODE, AGENT) if steps.holds_ids(nodes.get(name))}
