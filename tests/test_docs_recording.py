@@ -74,6 +74,7 @@ def run_job(name, folder):
     return result.stdout.splitlines()
 
 
+@pytest.mark.slow
 def test_the_ppo_job_learns_and_its_seeds_are_told_apart(tmp_path):
     printed = [list(map(int, re.findall(r"\d+", line))) for line in run_job("ppo.py", tmp_path)]
     assert [seed for seed, _, _ in printed] == [0, 1, 2]
@@ -94,6 +95,7 @@ def test_the_ppo_job_learns_and_its_seeds_are_told_apart(tmp_path):
         np.testing.assert_allclose(obs @ np.linalg.lstsq(obs, logits, rcond=None)[0], logits, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_robot_job_keeps_every_frame_and_hides_the_discarded_take(tmp_path):
     assert run_job("robot.py", tmp_path) == [
         "0 samples dropped",
@@ -107,6 +109,7 @@ def test_the_robot_job_keeps_every_frame_and_hides_the_discarded_take(tmp_path):
         assert np.argwhere(frame[..., 0] == 255)[0].tolist() == (position * (460, 620)).astype(int).tolist()
 
 
+@pytest.mark.slow
 def test_duckdb_finds_in_the_language_model_job_what_dataset_does(tmp_path):
     printed = run_job("language_model.py", tmp_path)
     rows = rolloutd.Dataset(tmp_path / "rollouts/lm").read()

@@ -30,6 +30,7 @@ def folder(daemon, tmp_path_factory):
     return shutil.copytree(published, tmp_path_factory.mktemp("laptop") / "данные 日本")
 
 
+@pytest.mark.slow
 @both
 def test_dataset_and_replay_give_what_they_give_on_linux(system, folder, tmp_path):
     code = """
@@ -52,6 +53,7 @@ def test_dataset_and_replay_give_what_they_give_on_linux(system, folder, tmp_pat
     assert_same(results["json"], rolloutd.Dataset(RELEASED / "json/vectors").read())
 
 
+@pytest.mark.slow
 def test_inspect_draws_and_takes_a_daemons_settings(folder, tmp_path):
     (tmp_path / "daemon.yaml").write_text("output: {path: /data/rollouts}  # данные", encoding="utf-8")
     options = "--json", "--config", tmp_path / "daemon.yaml", "--plot", tmp_path / "plot.svg"
@@ -59,6 +61,7 @@ def test_inspect_draws_and_takes_a_daemons_settings(folder, tmp_path):
     assert "<svg" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 @both
 def test_verify_prints_any_name(system, folder):
     text = printed(laptops.cli(system, "verify", folder, RELEASED))
@@ -70,6 +73,7 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("system", "kind"), [("macos", "parquet"), ("windows", "parquet"), ("windows", "json"), ("windows", "episodes")]
 )
@@ -116,6 +120,7 @@ def test_bad_settings_have_their_exit_status(tmp_path):
     assert (done.returncode, done.stderr[:6]) == (os.EX_CONFIG, "Error:")
 
 
+@pytest.mark.slow
 @both
 def test_every_name_can_be_imported_and_recording_says_that_it_needs_linux(system):
     code = """

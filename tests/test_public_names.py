@@ -28,6 +28,7 @@ def test_the_public_names():
     assert all(getattr(rolloutd, name).__name__ == name for name in rolloutd.__all__)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("use", "extra"),
     [("rolloutd.TorchDataset", "torch"), ("dataset.to_ray()", "ray"), ("dataset.sample(1, ray=True)", "ray")],

@@ -4,11 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.daemons import cli
 
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_the_examples_record_and_read(tmp_path):
     recording, reading = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert cli("run", "--", sys.executable, "-c", recording, cwd=tmp_path).returncode == 0
@@ -16,6 +19,7 @@ def test_the_examples_record_and_read(tmp_path):
     assert printed.splitlines() == ["(256, 4) 1.0"] * 3 + ["(232, 4) 1.0"]
 
 
+@pytest.mark.slow
 def test_the_commands_of_getting_started_print_what_it_shows(tmp_path):
     page = (ROOT / "docs/getting-started.md").read_text()
     for name, code in re.findall(r"Save this as `(.+?)`.*?```python\n(.*?)```", page, re.DOTALL):

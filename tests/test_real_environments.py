@@ -6,6 +6,7 @@ import sys
 import duckdb
 import numpy as np
 import polars as pl
+import pytest
 
 import rolloutd
 from tests.support.daemons import Daemon
@@ -118,6 +119,7 @@ def assert_full_but_the_last(folder, logs):
 
 
 # One test, because each of pytest's parallel workers would repeat a shared recording.
+@pytest.mark.slow
 def test_every_reader_finds_what_cartpole_and_atari_produced_bit_for_bit(tmp_path):
     for folder, logs in record_all(tmp_path).values():
         for read in (read_with_rolloutd, read_with_duckdb, read_with_polars):

@@ -13,6 +13,7 @@ from tests.support.samples import numbered
 ENDLESS = 10**9
 
 
+@pytest.mark.slow
 def test_the_demo_works_twice_in_one_folder(short_folder):
     for total in (600, 1200):
         result = cli("demo", "--steps", 300)
@@ -25,6 +26,7 @@ def test_the_demo_works_twice_in_one_folder(short_folder):
     assert not list(short_folder.iterdir())
 
 
+@pytest.mark.slow
 def test_the_demo_names_a_folder_that_holds_other_columns(make_daemon):
     daemon = make_daemon().start()
     with daemon.writer("demo/cartpole") as writer:
@@ -37,6 +39,7 @@ def test_the_demo_names_a_folder_that_holds_other_columns(make_daemon):
     assert len(daemon.dataset("demo/cartpole")) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "kill"])
 def test_a_stopped_demo_has_shown_progress_and_leaves_only_its_data(terminal, short_folder, signum):
     demo = terminal("demo", "--steps", ENDLESS)
@@ -60,6 +63,7 @@ def _is_alive(process):
         return False
 
 
+@pytest.mark.slow
 def test_bench_reports_both_ways_of_writing_and_deletes_its_files():
     result = cli("bench", "--data", "image", "--producers", 1, "--rounds", 1, "--scale", 0.002)
     assert (result.returncode, result.stderr) == (0, "")
@@ -68,6 +72,7 @@ def test_bench_reports_both_ways_of_writing_and_deletes_its_files():
     assert not os.listdir()
 
 
+@pytest.mark.slow
 def test_bench_reports_as_json():
     (figures,) = json.loads(cli("bench", "--data", "vector", "--rounds", 1, "--scale", 0.001, "--json").stdout)
     assert (figures["data"], figures["producers"], figures["samples"]) == ("vector", 2, 8000)

@@ -25,6 +25,7 @@ def assert_takes_other_columns(daemon, stream):
     assert daemon.dataset(stream).read()["other"].tolist() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_it_is_refused_until_writers_rows_and_files_are_gone(daemon, stream):
     def forget():
         return cli("forget", stream, "--address", daemon.address)
@@ -47,6 +48,7 @@ def test_it_is_refused_until_writers_rows_and_files_are_gone(daemon, stream):
     assert len(rolloutd.Dataset("moved")) == 5
 
 
+@pytest.mark.slow
 def test_a_forgotten_stream_stays_forgotten_after_a_restart(make_daemon):
     daemon = make_daemon().start()
     write(daemon, "walk", numbered(0, 5))
@@ -57,6 +59,7 @@ def test_a_forgotten_stream_stays_forgotten_after_a_restart(make_daemon):
     assert_takes_other_columns(daemon.start(), "walk")
 
 
+@pytest.mark.slow
 def test_with_no_daemon_it_changes_the_spool_in_the_working_folder(make_daemon, tmp_path):
     daemon = make_daemon(spool={"path": str(tmp_path / ".rolloutd")}, output={"path": str(tmp_path / "rollouts")})
     write(daemon.start(), "ALE/walk", numbered(0, 5))
@@ -67,6 +70,7 @@ def test_with_no_daemon_it_changes_the_spool_in_the_working_folder(make_daemon, 
     assert_takes_other_columns(daemon.start(), "ALE/walk")
 
 
+@pytest.mark.slow
 def test_in_a_killed_daemons_spool_unpublished_rows_stay_as_they_are(make_daemon):
     daemon = make_daemon().start()
     write(daemon, "walk", numbered(0, 5))
@@ -81,10 +85,12 @@ def test_in_a_killed_daemons_spool_unpublished_rows_stay_as_they_are(make_daemon
     assert len(daemon.dataset("waiting")) == 7
 
 
+@pytest.mark.slow
 def test_a_spool_in_use_is_left_to_its_daemon(daemon):
     assert_refused(cli("forget", "walk", "--config", daemon.config), "--address")
 
 
+@pytest.mark.slow
 def test_with_no_daemon_and_no_spool_it_says_so_and_makes_none(tmp_path):
     assert_refused(cli("forget", "walk"), f"no spool at {tmp_path / '.rolloutd'}")
     assert not list(tmp_path.iterdir())

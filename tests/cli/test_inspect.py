@@ -57,6 +57,7 @@ def drawn(monkeypatch):
     return made
 
 
+@pytest.mark.slow
 def test_a_recording_is_described_as_dataset_reads_it(daemon, stream):
     envs = gymnasium.make_vec("CartPole-v1", 3, vectorization_mode="sync")
     envs = rolloutd.record(envs, f"sparse/{stream}", address=daemon.address, metadata={"seed": 7})
@@ -182,6 +183,7 @@ def test_images_of_every_form_become_pictures(samples, expected):
     np.testing.assert_allclose(images.pictures(samples), expected / 255)
 
 
+@pytest.mark.slow
 def test_text_from_files_steers_neither_the_terminal_nor_matplotlib(publish, tmp_path):
     name = "\x1b[2J$\\frac{$\x9b"
     columns = episode(1, [1, 2], **{name: np.zeros((2, 8, 8))})
@@ -215,6 +217,7 @@ def test_an_output_path_lists_its_streams_past_a_damaged_one(publish, tmp_path):
     assert "x.parquet is damaged" in result.stdout
 
 
+@pytest.mark.slow
 def test_progress_goes_to_the_terminal_and_leaves_piped_json_clean(publish, spawn, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     ours, theirs = pty.openpty()

@@ -40,15 +40,18 @@ def leak(make_daemon, form):
     return lines
 
 
+@pytest.mark.slow
 def test_text_lines_start_with_the_time(make_daemon):
     levels = [re.match(r"\d{4}-\d\d-\d\dT[\d:]{8}[+-]\d{4} (\w+) ", line)[1] for line in leak(make_daemon, "text")]
     assert levels == ["INFO", "INFO", "WARNING", "WARNING", "ERROR"]
 
 
+@pytest.mark.slow
 def test_journal_lines_start_with_their_priority(make_daemon):
     assert [line[:3] for line in leak(make_daemon, "journal")] == ["<6>", "<6>", "<4>", "<4>", "<3>"]
 
 
+@pytest.mark.slow
 def test_json_lines_keep_their_text(make_daemon):
     event = json.loads(leak(make_daemon, "json")[3])
     assert event | {"time": ""} == {"time": "", "level": "warning", "logger": "driver", "message": "key ***\n<0>forged"}
@@ -68,6 +71,7 @@ def test_a_configuration_error_is_json_on_request():
     assert (result.returncode, json.loads(result.stderr)["level"]) == (78, "critical")
 
 
+@pytest.mark.slow
 def test_the_level_hides_what_is_below_it(make_daemon):
     daemon = make_daemon(log={"level": "WARN"}).start()
     assert (daemon.stop(), daemon.log) == (0, "")

@@ -58,6 +58,7 @@ def kill(run):
     run.wait()
 
 
+@pytest.mark.slow
 def test_a_script_without_close_is_published_and_nothing_is_left_behind(short_folder):
     script = "import rolloutd, tests.support.samples as s; w = rolloutd.Writer('walk'); w.write(s.numbered(0, 25))"
     result = cli("run", "--max-num-samples-per-file", 10, "--", sys.executable, "-c", script)
@@ -77,6 +78,7 @@ def test_death_by_a_signal_gives_the_status_that_a_shell_would():
     assert cli("run", "--", "sh", "-c", "kill -KILL $$").returncode == 128 + signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_the_status_survives_a_parent_that_ignores_its_children(spawn):
     ignore = (
         "import os, signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_IGN); os.execv(sys.argv[1], sys.argv[1:])"
@@ -98,6 +100,7 @@ def test_an_unwritable_output_starts_no_command_and_leaves_no_spool():
     assert os.listdir() == ["file"]
 
 
+@pytest.mark.slow
 def test_each_signal_is_forwarded_once(spawn):
     run = spawn("run", "--", sys.executable, "-c", LISTENING)
     assert run.stdout.readline() == "ready\n"
@@ -108,6 +111,7 @@ def test_each_signal_is_forwarded_once(spawn):
     assert (run.stdout.read(), run.wait()) == ("", 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", ["shared", "alone"])
 def test_ctrl_c_reaches_the_command_once(terminal, group):
     run = terminal("run", "--", sys.executable, "-c", LISTENING, group)
@@ -147,6 +151,7 @@ def test_ctrl_c_while_the_daemon_starts_is_not_lost(terminal, monkeypatch):
     assert not spools()
 
 
+@pytest.mark.slow
 def test_several_at_once_in_one_folder_give_one_dataset(spawn):
     runs = [spawn("run", "--", *WAITING) for _ in range(3)]
     for source, run in enumerate(runs):
@@ -158,6 +163,7 @@ def test_several_at_once_in_one_folder_give_one_dataset(spawn):
     assert not spools()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heir", [["run", "--", "true"], ["drain"]], ids=["run", "drain"])
 def test_a_killed_runs_spool_goes_to_its_own_output_and_a_live_one_is_left_alone(spawn, heir):
     killed, live = spawn("run", "--output", "meant", "--", *WAITING), spawn("run", "--output", "live", "--", *WAITING)
@@ -178,6 +184,7 @@ def test_a_killed_runs_spool_goes_to_its_own_output_and_a_live_one_is_left_alone
     assert not spools()
 
 
+@pytest.mark.slow
 def test_samples_that_cannot_be_published_give_75_and_wait_for_drain(spawn):
     Path("impatient.yaml").write_text("shutdown_timeout: 100ms")
     run = spawn("run", "--config", "impatient.yaml", "--", *WAITING)

@@ -18,6 +18,7 @@ from tests.support.daemons import ROLLOUTD, wait_for
 from tests.support.samples import assert_numbered, numbered
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", ["shared", "alone"])
 def test_a_signal_arrives_once_whoever_else_gets_it(spawn, group):
     run = spawn("run", "--", sys.executable, "-c", LISTENING, group)

@@ -32,6 +32,7 @@ def test_with_no_file_it_serves_the_users_socket_and_the_working_folder(spawn, s
     assert not address.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", ["socket", "spool", "metrics"])
 def test_a_second_daemon_is_refused_and_the_first_is_unharmed(daemon, stream, short_folder, shared):
     taken = {"socket": daemon.address, "spool": str(daemon.spool), "metrics": urlsplit(daemon.status().metrics).netloc}
@@ -55,6 +56,7 @@ def test_a_file_that_is_no_socket_is_left_alone(short_folder):
     assert "is not a socket" in result.stderr
 
 
+@pytest.mark.slow
 def test_another_programs_socket_is_left_alone(short_folder):
     with socket.socket(socket.AF_UNIX) as other:
         other.bind(path := str(short_folder / "other.sock"))
@@ -65,6 +67,7 @@ def test_another_programs_socket_is_left_alone(short_folder):
     assert Path(path).is_socket()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=lambda signum: signum.name)
 def test_a_signal_under_load_loses_and_repeats_nothing(make_daemon, signum):
     daemon = make_daemon(output={"max_num_samples_per_file": 730}).start()
@@ -101,6 +104,7 @@ def test_a_signal_under_load_loses_and_repeats_nothing(make_daemon, signum):
     assert_numbered(daemon.dataset("walk").read(), acknowledged)
 
 
+@pytest.mark.slow
 def test_after_a_kill_the_next_start_publishes_without_being_asked(make_daemon):
     daemon = make_daemon().start()
     with daemon.writer("walk") as writer:
@@ -112,6 +116,7 @@ def test_after_a_kill_the_next_start_publishes_without_being_asked(make_daemon):
     assert_numbered(daemon.dataset("walk").read(), {0: 25})
 
 
+@pytest.mark.slow
 def test_a_second_signal_stops_the_wait_for_a_broken_output(make_daemon):
     daemon = make_daemon(shutdown_timeout="1h").start()
     with daemon.writer("walk") as writer:

@@ -40,6 +40,7 @@ def test_status_keeps_a_streams_last_error_after_it_is_over(daemon, stream):
     assert re.search(rf"{stream}: last error, \d+s ago: refused process \d+: .* has the action space", text)
 
 
+@pytest.mark.slow
 def test_watching_goes_on_through_a_restart(make_daemon, spawn):
     daemon = make_daemon().start()
     watcher = spawn("status", "--address", daemon.address, "--watch", "--json", "--interval", "20ms")
@@ -69,6 +70,7 @@ def test_with_no_daemon_the_address_and_the_way_to_start_one_are_named(short_fol
     assert "rolloutd serve" in result.stderr
 
 
+@pytest.mark.slow
 def test_publish_cuts_one_stream_or_all(make_daemon, monkeypatch):
     daemon = make_daemon().start()
     monkeypatch.setenv("ROLLOUTD_ADDRESS", daemon.address)

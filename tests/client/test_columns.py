@@ -117,6 +117,7 @@ def test_another_space_is_refused_and_a_missing_one_is_filled_in(daemon, stream)
     assert daemon.dataset(stream).action_space == spaces.Discrete(4)
 
 
+@pytest.mark.slow
 def test_columns_outlive_a_restart_and_even_the_spool(make_daemon):
     daemon = make_daemon().start()
     with daemon.writer("s") as writer:

@@ -47,6 +47,7 @@ def test_single_samples_are_compressed_together(daemon, stream):
     assert_holds(daemon.dataset(stream), [batch])
 
 
+@pytest.mark.slow
 def test_the_buffer_holds_compressed_batches_through_a_kill(make_daemon):
     daemon = make_daemon().start()
     batches = [frames(start) for start in range(0, 480, 16)]
@@ -64,6 +65,7 @@ def test_the_buffer_holds_compressed_batches_through_a_kill(make_daemon):
     assert daemon.metric("rolloutd_received_bytes_total", stream="s") > 464 * np.prod(_SHAPE)
 
 
+@pytest.mark.slow
 def test_a_compressed_batch_is_converted_to_the_columns_that_its_stream_turns_out_to_have(make_daemon):
     daemon = make_daemon().start()
     first, second = frames(0), frames(16)

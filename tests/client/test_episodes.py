@@ -36,6 +36,7 @@ def test_each_agent_of_an_episode_counts_its_own_steps(daemon, stream):
     }
 
 
+@pytest.mark.slow
 def test_labels_come_later_outlive_a_kill_and_the_latest_holds(make_daemon):
     daemon = make_daemon().start()
     with daemon.writer("s") as writer:
@@ -101,6 +102,7 @@ def test_rows_in_lanes_are_stored_in_runs(daemon, stream):
     assert [row.tolist() for row in got["tokens"]] == [[], [1], [2, 2], [7], [7], [7], [], [], []]
 
 
+@pytest.mark.slow
 def test_nothing_piles_up_with_the_number_of_episodes(daemon, stream):
     """What makes a recorder slower as episodes add up is state that grows with them, in it or on its disk."""
 

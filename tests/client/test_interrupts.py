@@ -33,6 +33,7 @@ def run(body, *arguments):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["writer.unacknowledged", "writer.flush()", "writer.write(batch)"])
 def test_an_interrupted_call_leaves_the_writer_usable(daemon, stream, call):
     body = f"""

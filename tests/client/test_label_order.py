@@ -9,6 +9,7 @@ from tests.support.daemons import patched
 from tests.support.raw_client import JSON, TEXT, RawClient, array, batch, cells
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_the_last_label_holds_whenever_each_writer_sends_it(daemon, stream, seed):
     # Files of ten rows split the batches.
@@ -31,6 +32,7 @@ _CLOCK = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restarts", [False, True])
 def test_the_last_label_holds_after_the_clock_has_stepped_back(make_daemon, tmp_path, restarts):
     clock = tmp_path / "clock"

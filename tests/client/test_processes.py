@@ -99,6 +99,7 @@ def test_a_forked_child_neither_resends_its_parents_rows_nor_hangs(tmp_path, dae
     assert len({run.pid for run in dataset.runs.values()}) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_workers_that_never_close_their_copy_still_flush(tmp_path, daemon, stream, method):
     body = f"""
@@ -133,6 +134,7 @@ def test_an_unpickled_writer_is_a_new_producer_with_the_same_settings(daemon, st
     assert columns["run_id"].tolist() == [copy.run_id, writer.run_id]
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_moment_leaves_whole_calls_or_none(tmp_path, daemon, stream):
     body = """
         import random

@@ -30,6 +30,7 @@ def test_with_no_daemon_the_error_says_where_and_what_to_do(make_daemon):
         assert part in str(raised.value)
 
 
+@pytest.mark.slow
 def test_samples_are_kept_through_a_timeout_and_resent_to_the_next_daemon(make_daemon):
     daemon = make_daemon().start()
     with daemon.writer("s", buffer_size=20_000) as writer:
@@ -46,6 +47,7 @@ def test_samples_are_kept_through_a_timeout_and_resent_to_the_next_daemon(make_d
     assert_numbered(daemon.dataset("s").read(), {0: 3012})
 
 
+@pytest.mark.slow
 def test_the_buffer_is_bounded_and_a_write_past_it_queues_nothing(make_daemon):
     daemon = make_daemon().start()
     writer = daemon.writer("s", buffer_size=100_000, timeout=2)
@@ -62,6 +64,7 @@ def test_the_buffer_is_bounded_and_a_write_past_it_queues_nothing(make_daemon):
     assert_numbered(daemon.dataset("s").read(), {0: written})
 
 
+@pytest.mark.slow
 def test_a_slow_writer_learns_that_its_daemon_is_gone_before_its_buffer_is_full(make_daemon):
     daemon = make_daemon().start()
     writer = daemon.writer("s", timeout=1)
@@ -83,6 +86,7 @@ def test_a_slow_writer_learns_that_its_daemon_is_gone_before_its_buffer_is_full(
     assert_numbered(daemon.dataset("s").read(), {0: written[0]})
 
 
+@pytest.mark.slow
 def test_publish_lasts_through_a_restart(make_daemon):
     daemon = make_daemon().start()
     with daemon.writer("s") as writer:
@@ -106,6 +110,7 @@ def test_a_daemon_with_a_new_spool_takes_a_writer_that_has_nothing_in_doubt(make
     assert_numbered(daemon.dataset("s").read(), {0: 9})
 
 
+@pytest.mark.slow
 def test_samples_in_doubt_are_counted_and_not_sent_again(make_daemon):
     daemon = make_daemon().start()
     with daemon.writer("s") as writer:
@@ -125,6 +130,7 @@ def test_samples_in_doubt_are_counted_and_not_sent_again(make_daemon):
     assert_numbered(daemon.dataset("s").read(), {0: 9})
 
 
+@pytest.mark.slow
 def test_a_late_refusal_raises_at_the_next_call_and_the_writer_goes_on(make_daemon):
     daemon = make_daemon().start()
     with daemon.writer("s") as writer:

@@ -100,6 +100,7 @@ WAITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wait", WAITS)
 def test_a_wait_goes_on_after_a_suspension(spawn, daemon, stream, wait):
     body = f"""
@@ -122,6 +123,7 @@ def test_a_wait_goes_on_after_a_suspension(spawn, daemon, stream, wait):
     assert daemon.dataset(stream)["a"].read()["x"].tolist()[:2] == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_suspension_does_not_make_a_short_outage_a_long_one(spawn, make_daemon):
     daemon = make_daemon().start()
     body = """

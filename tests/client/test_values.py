@@ -260,6 +260,7 @@ def as_stacked(space, values):
 _examples = itertools.count()
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=HealthCheck, phases=[Phase.generate])
 @given(space=generated.spaces(), seed=st.integers(0, 1000), prefix=st.sampled_from(["ten", "sparse", "json"]))
 def test_samples_of_any_space_come_back_through_a_real_daemon(daemon, space, seed, prefix):

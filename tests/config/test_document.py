@@ -87,6 +87,7 @@ def test_nothing_is_executed(refusal):
     assert not os.path.exists("made")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -106,6 +106,7 @@ class Stamp:
         return batch["index"].tolist(), os.getpid(), Stamp.built
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_shards_go_to_other_processes_which_each_build_the_transform_once(hundred, method):
     Stamp.built = 0
@@ -213,6 +214,7 @@ class Counted:
         return batch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("materialize", [False, "raw", "transformed"])
 @pytest.mark.parametrize("epochs", [3, None])
 def test_a_resumed_iterator_transforms_no_batch_again(hundred, monkeypatch, epochs, materialize):

@@ -29,6 +29,7 @@ def ids_of(columns):
     return sorted({np.asarray(cell).item() for cell in columns["eps_id"]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_ids_match_exactly(daemon, stream, form, tmp_path):
     first, shaped, declared = FORMS[form]

@@ -13,6 +13,7 @@ def flat(batches):
     return [index for batch in batches for index in batch["index"].tolist()]
 
 
+@pytest.mark.slow
 def test_a_learner_follows_two_hosts_from_before_their_first_file(make_daemon, tmp_path):
     settings = {"path": str(tmp_path / "shared"), "max_num_samples_per_file": 7}
     hosts = [make_daemon(output=settings).start(wait=False) for _ in range(2)]
@@ -103,6 +104,7 @@ def test_last_counts_the_rows_that_pass_the_filters(hundred):
     assert flat(rare.follow(last=2, timeout=0)) == [50, 75]
 
 
+@pytest.mark.slow
 def test_the_newest_rows_are_those_cut_last_on_any_host(make_daemon, tmp_path):
     older, younger = (make_daemon(output={"path": str(tmp_path / "bucket")}).start() for _ in range(2))
     for index, host in enumerate([older, younger, younger, older]):
@@ -131,6 +133,7 @@ def test_only_new_labels_are_read_and_an_older_one_that_comes_late_does_not_hold
     assert follower.labels == {1: {"score": 2, "note": "old", "seen": True}}
 
 
+@pytest.mark.slow
 def test_rows_come_in_order_after_the_clock_has_stepped_back(make_daemon):
     daemon = make_daemon()
     for index, hours in enumerate((2, 1, 0)):

@@ -96,6 +96,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_spans_and_windows_stop_at_ends_holes_and_evicted_rows_but_not_at_files(daemon, stream, case):
     rows = rollouts(1, **CASES[case])
@@ -104,6 +105,7 @@ def test_spans_and_windows_stop_at_ends_holes_and_evicted_rows_but_not_at_files(
     assert_matches(rolloutd.Replay(dataset, capacity=37), rows[-37:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_episodes_go_on_across_refreshes_from_an_empty_start(daemon, stream, case):
     rows, stream = rollouts(2, **CASES[case]), f"ten/{stream}"

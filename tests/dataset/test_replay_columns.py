@@ -66,6 +66,7 @@ def kept_by(action):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("envs", [0, 1, 12])
 def test_an_image_is_held_once_across_files(daemon, stream, envs):
     """Noise does not compress, so a second copy would show. With no envs there are no episodes either."""

@@ -124,6 +124,7 @@ def test_a_missing_column_is_named(daemon, stream, out, column):
     assert f"has no column {column!r}" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["episodes", "json"])
 def test_memory_does_not_grow_with_the_episodes_that_are_under_way(daemon, stream, out, monkeypatch, kind):
     monkeypatch.setattr(windows, "WINDOW_BYTES", 2 << 20)

@@ -79,6 +79,7 @@ def test_streams_with_a_dead_output_stay_within_the_limit_spare_the_others_and_d
         assert_same(rolloutd.Dataset(dead / stream).read()["obs"], rows)
 
 
+@pytest.mark.slow
 def test_hung_streams_say_so_and_leave_threads_to_another_in_the_same_output_path(make_daemon):
     daemon = make_daemon(output={"max_num_samples_per_file": 5, "timeout": "1s"})
     hung = [f"hung-{number}" for number in range(3)]
@@ -102,6 +103,7 @@ def test_hung_streams_say_so_and_leave_threads_to_another_in_the_same_output_pat
         assert_numbered(daemon.dataset(name).read(), {0: 5})
 
 
+@pytest.mark.slow
 def test_a_log_that_cannot_be_recovered_stops_no_other_stream_and_is_tried_again(make_daemon):
     daemon = make_daemon(shutdown_timeout="0.2s").start()
     for name in ("bad", "good"):
@@ -125,6 +127,7 @@ def test_a_log_that_cannot_be_recovered_stops_no_other_stream_and_is_tried_again
     assert_numbered(daemon.dataset("bad").read(), {0: 10})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["", "staging", "streams"])
 def test_a_spool_that_is_removed_under_the_daemon_is_made_again(make_daemon, part):
     daemon = make_daemon().start()
@@ -162,6 +165,7 @@ def leave_a_cut(daemon, gate, rows):
     return gate.with_suffix(".file"), url
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("upload", ["never arrives", "has arrived", "arrives late", "arrives after another kill"])
 def test_a_cut_that_no_longer_fits_is_published_in_parts_and_nothing_is_doubled(make_daemon, tmp_path, upload):
     daemon = make_daemon(output={"max_num_samples_per_file": 100})
@@ -206,6 +210,7 @@ def test_checkpoints_and_damaged_bytes_count_as_the_spools(make_daemon):
     assert 0 < free < size == shutil.disk_usage(daemon.spool).total == daemon.status().disk_size
 
 
+@pytest.mark.slow
 def test_a_writer_that_gives_up_names_the_limit_and_the_stream_that_holds_it(make_daemon):
     daemon = make_daemon(spool={"max_size": "1MiB"}).start()
     daemon.output.mkdir()

@@ -19,6 +19,7 @@ ROUNDS = 200 if os.environ.get("ROLLOUTD_SOAK") else 5
 SHAPE = (128,)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(60 * ROUNDS)
 def test_kills_at_random_moments_with_other_settings_each_time(make_daemon):
     seed = random.randrange(1 << 32)
@@ -50,6 +51,7 @@ def test_kills_at_random_moments_with_other_settings_each_time(make_daemon):
     print(f"{ROUNDS} kills, {len(dataset)} samples in {len(dataset.files)} files")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rotation", [10, 7])
 def test_two_daemons_from_copies_of_one_spool_lose_nothing(make_daemon, rotation):
     original = make_daemon().start()

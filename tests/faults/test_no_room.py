@@ -46,6 +46,7 @@ def assert_recovers(daemon, thread, stream="s"):
     assert "the spool takes batches again" in daemon.log
 
 
+@pytest.mark.slow
 def test_a_spool_smaller_than_a_file_cuts_early_and_drains(make_daemon):
     daemon = make_daemon(spool={"max_size": "1MiB"}).start()
     thread = write_in_background(daemon, "s")
@@ -54,6 +55,7 @@ def test_a_spool_smaller_than_a_file_cuts_early_and_drains(make_daemon):
     assert_same(daemon.dataset("s").read()["obs"], NOISE)
 
 
+@pytest.mark.slow
 def test_a_full_spool_holds_its_writers_back_spares_other_streams_and_recovers(make_daemon):
     daemon = make_daemon(spool={"max_size": "4MiB"}).start()
     daemon.output.mkdir()
@@ -71,6 +73,7 @@ def test_a_full_spool_holds_its_writers_back_spares_other_streams_and_recovers(m
     assert_recovers(daemon, thread)
 
 
+@pytest.mark.slow
 def test_writes_that_fail_halfway_are_not_acknowledged_and_the_daemon_recovers(make_daemon):
     daemon = make_daemon().start()
     with daemon.writer("s") as writer:
@@ -91,6 +94,7 @@ def test_writes_that_fail_halfway_are_not_acknowledged_and_the_daemon_recovers(m
     assert not (daemon.spool / "damaged").exists()
 
 
+@pytest.mark.slow
 def test_shutdown_ends_though_a_file_can_never_be_encoded(make_daemon):
     daemon = make_daemon(shutdown_timeout="1s").start()
     with daemon.writer("s") as writer:
@@ -101,6 +105,7 @@ def test_shutdown_ends_though_a_file_can_never_be_encoded(make_daemon):
     assert len(daemon.start().dataset("s")) == 20
 
 
+@pytest.mark.slow
 def test_more_streams_than_descriptors(make_daemon):
     daemon = make_daemon().start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48)))
     for number in range(60):

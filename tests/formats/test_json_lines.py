@@ -38,6 +38,7 @@ def any_bits(dtype, rows, finite):
     return values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finite", [True, False])
 def test_any_bits_of_any_dtype_come_back(make_daemon, finite):
     daemon = make_daemon(output={"format": "json"}).start()
@@ -115,6 +116,7 @@ def test_spaces_and_labels_are_kept(daemon, stream):
     assert (len(dataset), len(daemon.dataset(f"json/{stream}"))) == (2, 1)
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_and_no_cut_reads_as_other_values(daemon, stream, tmp_path):
     (path,) = publish(daemon, f"json/{stream}", numbered(0, 4))
     data, victim = path.read_bytes(), tmp_path / path.name

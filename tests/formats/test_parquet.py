@@ -43,6 +43,7 @@ def test_a_file_that_another_tool_has_encoded_anew_reads_the_same(daemon, stream
     assert_same(rolloutd.Dataset(path).read(list(columns)), columns)
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_reads_as_other_values(daemon, stream, tmp_path):
     path, columns = write(daemon, stream, 4)
     data, victim, refused = path.read_bytes(), tmp_path / "victim.parquet", 0
@@ -57,6 +58,7 @@ def test_no_flipped_bit_reads_as_other_values(daemon, stream, tmp_path):
     assert refused > len(data) // 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opened", [pa.BufferReader, io.BytesIO], ids=["local", "remote"])
 def test_no_change_to_a_page_header_reads_as_other_values(daemon, stream, opened):
     rng = np.random.default_rng(0)

@@ -109,6 +109,7 @@ def statistics_of(group):
     return [each and (each.null_count, each.has_min_max and repr((each.min_raw, each.max_raw))) for each in found]
 
 
+@pytest.mark.slow
 @settings(max_examples=100, deadline=None, suppress_health_check=list(HealthCheck))
 @given(LAYOUTS, st.integers(0, 1000), st.sampled_from(["auto", "lz4", "zstd", "none"]))
 def test_any_layout_reads_alike_everywhere_and_is_described_as_pyarrow_would(tmp_path, layout, seed, codec):

@@ -1,5 +1,6 @@
 """The fuzzers' harnesses, on the same few hundred inputs at each run."""
 
+import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -22,6 +23,7 @@ def test_a_frame_is_refused_or_read_back(data):
     frames.run(data)
 
 
+@pytest.mark.slow
 @seeded
 @given(inputs)
 def test_a_damaged_log_gives_its_intact_rows_and_no_others(data):

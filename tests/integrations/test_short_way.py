@@ -113,6 +113,7 @@ def test_a_step_after_close_raises(record):
         env.step(1)
 
 
+@pytest.mark.slow
 def test_steps_are_dropped_and_counted_when_the_buffer_is_full(make_daemon):
     daemon = make_daemon().start()
     env = rolloutd.record(Scripted(SMALL, DISCRETE), "s", address=daemon.address, on_full="drop", buffer_size=50_000)

@@ -61,6 +61,7 @@ class WithoutFinals(VectorWrapper):
         return *result, {key: value for key, value in infos.items() if "final_obs" not in key}
 
 
+@pytest.mark.slow
 @every_mode
 @every_kind
 def test_staggered_episodes_are_recorded_as_they_ran(record, read, mode, kind):
@@ -99,6 +100,7 @@ def test_a_single_and_a_vector_environment_share_a_stream(record, read, make):
     assert_logged(read(vector), [single.log, *logs(vector)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [NEXT, SAME])
 @pytest.mark.parametrize("kind", ["sync", "async", "async unshared"])
 @pytest.mark.parametrize("mask", [None, [True, False, True], [False, False, True]])
@@ -162,6 +164,7 @@ def test_what_a_wrapper_beneath_shows_is_what_is_recorded(record, read):
     assert (columns["new_obs"] - columns["obs"] == [0, 0, 2]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "mode"),
     [

@@ -16,6 +16,7 @@ from rolloutd.server.shared import in_thread
 from tests.support.samples import assert_numbered, numbered
 
 
+@pytest.mark.slow
 def test_a_hung_folder_holds_up_neither_other_places_nor_the_exit(make_daemon, tmp_path):
     hung = [f"hung-{number}" for number in range(9)]
     fifos = [tmp_path / "nfs" / name / "stuck.parquet" for name in hung]

@@ -54,6 +54,7 @@ def names(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*.parquet"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "new_obs"), [*((name, "full") for name in truth.NAMES), ("jsonwriter_image", "sparse")]
 )
@@ -110,6 +111,7 @@ def test_a_lost_file_is_found_by_verify_and_made_again(imported, folder, tmp_pat
     assert (names(folder), steps(Dataset(folder)["red"])) == (before, list(range(35)))
 
 
+@pytest.mark.slow
 def test_a_killed_import_goes_on_to_the_files_of_a_whole_one(imported, folder, tmp_path):
     for n in range(10):
         write(tmp_path / f"in/{n}.json", *(batch(at, at + 53) for at in range(530 * n, 530 * (n + 1), 53)))

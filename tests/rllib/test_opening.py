@@ -169,6 +169,7 @@ def test_default_policy_beside_others_is_a_module_and_any_id_names_one(tmp_path)
     assert (len(dataset), len(dataset.files)) == (8, 1)
 
 
+@pytest.mark.slow
 def test_a_last_line_that_is_torn_anywhere_is_reported_and_the_rest_kept(tmp_path):
     last = json.dumps(batch(5, 6, rewards=[float("nan")], infos=[{"é\n}": -1.5e-7}]), ensure_ascii=False).encode()
     for end in [*(last[:cut] for cut in range(1, len(last))), last[:9] + bytes(50), bytes(50), last[:30] + b"\n"]:
@@ -269,6 +270,7 @@ def test_other_json_is_left_out_beside_rllib_s_with_a_warning_and_beside_ours_wi
     assert len(Dataset(ours)) == 10
 
 
+@pytest.mark.slow
 def test_our_json_and_parquet_read_as_one_in_one_folder(make_daemon):
     daemon = make_daemon()
     for start, form in (0, "json"), (10, "parquet"), (20, "json"):
@@ -285,6 +287,7 @@ def test_our_json_and_parquet_read_as_one_in_one_folder(make_daemon):
     assert "put back" in cli("verify", folder).stdout
 
 
+@pytest.mark.slow
 def test_inspect_shows_rllib_s_files():
     result = cli("inspect", truth.SAMPLES / "jsonwriter_multiagent", "--json")
     found = json.loads(result.stdout)

@@ -399,6 +399,7 @@ def test_a_small_frame_cannot_decode_to_more_than_a_frame_may_hold(daemon, clien
     assert_nothing_stored(daemon, stream)
 
 
+@pytest.mark.slow
 def test_a_row_that_no_page_could_hold_is_refused_before_its_acknowledgement(make_daemon):
     daemon, count = make_daemon(limits={"max_frame_size": "1GiB"}).start(), 2**27 + 1
     with RawClient(daemon.address).join("long", {"x": ragged(BYTE)}) as client:

@@ -25,6 +25,7 @@ def send(daemon, stream, rows, batch=1000, **options):
                 writer.flush()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [1, 7, 1000])
 @pytest.mark.parametrize("form", ["in order", "interleaved", "text ids", "agents", "no t", "no eps_id", "neither"])
 def test_counts_match_a_plain_sum(daemon, stream, form, batch):

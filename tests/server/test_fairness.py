@@ -82,6 +82,7 @@ def stallers(stack, daemon, stream, count, sent):
     return clients
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "sent"), [(200, 1), (20, MIB // 2)])
 def test_clients_that_stall_in_mid_frame_hold_neither_memory_nor_their_streams_writers(small, stream, count, sent):
     assert_a_writer_gets_through(small, stream, "before")
@@ -167,6 +168,7 @@ _SLOW_JSON = """
 """
 
 
+@pytest.mark.slow
 def test_a_huge_frame_that_is_slow_to_check_holds_up_no_other_stream(make_daemon, tmp_path):
     daemon = make_daemon(max_memory="16MiB", workers=2)
     daemon.start(command=patched(_SLOW_JSON.format(gate=str(tmp_path / "gate"))))

@@ -127,6 +127,7 @@ def test_a_client_that_takes_too_long_is_dropped(make_daemon, connect):
         sock.recv(1)
 
 
+@pytest.mark.slow
 def test_an_idle_daemon_sleeps(make_daemon):
     daemon = make_daemon().start()
     assert get(address_of(daemon), "/healthz")[0] == 200

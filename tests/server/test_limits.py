@@ -88,6 +88,7 @@ def test_a_stream_or_a_connection_too_many_is_refused(make_daemon):
     assert_numbered(daemon.dataset("first").read(), {0: 2})
 
 
+@pytest.mark.slow
 def test_refusals_are_all_counted_but_do_not_flood_the_log(make_daemon):
     daemon = make_daemon().start()
     with RawClient(daemon.address) as client:
@@ -137,6 +138,7 @@ def test_with_no_descriptor_left_the_daemon_waits_and_loses_nothing(make_daemon)
     assert daemon.dataset("early").read()["x"].tolist() == [[1]]
 
 
+@pytest.mark.slow
 def test_a_client_that_goes_while_the_spool_is_stuck_frees_its_connection(make_daemon):
     daemon = make_daemon(limits={"max_connections": 2}).start()
     (daemon.spool / "streams").mkdir(exist_ok=True)

@@ -51,17 +51,20 @@ def publish_from_behind(make_daemon, failures=0, **output):
     return daemon
 
 
+@pytest.mark.slow
 def test_groups_keep_their_order_and_files_their_count(make_daemon):
     daemon = publish_from_behind(make_daemon, max_num_samples_per_file=300)
     assert [pq.read_metadata(path).num_rows for path in daemon.files("behind")] == [300, 300, 100]
 
 
+@pytest.mark.slow
 def test_a_file_keeps_to_its_size(make_daemon):
     daemon = publish_from_behind(make_daemon, max_file_size="36MiB")
     first, _ = (path.stat().st_size / (36 << 20) for path in daemon.files("behind"))
     assert 0.9 < first < 1.02
 
 
+@pytest.mark.slow
 def test_a_failure_in_one_thread_ends_the_others_and_the_file_is_begun_anew(make_daemon):
     daemon = publish_from_behind(make_daemon, failures=1)
     assert "made-up failure" in daemon.log

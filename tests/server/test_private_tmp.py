@@ -27,6 +27,7 @@ def run(*argv):
     return subprocess.run(argv, capture_output=True, text=True, timeout=120)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "path", "is_refused"),
     [

@@ -54,6 +54,7 @@ def test_another_path_frees_files_that_are_stuck(make_daemon, tmp_path):
     assert "cannot publish" in status["last_error"]
 
 
+@pytest.mark.slow
 def test_reloads_under_load_lose_and_double_nothing(make_daemon, tmp_path):
     daemon, roots = make_daemon().start(), [tmp_path / "a", tmp_path / "b"]
     with daemon.writer("s", linger=0) as writer:
@@ -66,6 +67,7 @@ def test_reloads_under_load_lose_and_double_nothing(make_daemon, tmp_path):
     assert sorted(index for f in folders for index in rolloutd.Dataset(f).read()["index"]) == list(range(1200))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -116,6 +118,7 @@ def reload_and_wait(daemon, **options):
     return cli("check-config", "--quiet", "--reload", daemon.process.pid, daemon.config, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "cause"),
     [("limits: [", "line 1"), ("output: {path: /dev/null/data}", "cannot publish to")],
@@ -139,6 +142,7 @@ def test_the_command_agrees_with_the_daemon_and_warns_if_a_new_start_would_fail(
     assert "a new start would fail" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_reload_that_hangs_fails_in_time(make_daemon):
     hasty = patched("from rolloutd.server import daemon; daemon._RELOAD_SECONDS = 0.1")
     daemon = make_daemon().start(command=hasty)

@@ -113,6 +113,7 @@ def start_with(daemon, sock, count=1, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGKILL])
 def test_writers_wait_in_the_inherited_socket_through_a_restart(make_daemon, signum):
     daemon = make_daemon()
@@ -127,6 +128,7 @@ def test_writers_wait_in_the_inherited_socket_through_a_restart(make_daemon, sig
         assert_numbered(daemon.dataset("s").read(), {0: 10})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("address", "count"), [(("127.0.0.1", 0), 1), ("", 1), (None, 2)], ids=["tcp", "abstract", "two"]
 )
@@ -138,6 +140,7 @@ def test_an_inherited_socket_that_would_be_open_to_all_is_a_configuration_error(
     assert "one ListenStream= with a path" in daemon.log
 
 
+@pytest.mark.slow
 def test_a_long_recovery_asks_for_time_and_is_ready_only_at_its_end(make_daemon, manager):
     daemon = make_daemon().start()
     with daemon.writer("s") as writer:

@@ -84,6 +84,7 @@ def test_tables_that_lag_rewind_and_restart_each_get_their_rows_in_order(tmp_pat
         assert not stream.waiting(table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("situation", ["live", "restarted", "past the queues' bounds"])
 def test_each_record_is_decoded_a_few_times_at_most(tmp_path, monkeypatch, situation):
     tables, rounds, decoded = [f"m{number}" for number in range(50)], 60, []
@@ -100,6 +101,7 @@ def test_each_record_is_decoded_a_few_times_at_most(tmp_path, monkeypatch, situa
     assert len(decoded) < 3 * len(tables) * rounds
 
 
+@pytest.mark.slow
 def test_a_daemon_with_short_queues_publishes_every_module_whole(make_daemon):
     daemon = make_daemon(output={"max_num_samples_per_file": 25})
     daemon.start(command=patched("from rolloutd.server.commit import tail; tail.SCAN_BATCHES = 2"))

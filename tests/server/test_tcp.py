@@ -56,6 +56,7 @@ def dial(daemon):
     return socket.create_connection(("127.0.0.1", int(daemon.tcp.rpartition(":")[2])), 60)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tls", [False, True])
 def test_large_batches_arrive_once_through_a_kill(start, tls):
     daemon = start(tls, max_memory="8MiB")
@@ -74,6 +75,7 @@ def test_large_batches_arrive_once_through_a_kill(start, tls):
     assert daemon.tcp in cli("status", "--address", daemon.url()).stdout
 
 
+@pytest.mark.slow
 def test_the_files_can_be_named_in_the_environment_and_a_fork_records_too(start, tmp_path):
     daemon = start(tls=True)
     files = {"ROLLOUTD_TOKEN_FILE": str(tmp_path / "ben"), "ROLLOUTD_CA_FILE": str(tmp_path / "certificate.pem")}
@@ -130,6 +132,7 @@ def test_nothing_is_served_before_the_token(start):
             assert (reply.reason, reply.closing, sock.recv(1)) == ("denied", True, b"")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tls", [False, True])
 def test_silent_strangers_do_not_keep_writers_out(start, tls):
     daemon = start(tls, limits={"max_connections": 16})
@@ -169,6 +172,7 @@ def test_a_tls_client_past_the_limit_of_connections_hears_of_it(start):
         wait_for(lambda: "limit of connections" in cli("status", "--address", daemon.url()).stderr, "the refusal")
 
 
+@pytest.mark.slow
 def test_a_reload_ends_a_revoked_token_and_its_writer_goes_on_with_a_new_one(start, tmp_path):
     daemon = start()
     with rolloutd.Writer("s", daemon.url()) as writer:
@@ -183,6 +187,7 @@ def test_a_reload_ends_a_revoked_token_and_its_writer_goes_on_with_a_new_one(sta
     assert_numbered(daemon.dataset("s").read(), {0: 10})
 
 
+@pytest.mark.slow
 def test_only_its_owner_or_an_administrator_forgets_a_stream(start):
     daemon = start()
     for allowed in ("ana", "ops"):
@@ -196,6 +201,7 @@ def test_only_its_owner_or_an_administrator_forgets_a_stream(start):
         assert cli("forget", "s", "--address", daemon.url(allowed)).returncode == 0
 
 
+@pytest.mark.slow
 def test_per_user_keeps_users_apart_and_overrides_match_either_name(start):
     streams = {"s": {"max_num_samples_per_file": 2}, "ben/*": {"format": "json"}}
     daemon = start(output={"per_user": True}, streams=streams)
@@ -211,6 +217,7 @@ def test_per_user_keeps_users_apart_and_overrides_match_either_name(start):
     assert [(stream.name, stream.owner) for stream in daemon.status().streams] == [("ana/s", "ana")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "name"), [(False, "s"), (True, "ana/s")])
 def test_a_writer_stays_with_its_stream_when_per_user_changes(start, before, name):
     daemon = start(output={"per_user": before})
@@ -250,6 +257,7 @@ def test_an_unguarded_listener_is_a_configuration_error(make_daemon, listen, cau
     assert (result.returncode, cause in result.stderr, ", line " in result.stderr) == (78, True, True)
 
 
+@pytest.mark.slow
 def test_unusable_token_and_key_files_exit_78(make_daemon, tmp_path):
     (tmp_path / "tokens").write_text(TOKENS["ana"])
     crossed = certify(tmp_path) | {"tls_key": certify(tmp_path / "other")["tls_key"]}

@@ -42,6 +42,7 @@ def test_the_socket_and_the_spool_are_closed_to_others_whatever_the_umask(make_d
     assert stat.S_IMODE(daemon.spool.stat().st_mode) == 0o700
 
 
+@pytest.mark.slow
 @needs_root
 def test_a_denied_writer_is_told_which_group_to_join(make_daemon):
     daemon = start_shared(make_daemon())
@@ -63,6 +64,7 @@ def test_the_group_of_a_closed_folder_is_named_too(make_daemon):
     assert "join the group users" in result.stdout
 
 
+@pytest.mark.slow
 @needs_root
 def test_users_come_from_the_kernel_and_own_their_streams(make_daemon):
     daemon = start_shared(make_daemon(output={"per_user": True}))

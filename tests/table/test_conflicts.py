@@ -110,6 +110,7 @@ def test_order_does_not_matter_through_a_link_a_url_or_a_folder_of_modules(outpu
     assert_whole(rolloutd.Dataset(output / "modules").read()["fox"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"new_obs": "sparse"}, {"format": "json"}], ids=str)
 def test_the_second_daemon_takes_the_order_of_the_first_also_after_a_restart(make_daemon, tmp_path, settings):
     def steps(start, stop, step=1):
