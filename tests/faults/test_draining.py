@@ -61,7 +61,7 @@ def test_streams_with_a_dead_output_stay_within_the_limit_spare_the_others_and_d
         writing = pool.map(write, sick)
         try:
             error = wait_for(
-                lambda: next((s.error for s in daemon.status().streams if "full" in (s.error or "")), None)
+                lambda: next((s.error for s in daemon.status().streams if "is full" in (s.error or "")), None)
             )
             with daemon.writer("healthy") as writer:
                 for start in range(0, 1000, 20):
@@ -220,7 +220,7 @@ def test_a_writer_that_gives_up_names_the_limit_and_the_stream_that_holds_it(mak
         with pytest.raises(rolloutd.UnavailableError, match=r"says of stream 's': cannot publish a file: .*directory"):
             writer.publish(timeout=1)
         writer.write({"obs": NOISE[1:300]})
-        wait_for(lambda: "full" in daemon.stream("s")["error"])
+        wait_for(lambda: "is full" in daemon.stream("s")["error"])
         with pytest.raises(rolloutd.UnavailableError, match=r"'s' holds .* cannot publish, .*spool.max_size is 1 MiB"):
             writer.flush(timeout=0.5)
         (daemon.output / "s").unlink()

@@ -1,5 +1,6 @@
 """A real filesystem that fills up. The daemon has it in a mount namespace of its own."""
 
+import itertools
 import shutil
 import subprocess
 from pathlib import Path
@@ -73,7 +74,7 @@ def test_an_outage_that_fills_the_disk_spares_other_streams_and_drains(make_daem
     daemon.output.mkdir()
     (daemon.output / "s").touch()  # no folder can be made here
     thread = write_in_background(daemon, "s")
-    error = wait_for(lambda: "full" in (error := daemon.stream("s").get("error") or "") and error)
+    error = wait_for(lambda: "is full" in (error := daemon.stream("s").get("error") or "") and error)
     assert "stream 's' holds " in error
     assert f"the spool's disk is full ({daemon.spool} has " in error
     write_in_background(daemon, "healthy").join()
@@ -137,10 +138,12 @@ def test_streams_whose_output_answers_and_refuses_files_leave_room_for_another(m
     """
     daemon = make_daemon(streams={"sick*": {"path": str(tmp_path / "read-only"), "max_file_age": "10ms"}})
     cramp(daemon, code=refusing)
-    for number in range(40):
+    for number in itertools.count():
         with RawClient(daemon.address) as client:
             client.join(name := f"sick{number}", {"x": BYTES}).send(batch(cells(NOISE[:25].tobytes())))
             wait_for(lambda: daemon.stream(name)["error"], "the stream to fail or to wait")
+        if not daemon.stream(name)["samples"]:
+            break
     with daemon.writer("healthy") as writer:
         writer.write({"obs": NOISE[:25]})
     assert_same(daemon.dataset("healthy").read()["obs"], NOISE[:25])

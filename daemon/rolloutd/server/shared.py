@@ -87,7 +87,7 @@ class DaemonContext:
         # Each kind of work has its own threads, or a hung store would hold up acknowledgements.
         self.syncs = anyio.CapacityLimiter(_SYNC_THREADS)
         self.compressors = Pool("compress", max(1, config.workers // 2), self.metrics)
-        self.oversize_compressors = Pool("oversize", max(1, config.workers // 2), self.metrics)
+        self.oversize_checks = anyio.CapacityLimiter(max(1, config.workers // 2))
         self.encoders = Pool("encode", config.workers, self.metrics)
         self.lookups = anyio.CapacityLimiter(_LOOKUP_THREADS)
         self.measuring = anyio.CapacityLimiter(1)

@@ -213,7 +213,7 @@ class Connection:
             body = await self._wire.read_claimed(size, claim)
             arrival = IncomingBatch(self._producer, self._run, message, layout, body)
             if max(plain, size) > _OVERSIZE_BYTES:
-                await shared.oversize_compressors.run(arrival.prepare)
+                await in_thread(shared.oversize_checks, arrival.prepare)
             elif plain > _BATCH_BYTES if plain else size >= _PARALLEL_BYTES:
                 await shared.compressors.run(arrival.prepare)
             if self.reading.cancel_called:
