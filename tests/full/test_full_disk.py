@@ -147,3 +147,24 @@ def test_streams_whose_output_answers_and_refuses_files_leave_room_for_another(m
     with daemon.writer("healthy") as writer:
         writer.write({"obs": NOISE[:25]})
     assert_same(daemon.dataset("healthy").read()["obs"], NOISE[:25])
+
+
+def test_a_staged_file_that_takes_the_last_room_gives_way_to_the_entry_of_its_cut(make_daemon, cramp):
+    # The first file is padded until the disk is full, and each entry needs a block for a new segment.
+    filling = """
+    import contextlib
+    from rolloutd.output.file import OpenFile
+    from rolloutd.server.commit.quota import SpoolQuota
+    finish, SpoolQuota.segment_size = OpenFile.finish, 1
+    def filling(*arguments):
+        OpenFile.finish, staged = finish, finish(*arguments)
+        with contextlib.suppress(OSError), open(staged.path, "ab") as file:
+            file.write(bytes(8 << 20))
+        return staged
+    OpenFile.finish = filling
+    """
+    cramp(daemon := make_daemon(), code=filling)
+    with daemon.writer("s") as writer:
+        writer.write({"obs": NOISE[:10]})
+    assert_same(daemon.dataset("s").read()["obs"], NOISE[:10])
+    assert "No space left on device" in daemon.stream("s")["last_error"]

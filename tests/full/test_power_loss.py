@@ -50,7 +50,7 @@ def test_nothing_is_lost_or_doubled(tmp_path, story):
     assert checked > 50
 
 
-@pytest.mark.parametrize("seed", range(60 if THOROUGH else 6))
+@pytest.mark.parametrize("seed", range(60 if THOROUGH else 8))
 def test_once_the_faults_stop_everything_is_published_within_a_bounded_number_of_steps(tmp_path, seed):
     outages.tell(tmp_path / "disk", seed)
 

@@ -29,7 +29,9 @@ BATCHES, ROWS = 30, 300
 # A batch takes 3 steps to store, and a file about 30 to publish. This allows more than a file for each batch.
 STEPS_A_BATCH = 60
 # The disk's size and `spool.max_size`. The sick streams' batches do not fit in the smaller of the two.
-SIZES = [(100_000, 1 << 30), (1 << 30, 100_000), (120_000, 100_000)]
+SIZES = [(100_000, 1 << 30), (1 << 30, 100_000), (120_000, 100_000), (200_000, 1 << 30)]
+# On a smaller disk, entries and footers alone can take the room that is kept for healthy streams.
+ROOMY = 200_000
 
 
 def rows_of(producer, sequence):
@@ -99,6 +101,7 @@ def _around(disk):
         mock.patch.multiple(LocalStore, open=failing(LocalStore.open), list=failing(LocalStore.list)),
         mock.patch("rolloutd.server.waiting.random", uniform=lambda *bounds: random.uniform(*bounds) / 100),
         mock.patch("rolloutd.server.publish.encoder._ROOM_SECONDS", 0.01),
+        mock.patch("rolloutd.server.publish.publisher._ENTRY_SECONDS", 0.01),
     ):
         yield
 
@@ -161,7 +164,7 @@ async def _suffer(life, rng):
         step = rng.randrange(1500)
         await life.until(lambda: len(disk.events) >= step or 1 in life.finished, "the first steps")
         disk.taken = int(disk.size * rng.choice([0.5, 0.8, 1]))
-    else:
+    elif disk.size >= ROOMY:
         await life.until(lambda: 1 in life.finished, "the healthy stream, while others are sick")
     await life.until(lambda: all(map(life.is_held_up, STREAMS)), "the faults to tell")
 

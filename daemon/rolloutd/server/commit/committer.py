@@ -170,6 +170,7 @@ class Committer:
             if isinstance(error, OSError) and error.errno in NO_ROOM:
                 self._shared.health.failures.pop(self._stream, None)
                 self._quota.total.found_no_room()
+                self._quota.log_has_no_room = True
                 return self._quota.total.why_full(is_disk=True, error=error)
             trouble = f"the spool cannot be written ({error})"
             self._shared.health.failed(self._stream, trouble)
@@ -177,6 +178,7 @@ class Committer:
         finally:
             self._note_size()
         self._shared.health.wrote(self._stream)
+        self._quota.log_has_no_room = False
         for _ in group:
             self._finish(self._batches.popleft())
         del self._changes[: len(changes)]

@@ -200,6 +200,8 @@ class StreamQuota:
         self.log_bytes = self.staged_bytes = self._checkpoint_bytes = 0
         # How many of its staged files are cut, and so give their room back once they are published.
         self.leaving_files = 0
+        # The last write to the stream's log has failed for lack of room.
+        self.log_has_no_room = False
 
     @property
     def used(self) -> int:

@@ -16,7 +16,7 @@ from rolloutd.errors import StoreError
 from rolloutd.output.destination import Destination, Redirected
 from rolloutd.output.file import StagedFile
 from rolloutd.output.store import StagedFileError
-from rolloutd.server.commit.entries import Cut, Published, TableState
+from rolloutd.server.commit.entries import Change, Cut, Published, TableState
 from rolloutd.server.publish.context import Retries, StreamContext
 from rolloutd.server.publish.encoder import Finished
 from rolloutd.server.shared import HungError, in_thread
@@ -25,6 +25,9 @@ from rolloutd.table.names import FileName
 logger = getLogger(__name__)
 
 _T = TypeVar("_T")
+
+# While an entry waits for the log, the publisher looks this often whether the log needs the room of its files.
+_ENTRY_SECONDS = 0.1
 
 
 class Evicted(StagedFileError):
@@ -92,12 +95,14 @@ class Publisher:
             self._context.metrics.lost_samples.add(lost)
             self._context.metrics.note_error(f"{lost} acknowledged rows are lost to damage in the spool")
             logger.error("%s: %d acknowledged rows are lost to damage in the spool", self._retries.title, lost)
-        await self._context.record(Published(self._name, stop, self.last_file))
+        await self._record(Published(self._name, stop, self.last_file))
         self.published, self.cut, self._furthest_byte, self._hung_calls = stop, None, 0, 0
         self._shared.progress()
         self._shared.published.notify()
 
     async def _place(self, file: StagedFile, stop: int, cut: Cut | None) -> tuple[str, bool]:
+        if file not in self._staged:
+            raise Evicted
         digest = file.metadata.digest
         if cut is None:
             root, url = await self._at_store(None, lambda destination: (destination.root, destination.choose(file)))
@@ -107,6 +112,8 @@ class Publisher:
                 replace(cut, stop=stop, digest=digest, replaced=[*cut.replaced, (cut.stop, cut.digest)])
             )
         while True:
+            if file not in self._staged:
+                raise Evicted
             try:
                 return cut.url, await self._at_store(cut.root, partial(self._put, file, cut))
             except Redirected as redirected:
@@ -114,8 +121,24 @@ class Publisher:
 
     async def _log(self, cut: Cut) -> Cut:
         self.cut = cut
-        await self._context.record(cut)
+        await self._record(cut)
         return cut
+
+    async def _record(self, change: Change) -> None:
+        """Log an entry. If staged files have taken the disk's last room, they are deleted to make room for it."""
+
+        async def give_way() -> None:
+            while True:
+                await anyio.sleep(_ENTRY_SECONDS)
+                if self._context.quota.log_has_no_room and self._staged:
+                    with anyio.CancelScope(shield=True):
+                        await self.discard_all()
+                    self._shared.published.notify()  # The committer tries again at this signal.
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(give_way)
+            await self._context.record(change)
+            tasks.cancel_scope.cancel()
 
     def _put(self, file: StagedFile, cut: Cut, destination: Destination) -> bool:
         is_new = destination.publish(file, cut.root, cut.url, {*cut.stops, file.metadata.digest}, self._uploaded)
