@@ -21,8 +21,8 @@ CORE_TESTS := \
 	tests/released \
 	tests/rllib/test_packed_values.py \
 	tests/test_readme.py
-# The tests that flip every bit of a file would take a quarter of each run.
-CORE_FILTER := -k 'not test_no_flipped_bit'
+# The tests that flip every bit of a file would take a quarter of each run, and pickled environments need PettingZoo.
+CORE_FILTER := -k 'not test_no_flipped_bit and not test_a_recorded_environment_finishes'
 UV_INSTALL := .venv-core/uv/bin/uv pip install --quiet --only-binary :all: -e '.[test-core]'
 
 .PHONY: demo test test-slow test-full test-core $(CORE_TARGETS) test-ray test-boot soak fuzz bench lint format clean
