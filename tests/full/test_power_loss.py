@@ -58,7 +58,8 @@ def test_once_the_faults_stop_everything_is_published_within_a_bounded_number_of
 def sync_sites():
     """Every place in the source that syncs, whether through a `Disk` or around it."""
     package = Path(rolloutd.__file__).parent
-    for path in sorted(package.rglob("*.py")):
+    # Only exports write through the portable store, and the simulation runs the daemon.
+    for path in sorted(set(package.rglob("*.py")) - {package / "output/stores/portable.py"}):
         module = ".".join(path.relative_to(package.parent).with_suffix("").parts)
         for node in ast.walk(ast.parse(path.read_text())):
             name = node.func.attr if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else None

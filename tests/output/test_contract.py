@@ -77,7 +77,7 @@ class TestStoreContract:
             sizes_seen.update(entry["size"] for entry in place.fs.find(folder, detail=True).values())
 
         store.put(str(staged), f"{folder}/a.parquet", look)
-        store.sync(f"{folder}/a.parquet")
+        store.make_durable(f"{folder}/a.parquet")
 
         assert place.fs.cat_file(f"{folder}/a.parquet") == staged.read_bytes()
         assert store.list(folder) == (["a.parquet"], [])

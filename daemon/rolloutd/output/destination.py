@@ -118,7 +118,7 @@ class Destination:
                 return None  # `publish` tells of a file that cannot be read
             if metadata.digest not in digests:
                 return None
-            store.sync(url)
+            store.make_durable(url)
             return metadata
 
     def leftovers(self, tables: Collection[str]) -> list[str]:
@@ -195,7 +195,7 @@ class Destination:
         with store.lock(folder):
             is_new = not self._holds(store, url, digests)
             if not is_new:
-                store.sync(url)
+                store.make_durable(url)
             elif (other := self._folder_for(store, folder, file)) != folder:
                 raise Redirected(f"{other}/{file.name}")
             elif not os.path.exists(file.path):

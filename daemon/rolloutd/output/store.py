@@ -24,7 +24,7 @@ class Store(Storage, Protocol):
         how many bytes have gone so far.
         """
 
-    def sync(self, url: str) -> None:
+    def make_durable(self, url: str) -> None:
         """Make durable a file that an earlier `put`, which did not return, has left at `url`."""
 
     def lock(self, folder: str) -> AbstractContextManager[None]:

@@ -45,9 +45,9 @@ class LocalStore:
                     self._disk.rename(copy, url)
             finally:
                 self._disk.unlink(copy)
-        self.sync(url)
+        self.make_durable(url)
 
-    def sync(self, url: str) -> None:
+    def make_durable(self, url: str) -> None:
         self._disk.make_folder(os.path.dirname(url))
         self._disk.sync_folder(os.path.dirname(url))
 

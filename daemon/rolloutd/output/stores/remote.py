@@ -101,7 +101,7 @@ class RemoteStore:
         except ObjectExistsError:
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), redact_url(url)) from None
 
-    def sync(self, url: str) -> None:
+    def make_durable(self, url: str) -> None:
         """An object that can be seen is durable."""
 
     def lock(self, folder: str) -> AbstractContextManager[None]:
