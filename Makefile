@@ -43,6 +43,9 @@ test-full: test-slow test-core test-ray .venv-full/.ready .tools/seaweedfs/.read
 
 test-core: $(CORE_TARGETS)
 
+# These pickles were made with NumPy 2, and NumPy 1 cannot load its arrays.
+test-core-lowest: CORE_FILTER += --ignore=tests/released/test_version_1_pickles.py
+
 $(CORE_TARGETS): test-core-%: .venv-core/%/.ready
 	.venv-core/$*/bin/pytest $(PYTEST_FLAGS) $(CORE_FILTER) $(CORE_TESTS)
 
