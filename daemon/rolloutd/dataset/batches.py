@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 
@@ -97,29 +97,10 @@ def find_transform(transform: Any) -> Any:
 def build_transform(transform: Any) -> Callable[[Any], Any]:
     """A function as it is, a class's instance, or either of these by its dotted path."""
     transform = find_transform(transform) if isinstance(transform, str) else transform
-    built = transform() if isinstance(transform, type) else transform
+    built: Callable[[Any], Any] = transform() if isinstance(transform, type) else transform
     if not callable(built):
         raise UsageError(f"transform is a function, a callable class or the dotted path of one; got {shorten(built)}")
-    result: Callable[[Any], Any] = built
-    return result
-
-
-class _Transform:
-    """A transform that is built at its first use, and so in the process that uses it."""
-
-    def __init__(self, given: Any) -> None:
-        self._given = given
-        self._built: Callable[[Any], Any] | None = None
-
-    def replace(self, given: Any) -> None:
-        if given is not self._given and not isinstance(given, str):
-            self._given, self._built = given, None
-
-    def __call__(self, batch: Any) -> Any:
-        if self._given is None:
-            return batch
-        self._built = self._built or build_transform(self._given)
-        return self._built(batch)
+    return built
 
 
 class ResumableBatches(Iterator[Any]):
@@ -132,9 +113,6 @@ class ResumableBatches(Iterator[Any]):
     def _rest(self) -> Iterator[Any]:
         """The batches from `_position` on."""
         raise NotImplementedError
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         # A fork leaves the reading threads behind.
@@ -171,7 +149,8 @@ class Batches(ResumableBatches):
 
     def use_transform(self, transform: Any) -> None:
         """Map the batches from here on with this one, such as the same lambda over other variables."""
-        self._run.transform.replace(transform)
+        if transform is not self._run.transform and not isinstance(transform, str):
+            self._run.transform, self._run.built = transform, None
 
     def _rest(self) -> Iterator[Any]:
         return self._run.batches(self._position)
@@ -186,7 +165,9 @@ class _Run:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self.transform = _Transform(plan.transform)
+        self.transform = plan.transform
+        # The transform is built at its first use, and so in the process that uses it.
+        self.built: Callable[[Any], Any] | None = None
         # `materialize` keeps raw rows by table, or transformed batches by their place in the first pass.
         self._in_memory: dict[str, Rows] = {}
         self._transformed: dict[int, Any] = {}
@@ -200,7 +181,13 @@ class _Run:
         starts = [(plan.first_epoch, position)] if plan.epochs is None else plan.resume(position, plan.batches_a_pass())
         for epoch, given in starts:
             for batch in self._raw(epoch, given):
-                yield self.transform(batch)
+                yield self._mapped(batch)
+
+    def _mapped(self, batch: Any) -> Any:
+        if self.transform is None:
+            return batch
+        self.built = self.built or build_transform(self.transform)
+        return self.built(batch)
 
     def _replayed(self, position: int) -> Iterator[Any]:
         """The transform runs on the first pass. Later ones give the same batches, shuffled as wholes."""
@@ -212,7 +199,7 @@ class _Run:
             start = given if is_first else next((index for index in range(count) if index not in kept), count)
             for index, batch in zip(range(start, count), self._raw(plan.first_epoch, start), strict=False):
                 if index not in kept:
-                    kept[index] = self.transform(batch)
+                    kept[index] = self._mapped(batch)
                 if is_first:
                     yield kept[index]
             if not is_first:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from rolloutd import names
 from rolloutd.dataset import finding, foreign
-from rolloutd.dataset.files import DataFile, in_order, probe, warn
+from rolloutd.dataset.files import DataFile, grouped, in_order, probe, warn
 from rolloutd.dataset.labels import LabelHistory, Labels
 from rolloutd.dataset.table import Table
 from rolloutd.errors import DatasetError, Error
@@ -52,21 +52,15 @@ class Catalog:
         """If the file comes back, `refreshed` finds it again."""
         return replace(self, files=[file for file in self.files if file is not gone])
 
-    def tables(self) -> dict[str, Table]:
-        by_name = _by_table(self.files)
-        return {name: Table.of(by_name[name]) for name in sorted(by_name)}
-
-
-def _by_table(files: Sequence[DataFile]) -> dict[str, list[DataFile]]:
-    by_name: dict[str, list[DataFile]] = {}
-    for file in files:
-        by_name.setdefault(file.metadata.table, []).append(file)
-    return by_name
+    def tables(self, module: str | None = None) -> dict[str, Table]:
+        """Every table, or only that of `module`."""
+        by_name = grouped(self.files, lambda file: file.metadata.table)
+        return {name: Table.of(by_name[name]) for name in sorted(by_name) if module in (None, name)}
 
 
 def _admit(known: Sequence[DataFile], new: list[DataFile], aside: list[Place]) -> list[DataFile]:
     """The new files and the set-aside ones that agree with them, each with the column order of its table."""
-    tables = _by_table([*known, *new])
+    tables = grouped([*known, *new], lambda file: file.metadata.table)
     if len(tables) > 1 and not all(map(names.is_module, tables)):
         one, other = (tables[name][0].place for name in sorted(tables)[:2])
         raise DatasetError(f"{one} and {other} are tables of different kinds; open them as two datasets")

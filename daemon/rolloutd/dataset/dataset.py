@@ -68,8 +68,7 @@ class Dataset:
     @cached_property
     def tables(self) -> dict[str, Table]:
         """The chosen rows, by table. This is meant for rolloutd's own readers."""
-        tables = {name: t for name, t in self._catalog.tables().items() if self._module in (None, name)}
-        return filters.apply(self._filters or (), tables, self.labels)
+        return filters.apply(self._filters or (), self._catalog.tables(self._module), self.labels)
 
     def _with(self, tables: dict[str, Table], *added: filters.Filter) -> "Dataset":
         other = object.__new__(Dataset)
@@ -335,9 +334,8 @@ class Dataset:
         if last is not None:
             arguments.whole("last", last, least=0)
         # The columns are checked now, since the next file may be minutes away. No file is read: it may have gone.
-        for name, table in self._catalog.tables().items():
-            if self._module in (None, name):
-                table.names(columns)
+        for table in self._catalog.tables(self._module).values():
+            table.names(columns)
         return Follower(self._catalog, self._module, self._filters, columns, cursor, last, poll, timeout)
 
 

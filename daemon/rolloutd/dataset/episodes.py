@@ -1,6 +1,5 @@
 """Episodes, joined from rows that are interleaved and spread over files."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,12 +13,13 @@ from rolloutd.columns.decode import decode
 from rolloutd.columns.layout import WRITTEN_AT
 from rolloutd.columns.steps import AGENT, ENV_STEP, EPISODE, REWARDS, STEP, Totals
 from rolloutd.dataset import passes
+from rolloutd.dataset.files import warn
 from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import title
 from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.scanning import scan
 from rolloutd.dataset.table import Table
-from rolloutd.errors import DatasetError, DatasetWarning, UsageError
+from rolloutd.errors import DatasetError, UsageError
 from rolloutd.names import shorten
 
 
@@ -91,7 +91,7 @@ def has_episodes(table: Table) -> bool:
 
 def warn_of_flags(module: str, columns: Columns) -> None:
     if problem := steps.flag_warning(columns):
-        warnings.warn(f"in {title(module)}, {problem}", DatasetWarning, stacklevel=1)
+        warn(f"in {title(module)}, {problem}")
 
 
 def tally(name: str, table: Table, on_chunk: Callable[[int, Totals], None], first_row: int = 0) -> Totals:

@@ -1,17 +1,17 @@
 """A dataset's files and their row groups."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from rolloutd import moved
 from rolloutd.columns.layout import Layout
+from rolloutd.columns.steps import Mask
 from rolloutd.errors import DatasetError, DatasetWarning, Error
 from rolloutd.formats.metadata import FileMetadata, ForeignFileError, RowRange
 from rolloutd.formats.registry import FileReader
@@ -21,7 +21,8 @@ from rolloutd.table.names import FileName
 from rolloutd.table.rows import RowSet
 from rolloutd.table.storage import FOOTER_THREADS, open_reader
 
-Mask: TypeAlias = NDArray[np.bool_]
+_T = TypeVar("_T")
+_Key = TypeVar("_Key")
 
 if not TYPE_CHECKING:
     __getattr__ = moved.resolver(__name__)
@@ -99,16 +100,6 @@ class Chunk:
         return Chunk(self.file, self.group, self.start, rows, mask)
 
 
-def load(places: Iterable[Place]) -> list[DataFile]:
-    """Files of ours, in order."""
-    files = []
-    for result in probe(places).values():
-        if isinstance(result, Error):
-            raise result
-        files.append(result)
-    return in_order(files)
-
-
 def probe(places: Iterable[Place], tolerate: type[Error] = ForeignFileError) -> dict[Place, DataFile | Error]:
     """Each file with its footer, or with its error if that is one to `tolerate`. A file that has gone is left out."""
 
@@ -150,6 +141,14 @@ def oldest_first(files: Iterable[DataFile]) -> list[DataFile]:
 
 def _first_row(file: DataFile) -> tuple[str, int]:
     return next(((span.log, span.start) for span in file.metadata.ranges), ("", 0))
+
+
+def grouped(items: Iterable[_T], key: Callable[[_T], _Key]) -> dict[_Key, list[_T]]:
+    """The items by key, in their order. Unlike `itertools.groupby`, it also joins those that are not neighbours."""
+    groups: dict[_Key, list[_T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def warn(message: str) -> None:

@@ -1,7 +1,6 @@
 """Conditions on rows. Each takes a table and the labels, and gives the table with fewer rows."""
 
 import difflib
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set, ValuesView
 from functools import cache
 from typing import Any, TypeAlias
@@ -14,12 +13,12 @@ from rolloutd.columns.decode import decode
 from rolloutd.columns.labels import discarded
 from rolloutd.columns.layout import RUN_ID
 from rolloutd.columns.steps import EPISODE, IdSet, Mask
-from rolloutd.dataset.files import DataFile
+from rolloutd.dataset.files import DataFile, warn
 from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import title
 from rolloutd.dataset.scanning import scan
 from rolloutd.dataset.table import Table
-from rolloutd.errors import DatasetWarning, UsageError
+from rolloutd.errors import UsageError
 from rolloutd.formats.metadata import Run
 from rolloutd.names import shorten
 
@@ -65,7 +64,7 @@ def can_discard(table: Table, hidden: IdSet) -> bool:
 
 def warn_of_kept_discards(where: str) -> None:
     problem = f"episodes are labelled discard=True, but {where} has no integer column {EPISODE!r} to find them by"
-    warnings.warn(f"{problem}, so their rows stay; leave them out with a filter", DatasetWarning, stacklevel=1)
+    warn(f"{problem}, so their rows stay; leave them out with a filter")
 
 
 def without_discarded(table: Table, labels: Labels) -> Table:
@@ -96,7 +95,7 @@ class _Conditions:
         for key in (key for key in keys if key not in known):
             nearest = difflib.get_close_matches(str(key), known, cutoff=0)
             advice = f"the nearest keys are {shorten(nearest, 200)}" if nearest else "none has any key"
-            warnings.warn(f"{self._problem} {shorten(key)}, so no rows match; {advice}", DatasetWarning, stacklevel=1)
+            warn(f"{self._problem} {shorten(key)}, so no rows match; {advice}")
 
     def match(self, values: Mapping[str, Any]) -> bool:
         if callable(self._wanted):

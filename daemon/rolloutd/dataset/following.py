@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby, takewhile
-from typing import Any, Self
+from typing import Any
 
 from rolloutd import names
 from rolloutd.dataset.catalog import Catalog
@@ -66,9 +66,6 @@ class Follower(Iterator[Any]):
     def labels(self) -> Labels:
         """The labels as of the last look for files."""
         return self._catalog.labels
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         deadline = None if self._timeout is None else time.monotonic() + self._timeout

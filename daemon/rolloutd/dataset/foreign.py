@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from rolloutd.columns.layout import Layout, fingerprint
+from rolloutd.columns.layout import fingerprint
 from rolloutd.dataset.files import DataFile, warn
 from rolloutd.errors import DatasetError
 from rolloutd.formats.metadata import FORMAT_VERSION, FileMetadata, RowRange, Run
@@ -67,27 +67,24 @@ def _shares(place: Place, index: Index, survey: FileSurvey, number: int) -> list
     for policy, count in rows.items():
         groups = [group for group in index.groups if group.rows[policy]]
         share = Share(policy, groups, max(1, size * count // sum(rows.values())), index.raw[policy])
-        metadata = _metadata(survey.table(policy), survey.layouts[policy], index, policy, run, number)
+        layout = survey.layouts[policy]
+        # The file's fingerprint is its log, so a copy counts once. Followers take files in the order of `cut_at`.
+        metadata = FileMetadata(
+            version=FORMAT_VERSION,
+            stream=_STREAM,
+            table=survey.table(policy),
+            layout=layout,
+            layout_hash=fingerprint(layout),
+            sparse=False,
+            spaces=index.spaces[policy],
+            runs=[run],
+            ranges=[RowRange(index.fingerprint, 0, count)],
+            previous=None,
+            cut_at=number,
+            digest=index.fingerprint,
+        )
         files.append(DataFile(place, metadata, [group.rows[policy] for group in groups], share))
     return files
-
-
-def _metadata(table: str, layout: Layout, index: Index, policy: str, run: Run, number: int) -> FileMetadata:
-    """The file's fingerprint is its log, so a copy counts once. Followers take files in the order of `cut_at`."""
-    return FileMetadata(
-        version=FORMAT_VERSION,
-        stream=_STREAM,
-        table=table,
-        layout=layout,
-        layout_hash=fingerprint(layout),
-        sparse=False,
-        spaces=index.spaces[policy],
-        runs=[run],
-        ranges=[RowRange(index.fingerprint, 0, index.rows(policy))],
-        previous=None,
-        cut_at=number,
-        digest=index.fingerprint,
-    )
 
 
 def _report(problem: Problem) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from rolloutd.columns.labels import LABELS_LAYOUT
 from rolloutd.columns.layout import WRITTEN_AT
 from rolloutd.columns.steps import EPISODE, as_ids
-from rolloutd.dataset.files import load
+from rolloutd.dataset.files import DataFile, in_order, probe
 from rolloutd.dataset.table import Table
 from rolloutd.errors import DatasetError
 from rolloutd.table.agreement import column_conflict
@@ -27,7 +27,8 @@ class LabelHistory:
 
     def extended(self, labels: Labels, listed: Sequence[Place]) -> tuple[Labels, "LabelHistory"]:
         """Add the new files among `listed`. `labels` stays unchanged, since a dataset and its followers share it."""
-        files = load(place for place in listed if place not in self.places)
+        probed = probe((place for place in listed if place not in self.places), tolerate=MissingFileError)
+        files = in_order(file for file in probed.values() if isinstance(file, DataFile))
         if not files:
             return labels, self
         for file in files:
@@ -36,7 +37,7 @@ class LabelHistory:
         try:
             rows = Table.of([file.reordered(LABELS_LAYOUT) for file in files]).read()
         except MissingFileError:
-            return self.extended(labels, [file.place for file in files])  # `load` now warns of it and leaves it out
+            return self.extended(labels, [file.place for file in files])  # `probe` now warns of it and leaves it out
         # The files of several daemons have no order among them, so the writers' clocks decide which label holds.
         order = np.argsort(rows[WRITTEN_AT], kind="stable")
         ids, names, values, written = (rows[name][order] for name in (EPISODE, "name", "value", WRITTEN_AT))

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from rolloutd import names
 from rolloutd.columns import trees
 from rolloutd.columns.steps import ENV_STEP, EPISODE, STEP, as_ids
 
 
 def title(module: str) -> str:
     """What messages call a table."""
-    return f"module {module!r}" if module else "the dataset"
+    return f"module {module!r}" if names.is_module(module) else "the dataset"
 
 
 class ModuleBatch(dict[str, dict[str, Any]]):

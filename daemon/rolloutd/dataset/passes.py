@@ -9,7 +9,7 @@ import numpy as np
 from rolloutd.columns import trees
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import select
-from rolloutd.dataset.files import Chunk, DataFile
+from rolloutd.dataset.files import Chunk, grouped
 from rolloutd.dataset.scanning import OPEN_FILES, scan, writable_columns
 
 Columns: TypeAlias = dict[str, Any]
@@ -23,10 +23,7 @@ _OBJECT_OVERHEAD = 120
 
 def shuffled_order(chunks: Sequence[Chunk], rng: np.random.Generator) -> list[Chunk]:
     """Files in random order, and the chunks of several at a time mixed."""
-    by_file: dict[DataFile, list[Chunk]] = {}
-    for chunk in chunks:
-        by_file.setdefault(chunk.file, []).append(chunk)
-    files = list(by_file.values())
+    files = list(grouped(chunks, lambda chunk: chunk.file).values())
     order = []
     for bundle in np.array_split(rng.permutation(len(files)), max(1, -(-len(files) // OPEN_FILES))):
         mixed = [chunk for file in bundle for chunk in files[file]]

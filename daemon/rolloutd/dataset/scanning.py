@@ -22,7 +22,7 @@ _T = TypeVar("_T")
 
 # A shuffled pass draws from this many files at a time, and a thread keeps them open, to read each footer once.
 OPEN_FILES = 16
-_MAX_THREADS = 4
+MAX_THREADS = 4
 
 
 def scan(
@@ -36,7 +36,7 @@ def scan_each(
     jobs: Iterable[tuple[Chunk, Callable[[Batch], _T]]], columns: Collection[str], open_files: int = 1
 ) -> Iterator[_T]:
     """`scan`, with a function for each chunk."""
-    threads = min(_MAX_THREADS, usable_cpus())
+    threads = min(MAX_THREADS, usable_cpus())
     by_thread: dict[int, _Readers] = {}
 
     def read(chunk: Chunk, finish: Callable[[Batch], _T]) -> _T:

@@ -1,6 +1,6 @@
 """Chosen rows of one table's files, read as one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -14,6 +14,7 @@ from rolloutd.columns.batch import Batch, Flat
 from rolloutd.columns.decode import decode
 from rolloutd.columns.layout import Layout, buffer_count, fixed_arrays, narrow
 from rolloutd.dataset.files import Chunk, DataFile
+from rolloutd.dataset.modules import title
 from rolloutd.dataset.scanning import scan, scan_each
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.metadata import stored_layout
@@ -45,6 +46,10 @@ class Table:
     def only(self, chunks: Sequence[Chunk]) -> "Table":
         return replace(self, chunks=[chunk for chunk in chunks if chunk.rows])
 
+    def numbered(self) -> Iterator[tuple[int, Chunk]]:
+        """Each chunk, after the number of its first row among the chosen ones."""
+        return zip(accumulate((chunk.rows for chunk in self.chunks), initial=0), self.chunks, strict=False)
+
     def has(self, column: str) -> bool:
         return column in self.layout.nodes()
 
@@ -65,14 +70,13 @@ class Table:
         chosen = known if columns is None else [columns] if isinstance(columns, str) else list(columns)
         for name in chosen:
             if name not in known:
-                table = self.files[0].metadata.table
-                where = f"module {table!r}" if names.is_module(table) else "the dataset"
+                where = title(self.files[0].metadata.table)
                 raise UsageError(f"{where} has no column {names.shorten(name)}; it has {known}")
         return chosen
 
     def read(self, columns: Names = None) -> dict[str, Any]:
         chosen = self.names(columns)
-        whole = _gather(narrow(self.layout, frozenset(chosen)), self.chunks)
+        whole = _gather(narrow(self.layout, frozenset(chosen)), self)
         try:
             values = decode(whole)
         except (DatasetError, UnicodeDecodeError):
@@ -82,9 +86,9 @@ class Table:
         return {name: values[name] for name in chosen}
 
 
-def _gather(layout: Layout, chunks: Sequence[Chunk]) -> Batch:
+def _gather(layout: Layout, table: Table) -> Batch:
     """Columns of a fixed size are filled in place by the reading threads, so they are never in memory twice."""
-    *starts, rows = accumulate((chunk.rows for chunk in chunks), initial=0)
+    rows = len(table)
     whole: dict[str | int, list[Flat]] = {}
     for field in layout.fields:
         if (arrays := fixed_arrays(field.node)) is not None:
@@ -98,7 +102,7 @@ def _gather(layout: Layout, chunks: Sequence[Chunk]) -> Batch:
                 target[offset : offset + len(buffer)] = buffer
         return columns
 
-    jobs = ((chunk, partial(fill, start)) for chunk, start in zip(chunks, starts, strict=True))
+    jobs = ((chunk, partial(fill, start)) for start, chunk in table.numbered())
     rest = list(scan_each(jobs, [str(field.key) for field in layout.fields]))
     buffers = []
     for field in layout.fields:

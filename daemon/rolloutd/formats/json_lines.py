@@ -18,7 +18,7 @@ import numpy as np
 
 from rolloutd import names
 from rolloutd.columns.batch import Batch, split
-from rolloutd.columns.layout import Array, Struct
+from rolloutd.columns.layout import Array, narrow
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.metadata import ForeignFileError, from_pairs, stored_layout
 from rolloutd.rllib.formats import cells
@@ -133,17 +133,14 @@ class JsonReader:
     def read(self, group: int, columns: Collection[str]) -> Batch:
         """A line, with these columns in the file's order."""
         size, rows, checksum = self._lines[group]
-        fields = tuple(field for field in stored_layout(self.metadata.layout, False).fields if field.key in columns)
+        layout = narrow(stored_layout(self.metadata.layout, sparse=False), frozenset(columns))
         with self._reading():
             line = self._at(self._starts[group], size)
             if zlib.crc32(line) != checksum:
                 raise ValueError(f"line {group + 1} fails its checksum")
-            record = _members(line)
-            if bytes(record["type"]) == b'"MultiAgentBatch"':
-                (policy,) = _members(record["policy_batches"]).values()
-                record = _members(policy)
-            buffers = [part for f in fields for part in cells.from_json(f.node, record[str(f.key)], rows)]
-        return Batch(Struct(fields), rows, buffers)
+            record = raw_columns(line)
+            buffers = [part for f in layout.fields for part in cells.from_json(f.node, record[str(f.key)], rows)]
+        return Batch(layout, rows, buffers)
 
     def _at(self, offset: int, size: int) -> bytes:
         self._source.seek(offset)
@@ -155,6 +152,15 @@ class JsonReader:
             yield
         except _MALFORMED as error:
             raise DatasetError(f"{self._name} is damaged: {error}") from error
+
+
+def raw_columns(line: bytes) -> dict[str, msgspec.Raw]:
+    """The text of each column in one of our lines, which has at most one module."""
+    record = _members(line)
+    if bytes(record.pop("type")) == b'"MultiAgentBatch"':
+        (policy,) = _members(record["policy_batches"]).values()
+        return _members(policy)
+    return record
 
 
 def _bits(blanks: bytes) -> bytes:

@@ -89,8 +89,3 @@ SUFFIXES = tuple(file_format.suffix for file_format in FORMATS.values())
 def format_of(name: str) -> FileFormat | None:
     """The format whose suffix ends this name, path or URL."""
     return FORMATS[name.rpartition(".")[2]] if name.endswith(SUFFIXES) else None
-
-
-def open_reader(source: Any, name: str) -> FileReader:
-    """`name` is the file's path or URL. A file with no known suffix is read as Parquet."""
-    return (format_of(name) or PARQUET).reader(source, name)

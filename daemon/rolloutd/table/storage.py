@@ -11,8 +11,8 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple, Protocol
 
 from rolloutd.errors import DatasetError
-from rolloutd.formats import registry
 from rolloutd.formats.metadata import ForeignFileError
+from rolloutd.formats.registry import FORMATS, PARQUET, FileReader, format_of
 from rolloutd.table.names import FileName, is_data_file, is_module_folder
 
 # On an object store each footer is a round trip, so this many are read at a time.
@@ -78,13 +78,13 @@ def data_files(storage: Storage, folder: str) -> list[str]:
     return paths
 
 
-def open_reader(source: Any, url: str) -> registry.FileReader:
-    """Raises `ForeignFileError` for a file that something else wrote."""
+def open_reader(source: Any, url: str) -> FileReader:
+    """Raises `ForeignFileError` for a file that something else wrote. An unknown suffix stands for Parquet."""
     try:
-        return registry.open_reader(source, url)
+        return (format_of(url) or PARQUET).reader(source, url)
     except ForeignFileError as error:
         name = FileName.parse(posixpath.basename(url))
-        if name is None or not registry.FORMATS[name.format].needs_own_name:
+        if name is None or not FORMATS[name.format].needs_own_name:
             raise
         raise DatasetError(
             f"{url} is damaged: it has lost its footer, so it was cut short or edited; "

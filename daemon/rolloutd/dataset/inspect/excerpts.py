@@ -1,6 +1,5 @@
 """The few frames and times that a plot reads from a table."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +9,6 @@ from rolloutd.columns import trees
 from rolloutd.columns.decode import decode
 from rolloutd.columns.layout import WRITTEN_AT
 from rolloutd.columns.steps import AGENT, EPISODE, IdSet, Outcomes, holds_ids
-from rolloutd.dataset.files import Chunk
 from rolloutd.dataset.inspect import images
 from rolloutd.dataset.scanning import scan
 from rolloutd.dataset.table import Table
@@ -41,7 +39,7 @@ def strips(table: Table, episodes: Outcomes | None, frames: int, limit: int) -> 
         rows = rows[steps]
     chunks = [
         chunk.narrowed(np.isin(np.arange(start, start + chunk.rows), rows))
-        for start, chunk in _numbered(table)
+        for start, chunk in table.numbered()
         if ((rows >= start) & (rows < start + chunk.rows)).any()
     ]
     columns = table.only(chunks).read(list({str(leaf.path[0]) for leaf in found}))
@@ -66,17 +64,10 @@ def _spread(count: int, most: int) -> NDArray[np.int64]:
     return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
 
 
-def _numbered(table: Table) -> Iterator[tuple[int, Chunk]]:
-    start = 0
-    for chunk in table.chunks:
-        yield start, chunk
-        start += chunk.rows
-
-
 def _rows_of(table: Table, episode: Outcomes) -> NDArray[np.int64]:
     """The row numbers of the episode's first agent."""
     first, last = episode.first_row[0], episode.last_row[0]
-    near = {chunk: start for start, chunk in _numbered(table) if first - chunk.rows < start <= last}
+    near = {chunk: start for start, chunk in table.numbered() if first - chunk.rows < start <= last}
     keys = [name for name in (EPISODE, AGENT) if holds_ids(table.layout.nodes().get(name))]
     wanted: dict[str, IdSet] = {}
     rows = [np.array([first])]

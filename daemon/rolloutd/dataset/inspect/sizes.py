@@ -5,19 +5,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-import msgspec
 import pyarrow as pa
 
 from rolloutd.columns.layout import fixed_arrays
 from rolloutd.dataset.files import DataFile
 from rolloutd.dataset.table import Table
 from rolloutd.formats.footers import column_chunks, open_parquet
+from rolloutd.formats.json_lines import raw_columns
 from rolloutd.formats.registry import JSON
-
-# On an object store each footer is a round trip.
-_THREADS = 16
-
-_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+from rolloutd.table.storage import FOOTER_THREADS
 
 
 @dataclass
@@ -32,7 +28,7 @@ class Sizes:
 def measure(table: Table, advance: Callable[[float], None]) -> Sizes:
     """`advance` is told of each file."""
     total = Sizes()
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(FOOTER_THREADS) as pool:
         for sizes in pool.map(_measure, table.files):
             total.files += sizes.files
             total.stored += sizes.stored
@@ -59,10 +55,7 @@ def _measure_json(file: DataFile) -> Sizes:
     with file.place.reaching() as fs, fs.open(file.place.path, "rb") as lines:
         for line in lines:
             sizes.files += len(line)
-            record = _members(line)
-            is_wrapped = bytes(record.pop("type")) == b'"MultiAgentBatch"'
-            for columns in map(_members, _members(record["policy_batches"]).values()) if is_wrapped else [record]:
-                sizes.stored.update({name: len(text) for name, text in columns.items()})
+            sizes.stored.update({name: len(text) for name, text in raw_columns(line).items()})
     sizes.raw = sizes.stored.copy()
     return sizes
 

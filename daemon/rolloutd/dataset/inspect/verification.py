@@ -13,7 +13,9 @@ from typing import Literal, TypeAlias
 from rolloutd import names
 from rolloutd.columns.labels import LABELS_LAYOUT
 from rolloutd.columns.layout import Layout
+from rolloutd.dataset.files import grouped
 from rolloutd.dataset.inspect.coverage import Coverage
+from rolloutd.dataset.scanning import MAX_THREADS
 from rolloutd.errors import DatasetError, VersionError
 from rolloutd.formats.metadata import ForeignFileError, stored_layout
 from rolloutd.formats.registry import FileReader
@@ -25,8 +27,6 @@ from rolloutd.table.names import is_module_folder
 from rolloutd.table.rows import FileRows, Gap, gaps, overlaps
 
 Kind: TypeAlias = Literal["damaged", "unreadable", "foreign", "version", "stray", "columns", "spaces", "gap", "overlap"]
-
-_MAX_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -70,11 +70,7 @@ def verify(coverage: Coverage, advance: Callable[[float], None]) -> list[Folder]
     def folder_at(place: Place) -> Folder:
         return folders.setdefault(place, Folder(str(place)))
 
-    by_folder: dict[Place, list[_File]] = {}
-    by_dataset: dict[str, list[_File]] = {}
-    for file in files:
-        by_folder.setdefault(file.place.parent, []).append(file)
-        by_dataset.setdefault(coverage.files[file.place], []).append(file)
+    by_folder = grouped(files, lambda file: file.place.parent)
     homes = {place.target(): place for place in by_folder}
     for place, own in by_folder.items():
         folder = folder_at(place)
@@ -94,7 +90,7 @@ def verify(coverage: Coverage, advance: Callable[[float], None]) -> list[Folder]
                 folder_at(place).findings.append(Finding("stray", str(extra), message))
     for place, error in coverage.unreadable.items():
         folder_at(place).findings.append(Finding("unreadable", str(place), str(error)))
-    for own in by_dataset.values():
+    for own in grouped(files, lambda file: coverage.files[file.place]).values():
         for place, finding in _breaks(own, coverage):
             folder_at(place.parent).findings.append(finding)
     return sorted(folders.values(), key=lambda folder: folder.path)
@@ -102,7 +98,7 @@ def verify(coverage: Coverage, advance: Callable[[float], None]) -> list[Folder]
 
 def _read_all(places: Sequence[Place], advance: Callable[[float], None]) -> list[_File]:
     is_over = threading.Event()
-    pool = ThreadPoolExecutor(min(_MAX_THREADS, usable_cpus()), "rolloutd verify")
+    pool = ThreadPoolExecutor(min(MAX_THREADS, usable_cpus()), "rolloutd verify")
 
     def read_pages(reader: FileReader) -> None:
         columns = [str(field.key) for field in stored_layout(reader.metadata.layout, sparse=False).fields]
@@ -159,14 +155,8 @@ def _disagreements(files: list[_File], home: list[_File]) -> Iterator[Finding]:
 
 
 def _breaks(files: list[_File], coverage: Coverage) -> Iterator[tuple[Place, Finding]]:
-    tables: dict[tuple[str, str], list[FileRows]] = {}
-    unreadable: dict[Place, list[str]] = {}
-    for file in files:
-        if file.rows:
-            tables.setdefault(file.table, []).append(file.rows)
-        else:
-            unreadable.setdefault(file.place.parent, []).append(file.place.name)
-    for table, own in tables.items():
+    for table, of_table in grouped((file for file in files if file.rows), lambda file: file.table).items():
+        own = [file.rows for file in of_table if file.rows]
         for overlap in overlaps(own):
             place, rows = overlap.file.place, (overlap.start, overlap.stop)
             message = (
@@ -175,7 +165,7 @@ def _breaks(files: list[_File], coverage: Coverage) -> Iterator[tuple[Place, Fin
             )
             yield place, Finding("overlap", str(place), message, rows)
         folders = {file.place.parent for file in own}
-        excused = [name for folder in folders for name in unreadable.get(folder, ())]
+        excused = [file.place.name for file in files if not file.rows and file.place.parent in folders]
         own = [file for file in own if file.place != coverage.lone_file]
         if any(gaps(own, (), excused)):
             others = [file.rows for file in _left_out(folders, coverage) if file.rows and file.table == table]
