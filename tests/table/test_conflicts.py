@@ -168,6 +168,21 @@ def test_a_real_conflict_is_named_once_by_dataset_and_fails_verify(output):
     assert (stream, str(file)) in findings(output)
 
 
+@pytest.mark.parametrize("pattern", ["columns/*.parquet", "col*s", "order/*", "modules/*/*.parquet"])
+def test_a_pattern_names_once_the_set_aside_files_that_it_misses(output, pattern):
+    with pytest.warns(rolloutd.DatasetWarning, match=r"leaves out .*@.*the pattern does not match"):
+        dataset = rolloutd.Dataset(output / pattern)
+    assert len(dataset) == 4
+    assert len(list(dataset.follow(timeout=0))) == 1
+
+
+def test_a_pattern_is_silent_where_the_set_aside_files_are_read(output, tmp_path):
+    (tmp_path / "link").symlink_to(output)
+    for paths in (output / "order*/*", tmp_path / "link/order*/*", [output / "order/*", output / "order"]):
+        assert_whole(rolloutd.Dataset(paths).read())
+    assert len(rolloutd.Dataset(output / "columns@*/*")) == 4
+
+
 def test_a_damaged_file_that_is_set_aside_is_named_and_stops_nothing(output):
     (file := set_aside(output, "columns")).write_bytes(b"")
     with pytest.warns(rolloutd.DatasetWarning, match=f"{file} is damaged"):

@@ -38,12 +38,14 @@ class Catalog:
             raise DatasetError(f"{self.sources[0]} holds no data files with samples in them")
         aside = [place for place in found.set_aside if place not in self.left_out]
         files = [*self.files, *_admit(self.files, new, aside)] if new or aside else self.files
+        if unmatched := [place for place in found.unmatched if place not in self.left_out]:
+            _warn_of_left_out(unmatched, "the pattern does not match there")
         # A link to a stream's folder or file seldom has a link to the labels beside it.
         parents = dict.fromkeys(place.parent for file in found.own for place in (file.place, file.place.target()))
         folders = list(dict.fromkeys([*self.label_folders, *map(listing.labels_folder, parents)]))
         label_files = [folder.child(name) for folder in folders for name in folder.listing().data_files]
         labels, history = self.label_history.extended(self.labels, label_files)
-        left_out = self.left_out.union(aside).difference(file.place for file in files[len(self.files) :])
+        left_out = self.left_out.union(aside, unmatched).difference(file.place for file in files[len(self.files) :])
         return Catalog(
             self.sources, files, labels, history, folders, self.foreign_places.union(found.foreign), left_out
         )
@@ -98,8 +100,12 @@ def _agreeing(aside: list[Place], models: dict[str, DataFile]) -> list[DataFile]
         else:
             agreeing.append(file)
     for reason, places in left_out.items():
-        warn(f"the dataset leaves out {_some(places)}, which a daemon set aside: {reason}; open that folder by itself")
+        _warn_of_left_out(places, reason)
     return agreeing
+
+
+def _warn_of_left_out(places: list[Place], reason: str) -> None:
+    warn(f"the dataset leaves out {_some(places)}, which a daemon set aside: {reason}; open that folder by itself")
 
 
 def _some(places: list[Place]) -> str:

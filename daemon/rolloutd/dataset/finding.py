@@ -22,6 +22,8 @@ class Found:
     own: list[DataFile] = field(default_factory=list)
     foreign: dict[Place, bool] = field(default_factory=dict)
     set_aside: list[Place] = field(default_factory=list)
+    # These were set aside from folders in which a pattern matches files, and no path stands for them.
+    unmatched: list[Place] = field(default_factory=list)
     empty: list[Place] = field(default_factory=list)
 
 
@@ -54,4 +56,10 @@ def find(sources: Sequence[Place], known: Mapping[Place, bool]) -> Found:
     folders = [source for source, places in direct.items() if places and places[0].path.startswith(f"{source.path}/")]
     aside = listing.set_aside_files([*folders, *found.empty] if known else folders)
     found.set_aside = [place for place in aside if place not in known and place not in probed]
+    matched = [
+        place for source, places in direct.items() if glob.has_magic(source.path) for place in places if place != source
+    ]
+    if beside := listing.set_aside_files({place.parent for place in matched}):
+        taken = {*aside, *(place.target() for places in direct.values() for place in places)}
+        found.unmatched = [place for place in beside if place not in taken]
     return found
