@@ -1,6 +1,6 @@
 """What is to be exported, and what has come of it."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,7 @@ from rolloutd.columns.layout import Array, Field, Layout, Struct, describe
 from rolloutd.columns.spaces import flatten
 from rolloutd.columns.sparse import NEW_OBS, OBS
 from rolloutd.dataset.dataset import Dataset
-from rolloutd.dataset.episodes import warn_of_flags
+from rolloutd.dataset.episodes import summarize, warn_of_flags
 from rolloutd.dataset.inspect.statistics import Stages
 from rolloutd.dataset.modules import title
 from rolloutd.dataset.passes import Columns
@@ -31,7 +31,6 @@ class ExportSource:
         self.dataset = dataset
         self.module, self.title = module, title(module)
         self.table: Table = next(iter(dataset.tables.values()))
-        self._is_chosen = columns is not None
         self._unflat = space_to_flatten(self.table) if is_flat else None
         self.nodes = {str(key): node for key, node in self.table.layout.nodes().items()}
         if self._unflat is not None:
@@ -56,10 +55,6 @@ class ExportSource:
         self.columns = [*(name for name in self.columns if name not in steps.STANDARD_FLAGS), *steps.STANDARD_FLAGS]
         return added
 
-    @property
-    def is_flattened(self) -> bool:
-        return self._unflat is not None
-
     @cached_property
     def observation_space(self) -> Any:
         return self.table.space("observation") if self._unflat is None else flat_space(self._unflat)
@@ -67,9 +62,6 @@ class ExportSource:
     @cached_property
     def action_space(self) -> Any:
         return self.table.space("action")
-
-    def without(self, always: Collection[str], unless_named: Collection[str]) -> list[str]:
-        return [n for n in self.columns if n not in always and (self._is_chosen or n not in unless_named)]
 
     def observed(self, columns: Columns) -> Columns:
         """Stored columns, with their observations as the export is to have them."""
@@ -117,13 +109,24 @@ class Job:
             if name not in known:
                 raise UsageError(f"the dataset has no column {names.shorten(name)}; it has {known}")
 
+    def drop_incomplete(self) -> None:
+        """Leave incomplete episodes out of a format that could hold their rows.
+
+        It does so only on request, since a row means the same whatever has become of its episode.
+        """
+        if self.keep_incomplete is not False:
+            return
+        self.stages("Finding episodes", 1)
+        incomplete = [s for s in summarize(self.dataset.tables) if not s.finished or s.has_holes]
+        if incomplete:
+            ids = steps.IdSet(summary.id for summary in incomplete)
+            self.dataset = self.dataset.filter({steps.EPISODE: lambda column: ~ids.matches(column)})
+            samples = sum(summary.rows for summary in incomplete)
+            self.notes.append(f"Incomplete episodes left out: {len(incomplete):,} (samples: {samples:,}).")
+
     def sources(self) -> list[ExportSource]:
         parts = {module: self.dataset[module] for module in self.dataset.modules} or {names.MAIN: self.dataset}
         sources = [ExportSource(part, module, self.columns, self.flatten) for module, part in parts.items()]
         for source in sources if self.flatten else ():
             self.notes.append(f"The observations of {source.title} are now {describe(source.nodes[OBS])}.")
         return sources
-
-    def start(self) -> Callable[[float], None]:
-        """Start the progress bar, and return the function that advances it by rows."""
-        return self.stages("Exporting", len(self.dataset))

@@ -10,7 +10,7 @@ from rolloutd.columns.decode import decode
 from rolloutd.columns.layout import Array, Json, Node, Struct, walk
 from rolloutd.dataset.scanning import scan
 from rolloutd.export.job import ExportSource, Job
-from rolloutd.export.trajectories import INFOS, RESET_INFOS, Trajectory, extra_columns
+from rolloutd.export.trajectories import INFOS, Trajectory, extra_columns, info_columns
 from rolloutd.names import shorten
 
 Path: TypeAlias = tuple[Any, ...]
@@ -25,7 +25,7 @@ class Infos:
     """Keys of the infos that are numbers of one shape throughout, and the extra columns that are."""
 
     def __init__(self, job: Job, source: ExportSource) -> None:
-        extras = extra_columns(source)
+        extras = extra_columns(job, source)
         self._columns = [name for name in extras if is_name(name) and all(map(_is_numbers, walk(source.nodes[name])))]
         found = _survey(job, source)
         branches = {path[:depth] for path in found for depth in range(len(path))}
@@ -37,7 +37,7 @@ class Infos:
             if not {path[0], f"_{path[0]}"}.intersection(self._columns)
         }
         left = [name for name in extras if name not in self._columns]
-        left += [name for name in _info_columns(source) if not isinstance(source.nodes[name], Json)]
+        left += [name for name in info_columns(source) if not isinstance(source.nodes[name], Json)]
         left += [".".join(map(str, (INFOS, *path))) for path in found if path not in self._keys]
         if left:
             job.notes.append(f"Left out, as Minari takes only named numbers of one shape: {shorten(left, 400)}.")
@@ -69,13 +69,9 @@ def _mask(path: Path) -> Path:
     return (*path[:-1], f"_{path[-1]}")
 
 
-def _info_columns(source: ExportSource) -> list[str]:
-    return [name for name in (INFOS, RESET_INFOS) if name in source.columns]
-
-
 def _survey(job: Job, source: ExportSource) -> dict[Path, Kind | None]:
     found: dict[Path, Kind | None] = {}
-    names = [name for name in _info_columns(source) if isinstance(source.nodes[name], Json)]
+    names = [name for name in info_columns(source) if isinstance(source.nodes[name], Json)]
     advance = job.stages("Reading infos", len(source.table) * len(names))
     is_full = False
     for columns in scan(source.table.chunks if names else (), names, decode):

@@ -1,12 +1,13 @@
 """Where an export goes. Its files are made out of sight, and appear only whole."""
 
 import secrets
-import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 from rolloutd.config import Output, redact_url
 from rolloutd.errors import StoreError, UsageError
@@ -16,6 +17,8 @@ from rolloutd.output.stores.portable import PortableStore
 from rolloutd.output.stores.remote import RemoteStore
 from rolloutd.table.listing import stream_folder
 from rolloutd.table.location import Place
+
+_T = TypeVar("_T")
 
 _STAGING = ".rolloutd-export-"
 
@@ -58,12 +61,20 @@ class ExportTarget:
         with self._writing():
             # Files are staged on the output's own filesystem, from where they can be linked into place.
             nearest = next(p for p in Path(self.path, "_").parents if p.exists()) if self._is_local else None
-            self._staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=nearest))
-            try:
+            with tempfile.TemporaryDirectory(prefix=_STAGING, dir=nearest) as staging:
+                self._staging = Path(staging)
                 yield
                 self._publish()
-            finally:
-                shutil.rmtree(self._staging)
+
+    def parts(
+        self, folder: str, suffix: str, items: Iterable[_T], size: Callable[[_T], int]
+    ) -> Iterator[tuple[Path, Iterator[_T]]]:
+        """Where to write each of a run of numbered files, and the items that fill it. No file is empty."""
+        remaining = iter(items)
+        for number, first in enumerate(remaining):
+            name = f"{folder}/part-{number:06d}{suffix}".lstrip("/")
+            yield self.stage(name), up_to(self.max_file_size, chain([first], remaining), size)
+            self.finish(name)
 
     def stage(self, name: str) -> Path:
         """Where to write the file that is to be `name` in the output."""
@@ -91,6 +102,15 @@ class ExportTarget:
             raise StoreError(
                 f"cannot export to {self.shown}: {error}; mend that, or choose another --output"
             ) from error
+
+
+def up_to(limit: int, items: Iterator[_T], size: Callable[[_T], int]) -> Iterator[_T]:
+    """The next items, the last of them being the one that reaches `limit`."""
+    for item in items:
+        yield item
+        limit -= size(item)
+        if limit <= 0:
+            return
 
 
 def _lies_in(output: Place, source: Place) -> bool:

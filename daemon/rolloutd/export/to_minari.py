@@ -37,7 +37,8 @@ _DATASET_ID = re.compile(r"(?:[-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
 
 
 def write(job: Job, target: ExportTarget) -> None:
-    _check_version()
+    if tuple(map(int, re.findall(r"\d+", minari.__version__)[:3])) < _FIRST_WITHOUT_JPEG:
+        raise UsageError(f"Minari {minari.__version__} is too old; run `pip install --upgrade 'rolloutd[minari]'`")
     source, *others = job.sources()
     if others:
         raise UsageError(f"a Minari dataset has one agent's spaces; choose a --module from {job.dataset.modules}")
@@ -58,11 +59,6 @@ def write(job: Job, target: ExportTarget) -> None:
     storage.update_episode_metadata({"eps_id": one} for one in ids)
     for name in _FILES if ids else ():
         target.finish(name)
-
-
-def _check_version() -> None:
-    if tuple(map(int, re.findall(r"\d+", minari.__version__)[:3])) < _FIRST_WITHOUT_JPEG:
-        raise UsageError(f"Minari {minari.__version__} is too old; run `pip install --upgrade 'rolloutd[minari]'`")
 
 
 def _episodes(job: Job, source: ExportSource, ids: list[str]) -> Iterator[Any]:
@@ -111,7 +107,7 @@ def _is_storable(node: Node) -> bool:
 def _env_spec(job: Job, source: ExportSource) -> EnvSpec | None:
     """The spec that all runs share. It is only parsed: nothing that it names is imported."""
     texts = {_spec_text(run.metadata.get("env_spec")) for run in source.dataset.runs.values()}
-    if source.is_flattened:
+    if job.flatten:
         reason = "the observations are flattened"
     elif len(texts) > 1:
         reason = "the runs have different ones"

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -27,24 +26,30 @@ _STRUCTURE = (*_REQUIRED, *END_FLAGS, EPISODE, STEP, AGENT)
 _BOOKKEEPING = (RUN_ID, WRITTEN_AT, "module_id", ENV_STEP, NEW_OBS_MISSING)
 
 
-@dataclass(frozen=True)
 class Trajectory:
     """`observations` and `infos` have `steps` + 1 entries, the first being the reset's."""
 
-    id: str
-    steps: int
-    observations: Any
-    actions: Any
-    rewards: Any
-    terminated: bool
-    truncated: bool
-    infos: list[Any]
-    extras: Columns
+    def __init__(self, name: str, piece: Columns, extras: list[str]) -> None:
+        self.id = name
+        self.steps = len(piece[EPISODE])
+        self.observations = trees.concat([piece[OBS], select(piece[NEW_OBS], slice(-1, None))])
+        self.actions = piece["actions"]
+        self.rewards = piece[REWARDS]
+        self.terminated, truncated = (bool(flags[-1]) for flags in ends(piece, self.steps))
+        self.truncated = truncated or not self.terminated
+        self.infos = [select(piece[RESET_INFOS], 0) if RESET_INFOS in piece else {}]
+        self.infos += [select(piece[INFOS], step) if INFOS in piece else {} for step in range(self.steps)]
+        self.extras = {column: piece[column] for column in extras}
 
 
-def extra_columns(source: ExportSource) -> list[str]:
-    """The chosen columns for which an episode has no place of its own."""
-    return source.without((*_STRUCTURE, INFOS, RESET_INFOS), unless_named=_BOOKKEEPING)
+def info_columns(source: ExportSource) -> list[str]:
+    return [name for name in (INFOS, RESET_INFOS) if name in source.columns]
+
+
+def extra_columns(job: Job, source: ExportSource) -> list[str]:
+    """The chosen columns for which an episode has no place of its own. Bookkeeping counts only if it was named."""
+    left_out = (*_STRUCTURE, INFOS, RESET_INFOS, *(_BOOKKEEPING if job.columns is None else ()))
+    return [name for name in source.columns if name not in left_out]
 
 
 def check(source: ExportSource) -> None:
@@ -64,11 +69,10 @@ def check(source: ExportSource) -> None:
 
 def trajectories(job: Job, source: ExportSource) -> Iterator[Trajectory]:
     """A source's trajectories. It adds their rows to `job`, with a note of what it has left out or cut."""
-    extras = extra_columns(source)
+    extras = extra_columns(job, source)
     flaws: Counter[str] = Counter()
     flawed_rows = unobserved = 0
-    infos = [name for name in (INFOS, RESET_INFOS) if name in source.columns]
-    for name, stored in _by_agent(job, source, [*_STRUCTURE, NEW_OBS_MISSING, *infos, *extras]):
+    for name, stored in _by_agent(job, source, [*_STRUCTURE, NEW_OBS_MISSING, *info_columns(source), *extras]):
         columns = source.observed(stored)
         bounds, flaw = _cuts(columns)
         if flaw is not None:
@@ -78,7 +82,7 @@ def trajectories(job: Job, source: ExportSource) -> Iterator[Trajectory]:
             piece = select(columns, slice(start, stop))
             job.rows += stop - start
             unobserved += bool(any_set(piece, [NEW_OBS_MISSING], stop - start)[-1])
-            yield _trajectory(f"{name}/{number}" if len(bounds) > 2 else name, piece, extras)
+            yield Trajectory(f"{name}/{number}" if len(bounds) > 2 else name, piece, extras)
     _note(job, source, flaws, flawed_rows, unobserved)
 
 
@@ -122,23 +126,6 @@ def _differs(ones: Any, others: Any, rows: int) -> NDArray[np.bool_]:
         elif one.size:
             result |= (one.reshape(rows, -1).view(np.uint8) != other.reshape(rows, -1).view(np.uint8)).any(axis=1)
     return result
-
-
-def _trajectory(name: str, piece: Columns, extras: list[str]) -> Trajectory:
-    steps = len(piece[EPISODE])
-    terminated, truncated = (bool(flags[-1]) for flags in ends(piece, steps))
-    infos: list[Any] = [select(piece[INFOS], step) if INFOS in piece else {} for step in range(steps)]
-    return Trajectory(
-        id=name,
-        steps=steps,
-        observations=trees.concat([piece[OBS], select(piece[NEW_OBS], slice(-1, None))]),
-        actions=piece["actions"],
-        rewards=piece[REWARDS],
-        terminated=terminated,
-        truncated=truncated or not terminated,
-        infos=[select(piece[RESET_INFOS], 0) if RESET_INFOS in piece else {}, *infos],
-        extras={column: piece[column] for column in extras},
-    )
 
 
 def _note(job: Job, source: ExportSource, flaws: Counter[str], flawed_rows: int, unobserved: int) -> None:

@@ -3,16 +3,19 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rolloutd import addresses, names
+from rolloutd import addresses, moved, names
 from rolloutd.client.writer import Writer
 from rolloutd.columns.module_ids import DEFAULT_POLICY, of_policy
 from rolloutd.columns.spaces import kind_of
 from rolloutd.errors import UnavailableError, UsageError
 from rolloutd.rllib.formats.action_scales import ACTIONS_NORMALIZED
+
+if not TYPE_CHECKING:
+    __getattr__ = moved.resolver(__name__)
 
 # With on_full="drop", a runner waits briefly for the daemon. After a wait in vain, it does not wait for a while.
 _BRIEF_WAIT_SECONDS = 0.5
@@ -135,7 +138,3 @@ def _holds(space: Any, value: Any, batch_dimensions: int) -> bool:
             return np.asarray(value).dtype.kind in "OU"
     # RLlib leaves values of the other kinds as they are, or makes one array of numbers of them.
     return not isinstance(value, np.ndarray) or value.dtype.kind == "O"
-
-
-# Version 1's pickled RLlib configs and checkpoints name this class.
-Target = HookOptions

@@ -28,17 +28,13 @@ def deserialize_type(module: str | type, error: bool = False) -> Any:
     if not isinstance(module, str):
         raise UsageError(f"deserialize_type takes a class or its dotted name, not this {type(module).__name__}")
     try:
-        return _resolve(module)
+        if "." not in module or not all(part.isidentifier() for part in module.split(".")):
+            raise ImportError("it is not of the form module.Name")
+        return pkgutil.resolve_name(module)
     except (ImportError, AttributeError) as cause:
         if error:
             raise UsageError(f"cannot find {module!r} ({cause}): install its package, or mend the name") from cause
         return module
-
-
-def _resolve(name: str) -> Any:
-    if "." not in name or not all(part.isidentifier() for part in name.split(".")):
-        raise ImportError("it is not of the form module.Name")
-    return pkgutil.resolve_name(name)
 
 
 def check_if_args_kwargs_serializable(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

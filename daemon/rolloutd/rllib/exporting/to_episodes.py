@@ -14,9 +14,8 @@ from rolloutd.columns.sparse import OBS
 from rolloutd.errors import DatasetError
 from rolloutd.export import trajectories
 from rolloutd.export.job import ExportSource, Job
-from rolloutd.export.parts import up_to
 from rolloutd.export.spaces import PORTABLE, is_made_of, space_of
-from rolloutd.export.target import ExportTarget
+from rolloutd.export.target import ExportTarget, up_to
 from rolloutd.export.trajectories import Trajectory
 from rolloutd.rllib.exporting.advice import note_untrainable
 from rolloutd.rllib.exporting.tables import write_tables
@@ -36,7 +35,7 @@ def write(job: Job, target: ExportTarget) -> None:
     for source in sources:
         groups = _groups(_items(job, source), min(_GROUP_BYTES, target.max_file_size))
         write_tables(target, source, _LAYOUT, groups)
-        note_untrainable(job, source, trajectories.extra_columns(source))
+        note_untrainable(job, source, trajectories.extra_columns(job, source))
 
 
 def _check_keys(source: ExportSource) -> None:

@@ -12,9 +12,7 @@ from rolloutd.dataset.episodes import has_episodes
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.passes import Columns
 from rolloutd.export import windows
-from rolloutd.export.incomplete import drop_incomplete
 from rolloutd.export.job import ExportSource, Job
-from rolloutd.export.parts import write_parts
 from rolloutd.export.target import ExportTarget
 from rolloutd.rllib.exporting.advice import note_untrainable
 from rolloutd.rllib.formats.writing import DEFAULT_PACKED, multi_agent_batch, sample_batch
@@ -24,8 +22,10 @@ _RECORD_BYTES = 4 << 20
 
 
 def write(job: Job, target: ExportTarget) -> None:
-    drop_incomplete(job)
-    write_parts(target, "", ".json", _lines(job), len, lambda path: path.open("wb"))
+    job.drop_incomplete()
+    for path, lines in target.parts("", ".json", _lines(job), len):
+        with path.open("wb") as file:
+            file.writelines(lines)
 
 
 def _lines(job: Job) -> Iterator[bytes]:
@@ -33,7 +33,7 @@ def _lines(job: Job) -> Iterator[bytes]:
     packed = DEFAULT_PACKED if job.packed is None else job.packed
     if not packed and not job.dataset.modules:
         note_untrainable(job, sources[names.MAIN], sources[names.MAIN].columns, also=(Json,))
-    records, advance = _records(job, sources), job.start()
+    records, advance = _records(job, sources), job.stages("Exporting", len(job.dataset))
     for record in records:
         if job.dataset.modules:
             batches = {module: sources[module].encode(columns) for module, columns in record.items()}

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.layout import ARROW_DTYPES, Array, Node, Struct, rewrite
 from rolloutd.columns.sparse import OBS
-from rolloutd.export.incomplete import drop_incomplete
 from rolloutd.export.job import ExportSource, Job
 from rolloutd.export.target import ExportTarget
 from rolloutd.rllib.exporting.advice import note_untrainable
@@ -16,8 +15,8 @@ from rolloutd.rllib.exporting.tables import write_tables
 
 
 def write(job: Job, target: ExportTarget) -> None:
-    drop_incomplete(job)
-    sources, advance = job.sources(), job.start()
+    job.drop_incomplete()
+    sources, advance = job.sources(), job.stages("Exporting", len(job.dataset))
     for source in sources:
         layout = cast(Struct, rewrite(_without_cell, source.layout))
         write_tables(target, source, layout, _batches(job, source, layout, advance))

@@ -48,18 +48,14 @@ def is_packed(value: object) -> TypeGuard[str | bytes]:
     text = value.decode("latin-1") if isinstance(value, bytes) and value.startswith(b"BCJNG") else value
     if not isinstance(text, str) or not _BASE64.fullmatch(text):
         return False
-    head = _head(text)
+    digits = text[:_HEAD].rstrip("=")
+    head = binascii.a2b_base64(digits[: len(digits) // 4 * 4])
     try:
         lz4.frame.get_frame_info(head)
     except RuntimeError:
         return False
     block = _BLOCK_START.match(head, _header_size(head[4]))
     return bool(block and _PICKLE_START.match(head, block.end()))
-
-
-def _head(text: str) -> bytes:
-    digits = text[:_HEAD].rstrip("=")
-    return binascii.a2b_base64(digits[: len(digits) // 4 * 4])
 
 
 def _header_size(flags: int) -> int:

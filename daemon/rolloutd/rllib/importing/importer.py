@@ -14,7 +14,6 @@ from rolloutd.dataset.inspect.statistics import Stages
 from rolloutd.dataset.searching import search
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.metadata import RowRange, Run
-from rolloutd.formats.parquet import check_round_trip
 from rolloutd.output.file import FileSeries, Piece
 from rolloutd.redaction import redact_url
 from rolloutd.rllib.formats.entries import Problem
@@ -69,14 +68,9 @@ class Importer:
             with ExitStack() as stack:
                 series = {}
                 for number, policy in enumerate(dict.fromkeys(p for index in indexes.values() for p in index.raw)):
-                    table, layout = survey.table(policy), survey.layouts[policy]
-                    self._target.check(table)
-                    check_round_trip(layout)
                     spaces = next((i.spaces[policy] for i in indexes.values() if i.spaces.get(policy)), {})
-                    path, target = os.path.join(folder, str(number)), self._target
-                    series[policy] = FileSeries(
-                        path, layout, target.output, target.stream, table, spaces, target.publish
-                    )
+                    path = os.path.join(folder, str(number))
+                    series[policy] = self._target.series(path, survey.table(policy), survey.layouts[policy], spaces)
                     stack.callback(series[policy].discard)
                 self._write(plans, survey, series)
         self._outcome.modules = sorted(filter(None, map(survey.table, series)))

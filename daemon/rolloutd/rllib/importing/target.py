@@ -8,14 +8,17 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 from rolloutd import names
+from rolloutd.columns.layout import Layout
 from rolloutd.config import Output, redact_url
 from rolloutd.disk import Disk
 from rolloutd.errors import InUseError, StoreError
 from rolloutd.formats.metadata import FileMetadata
+from rolloutd.formats.parquet import check_round_trip
 from rolloutd.output.destination import Destination, read_metadata
-from rolloutd.output.file import StagedFile
+from rolloutd.output.file import FileSeries, StagedFile
 from rolloutd.output.opening import check_output
 from rolloutd.output.store import StagedFileError
 from rolloutd.output.stores.local import INCOMING, lock_folder
@@ -25,8 +28,8 @@ from rolloutd.table.storage import FOOTER_THREADS, data_files
 class ImportTarget:
     def __init__(self, stream: str, output: Output) -> None:
         check_output(output)
-        self.stream = names.check_stream(stream)
-        self.output = output
+        self._stream = names.check_stream(stream)
+        self._output = output
         owner = secrets.token_hex(8)
         self._destination = Destination(stream, output, owner, owner, Disk())
         self._store = self._destination.store(output.path)
@@ -51,7 +54,7 @@ class ImportTarget:
     def _local_staging(self) -> Iterator[str]:
         """A folder on the output's disk, so that publishing copies nothing. Its lock keeps a second import out."""
         folder = os.path.join(
-            self.output.path, INCOMING, f"import-{hashlib.sha256(self.stream.encode()).hexdigest()[:16]}"
+            self._output.path, INCOMING, f"import-{hashlib.sha256(self._stream.encode()).hexdigest()[:16]}"
         )
         os.makedirs(folder, exist_ok=True)
         with ExitStack() as stack:
@@ -68,11 +71,13 @@ class ImportTarget:
         with ThreadPoolExecutor(FOOTER_THREADS) as pool:
             yield from pool.map(partial(read_metadata, self._store), data_files(self._store, self.folder))
 
-    def check(self, table: str) -> None:
-        """Refuses a table whose folder would lie in or around another stream's."""
+    def series(self, path: str, table: str, layout: Layout, spaces: dict[str, dict[str, Any]]) -> FileSeries:
+        """A table's new files, staged at `path`. Refuses a table whose folder lies in or around another stream's."""
         self._destination.survey(table)
+        check_round_trip(layout)
+        return FileSeries(path, layout, self._output, self._stream, table, spaces, self._publish)
 
-    def publish(self, file: StagedFile) -> None:
+    def _publish(self, file: StagedFile) -> None:
         folder = self._destination.folder(file.metadata.table)
         try:
             with self._store.lock(folder):
