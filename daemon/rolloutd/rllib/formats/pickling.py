@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from rolloutd.errors import UsageError
 from rolloutd.rllib.formats.keys import is_simple
-from rolloutd.rllib.formats.opcodes import OPCODES
-from rolloutd.rllib.formats.unpickle import MAX_DEPTH, MAX_STEPS, PickleError, loads
+from rolloutd.rllib.formats.unpickle import MAX_DEPTH, MAX_STEPS, OPCODES, PickleError, loads
 
 # NumPy 2 keeps these old names for the sake of pickles. NumPy 1 lacks the new ones.
 _RECONSTRUCT = ("numpy.core.multiarray", "_reconstruct")

@@ -5,6 +5,7 @@ another or fetched from the memo, which is all that Python's pickler needs unles
 """
 
 import math
+import pickletools
 import struct
 import sys
 from collections.abc import Callable
@@ -16,8 +17,9 @@ import numpy as np
 from rolloutd.errors import DatasetError
 from rolloutd.rllib.formats import constructors
 from rolloutd.rllib.formats.keys import Keys
-from rolloutd.rllib.formats.opcodes import OPCODES
 
+# Only the table of opcodes is taken from `pickletools`.
+OPCODES = {opcode.name: opcode.code.encode("latin-1") for opcode in pickletools.opcodes}
 PROTOCOLS = range(2, 6)
 # Code that walks a value by recursion stays well inside Python's limit.
 MAX_DEPTH = 128
