@@ -60,5 +60,8 @@ def title(stream: str, table: str) -> str:
 
 def shorten(value: object, limit: int = 80) -> str:
     """A `repr` that fits in a message, whatever a client sent."""
-    text = repr(value)
+    return clipped(repr(value), limit)
+
+
+def clipped(text: str, limit: int = 160) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."

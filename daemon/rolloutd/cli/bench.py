@@ -1,7 +1,6 @@
 """`rolloutd bench`."""
 
 import functools
-import json
 import os
 import statistics
 import tempfile
@@ -9,17 +8,16 @@ import time
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from multiprocessing.synchronize import Semaphore
 
 import click
 from click.core import ParameterSource
 
+from rolloutd.cli.child import child_daemon, unwind_on_signals
+from rolloutd.cli.printing import print_json
+from rolloutd.cli.workers import CONTEXT, start_workers
+from rolloutd.cli.workloads import WORKLOADS, Workload, through_daemon, through_pyarrow
 from rolloutd.errors import Error
-
-if TYPE_CHECKING:
-    from multiprocessing.synchronize import Semaphore
-
-    from rolloutd.cli.workloads import Workload
 
 _KINDS = ("vector", "image")
 _FOLDER = click.Path(exists=True, file_okay=False, writable=True)
@@ -52,9 +50,6 @@ def command(
 
     `--codecs` starts no daemon. It times Parquet's lz4 and zstd, and the packing of RLlib's JSON, on one core.
     """
-    from rolloutd.cli.child import unwind_on_signals
-    from rolloutd.cli.workloads import WORKLOADS
-
     if "atari" in data and find_spec("ale_py") is None:
         raise Error("--data atari needs the emulator: run `pip install ale-py`")
     workloads = [WORKLOADS[kind] for kind in data or _KINDS]
@@ -76,10 +71,10 @@ def command(
                 f"  pyarrow   {theirs:>12,.0f} samples/s"
             )
     if as_json:
-        click.echo(json.dumps(results, indent=2))
+        print_json(results)
 
 
-def _report_codecs(workloads: list["Workload"], rounds: int, scale: float, as_json: bool) -> None:
+def _report_codecs(workloads: list[Workload], rounds: int, scale: float, as_json: bool) -> None:
     from rolloutd.cli import codecs
 
     for name in ("producers", "new_obs", "folder"):
@@ -92,12 +87,10 @@ def _report_codecs(workloads: list["Workload"], rounds: int, scale: float, as_js
         if not as_json:
             click.echo(codecs.table(workload, rows))
     if as_json:
-        click.echo(json.dumps(results, indent=2))
+        print_json(results)
 
 
-def _round(workload: "Workload", producers: int, scale: float, new_obs: str, folder: str) -> dict[str, float]:
-    from rolloutd.cli import workloads
-    from rolloutd.cli.child import child_daemon
+def _round(workload: Workload, producers: int, scale: float, new_obs: str, folder: str) -> dict[str, float]:
     from rolloutd.dataset.dataset import Dataset
 
     ours, theirs = (max(1, round(count * scale)) for count in (workload.batches, workload.baseline_batches))
@@ -105,12 +98,12 @@ def _round(workload: "Workload", producers: int, scale: float, new_obs: str, fol
     with tempfile.TemporaryDirectory(prefix=".rolloutd-bench-", dir=folder) as root:
         output = os.path.join(root, "output")
         with child_daemon(root, "--output", output, "--new-obs", new_obs, "--metrics", "off") as daemon:
-            write = functools.partial(workloads.through_daemon, address=daemon.address, stream="bench")
+            write = functools.partial(through_daemon, address=daemon.address, stream="bench")
             seconds = _time(workload, producers, ours, write, "rolloutd.client.writer", daemon.publish)
             size, peak = daemon.status().streams[0].published_bytes, _peak_memory(daemon.pid)
         if (found := len(Dataset(os.path.join(output, "bench")))) != samples:
             raise Error(f"{samples} samples were written, and the files hold {found}")
-        write = functools.partial(workloads.through_pyarrow, folder=root)
+        write = functools.partial(through_pyarrow, folder=root)
         baseline = _time(workload, producers, theirs, write, "pyarrow.parquet", lambda: None)
     return {
         "samples": samples,
@@ -122,7 +115,7 @@ def _round(workload: "Workload", producers: int, scale: float, new_obs: str, fol
 
 
 def _time(
-    workload: "Workload",
+    workload: Workload,
     producers: int,
     batches: int,
     write: Callable[..., None],
@@ -130,8 +123,6 @@ def _time(
     end: Callable[[], None],
 ) -> float:
     """Seconds from when all producers have their data and their imports until all have written and `end` is done."""
-    from rolloutd.cli.workers import CONTEXT, start_workers
-
     arrived, go = CONTEXT.Semaphore(0), CONTEXT.Semaphore(0)
     jobs = [
         functools.partial(_produce, workload, seed, batches, write, module, arrived, go) for seed in range(producers)
@@ -153,13 +144,13 @@ def _time(
 
 
 def _produce(
-    workload: "Workload",
+    workload: Workload,
     seed: int,
     count: int,
     write: Callable[..., None],
     module: str,
-    arrived: "Semaphore",
-    go: "Semaphore",
+    arrived: Semaphore,
+    go: Semaphore,
 ) -> None:
     import_module(module)
     batches = workload.make(seed, count)

@@ -5,7 +5,7 @@ import signal
 
 import click
 
-from rolloutd.cli.logs import printable
+from rolloutd.cli.printing import warn
 from rolloutd.config import describe, load
 from rolloutd.errors import ConfigError, UnavailableError
 from rolloutd.server.service.private_tmp import refuse_private_tmp
@@ -37,7 +37,7 @@ def command(file: str, quiet: bool, pid: int | None) -> None:
         if not has_reloaded:
             raise
         # The unit or its variables have changed since the daemon started.
-        click.echo(printable(f"Warning: the daemon has reloaded, but a new start would fail: {error}"), err=True)
+        warn(f"the daemon has reloaded, but a new start would fail: {error}")
         return
     if not quiet:
         click.echo(describe(config), nl=False)
@@ -51,5 +51,5 @@ def _reload(pid: int) -> bool:
         os.kill(pid, signal.SIGHUP)
     except OSError as error:
         raise UnavailableError(f"cannot signal process {pid}: {error.strerror}; give the daemon's process id") from None
-    click.echo(f"Warning: process {pid} was sent SIGHUP, and only its log says whether it has reloaded.", err=True)
+    warn(f"process {pid} was sent SIGHUP, and only its log says whether it has reloaded.")
     return False

@@ -3,17 +3,16 @@
 import functools
 import os
 import time
-from typing import TYPE_CHECKING
 
 import click
+import numpy as np
 
-from rolloutd.cli.words import counted
-from rolloutd.config import format_size
+import rolloutd
+from rolloutd.cli.child import ChildDaemon, child_daemon, unwind_on_signals
+from rolloutd.cli.printing import counted
+from rolloutd.cli.workers import Workers, start_workers
 from rolloutd.errors import ColumnError
-
-if TYPE_CHECKING:
-    from rolloutd.cli.child import ChildDaemon
-    from rolloutd.cli.workers import Workers
+from rolloutd.units import format_size
 
 _STREAM = "demo/cartpole"
 _PROCESSES = 2
@@ -24,9 +23,6 @@ _PROCESSES = 2
 @click.option("--steps", default=60_000, show_default=True, type=click.IntRange(1), help="Steps for each process.")
 def command(output: str, steps: int) -> None:
     """Record CartPole from two processes through a real daemon."""
-    from rolloutd.cli.child import child_daemon, unwind_on_signals
-    from rolloutd.cli.workers import start_workers
-
     unwind_on_signals()
     folder = os.path.join(output, _STREAM)
     flags = ("--output", output, "--max-num-samples-per-file", "50000", "--metrics", "127.0.0.1:0")
@@ -51,7 +47,7 @@ def command(output: str, steps: int) -> None:
     _show(folder)
 
 
-def _watch(daemon: "ChildDaemon", players: "Workers", total: int) -> None:
+def _watch(daemon: ChildDaemon, players: Workers, total: int) -> None:
     """Show the daemon's counts until the players have ended and all is published."""
     from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
@@ -69,8 +65,6 @@ def _watch(daemon: "ChildDaemon", players: "Workers", total: int) -> None:
 def _play(address: str, seed: int, steps: int) -> None:
     import gymnasium
 
-    import rolloutd
-
     env = rolloutd.record(gymnasium.make("CartPole-v1"), _STREAM, address=address, metadata={"seed": seed}, linger=0.1)
     obs, _ = env.reset(seed=seed)
     env.action_space.seed(seed)
@@ -84,10 +78,6 @@ def _play(address: str, seed: int, steps: int) -> None:
 
 
 def _show(folder: str) -> None:
-    import numpy as np
-
-    import rolloutd
-
     dataset = rolloutd.Dataset(folder)
     rows = dataset.read(["eps_id", "rewards"])
     episodes = len(np.unique(rows["eps_id"]))

@@ -9,7 +9,7 @@ import click
 
 from rolloutd.cli import options
 from rolloutd.cli.logs import hide, log_to_stderr
-from rolloutd.cli.words import counted
+from rolloutd.cli.printing import counted
 from rolloutd.config import Config, secrets_in
 from rolloutd.errors import InUseError, SpoolError
 from rolloutd.spool.folder import is_spool, reserve

@@ -2,21 +2,22 @@
 
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import click
+from msgspec.structs import replace
 
-from rolloutd.cli.progress import progress
-from rolloutd.cli.reading import paths_and_credentials, print_lines
-from rolloutd.cli.words import counted
-from rolloutd.config import Output, parse_size
+from rolloutd.cli.options import parsed
+from rolloutd.cli.printing import counted, print_lines, progress
+from rolloutd.cli.reading import paths_and_credentials
+from rolloutd.config import Output
 from rolloutd.config.rules import output_path
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.names import shorten
-from rolloutd.units import RuleError
+from rolloutd.units import parse_size
 
 if TYPE_CHECKING:
     from rolloutd.dataset.dataset import Dataset
@@ -31,16 +32,6 @@ _FORMATS = {
 }
 
 
-def _parsed(parse: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, str | None], Any]:
-    def callback(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
-        try:
-            return None if text is None else parse(text)
-        except RuleError as error:
-            raise click.BadParameter(f"it {error.rule}") from error
-
-    return callback
-
-
 def _names(text: str) -> list[str]:
     return [] if text == "none" else [name.strip() for name in text.split(",") if name.strip()]
 
@@ -49,10 +40,10 @@ def _names(text: str) -> list[str]:
 @paths_and_credentials
 @click.option("--format", "kind", type=click.Choice(list(_FORMATS)), required=True)
 @click.option(
-    "--output", "-o", metavar="PATH", required=True, callback=_parsed(output_path), help="A new folder or URL."
+    "--output", "-o", metavar="PATH", required=True, callback=parsed(output_path), help="A new folder or URL."
 )
 @click.option("--module", metavar="ID", help="Only this module of multi-agent data, as single-agent data.")
-@click.option("--columns", metavar="A,B", callback=_parsed(_names), help="Only these, and those that a format needs.")
+@click.option("--columns", metavar="A,B", type=_names, help="Only these, and those that a format needs.")
 @click.option("--flatten", is_flag=True, help="Make each observation one float32 vector.")
 @click.option(
     "--incomplete",
@@ -62,7 +53,7 @@ def _names(text: str) -> list[str]:
 @click.option(
     "--compress-columns",
     metavar="A,B",
-    callback=_parsed(_names),
+    type=_names,
     help="The columns to pack in json, or none.  [default: obs,new_obs]",
 )
 @click.option(
@@ -70,7 +61,7 @@ def _names(text: str) -> list[str]:
     metavar="SIZE",
     default="256MiB",
     show_default=True,
-    callback=_parsed(parse_size),
+    callback=parsed(parse_size),
     help="Begin a new file after this much data, before Parquet's compression.",
 )
 def command(
@@ -108,9 +99,8 @@ def command(
         write(job, target)
         if not job.rows:
             raise DatasetError(" ".join(["no samples are left to export.", *job.notes]))
-    print_lines([f"Exported {counted(job.rows, 'sample')} to {target.shown}, in {counted(target.files, 'file')}."])
-    if job.notes:
-        print_lines(job.notes)
+    summary = f"Exported {counted(job.rows, 'sample')} to {target.shown}, in {counted(target.files, 'file')}."
+    print_lines([summary, *job.notes])
 
 
 @contextmanager
@@ -125,8 +115,6 @@ def _exiting_on_sigterm() -> Iterator[None]:
 
 def _target(paths: Sequence[str], output: Output, options: dict[str, Any]) -> "ExportTarget":
     """The options are the output's too, unless they are for a source in another kind of store."""
-    from msgspec.structs import replace
-
     from rolloutd.export.target import ExportTarget
     from rolloutd.table.location import resolve
 

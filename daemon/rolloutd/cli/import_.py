@@ -1,6 +1,5 @@
 """`rolloutd import`."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING
@@ -10,10 +9,8 @@ import msgspec
 
 from rolloutd import names
 from rolloutd.cli import options
-from rolloutd.cli.logs import printable
-from rolloutd.cli.progress import progress
-from rolloutd.cli.reading import parse_option, plain_messages, print_json, print_lines
-from rolloutd.cli.words import counted
+from rolloutd.cli.printing import counted, print_json, print_lines, progress, warn
+from rolloutd.cli.reading import json_flag, parse_option, plain_messages
 from rolloutd.config import Config, redact_url
 
 if TYPE_CHECKING:
@@ -27,7 +24,7 @@ if TYPE_CHECKING:
 @click.option("--skip-bad", is_flag=True, help="Leave out bad records, and list them.")
 @click.option("--storage-option", multiple=True, metavar="KEY=VALUE", help="For every URL's driver; may be repeated.")
 @click.option("--source-option", multiple=True, metavar="KEY=VALUE", help="For the sources' driver, in place of those.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_flag
 def command(
     sources: Sequence[str],
     stream: str,
@@ -55,7 +52,7 @@ def command(
         places += resolve(source, dict(map(parse_option, source_option)) or shared)
     with plain_messages(), progress() as stages:
         target = ImportTarget(stream, output)
-        outcome = Importer(target, skip_bad, _tell, stages).run(places)
+        outcome = Importer(target, skip_bad, warn, stages).run(places)
     if as_json:
         print_json({"path": redact_url(target.folder), **asdict(outcome)})
     else:
@@ -64,11 +61,6 @@ def command(
 
 def _scheme(path: str) -> str:
     return path.partition("://")[0] if "://" in path else ""
-
-
-def _tell(message: str) -> None:
-    # The progress bar replaces `sys.stderr` while it shows, and prints these lines above itself.
-    print(f"Warning: {printable(message)}", file=sys.stderr)
 
 
 def _lines(outcome: "ImportOutcome", folder: str) -> list[str]:

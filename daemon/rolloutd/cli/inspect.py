@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rolloutd.cli.progress import progress
-from rolloutd.cli.reading import paths_and_credentials, print_json, print_lines
+from rolloutd.cli.printing import print_json, print_lines, progress
+from rolloutd.cli.reading import json_flag, paths_and_credentials
 from rolloutd.errors import DatasetError, VersionError
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @click.command("inspect")
 @paths_and_credentials
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_flag
 @click.option("--plot", metavar="FILE", help="Draw returns and frames into a .png, .svg or .pdf.")
 def command(paths: Sequence[str], storage_options: dict[str, Any], as_json: bool, plot: str | None) -> None:
     """Show what published files hold: columns, sizes, runs, labels and episodes.

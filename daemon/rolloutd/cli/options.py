@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from rolloutd.config import Config, load, parse_duration
+from rolloutd.config import Config, load
 from rolloutd.config.settings import SETTINGS
-from rolloutd.units import RuleError
+from rolloutd.units import RuleError, parse_duration
 
 _FLAGS = {setting.flag.name: (setting, setting.flag) for setting in SETTINGS.values() if setting.flag}
 _SHARED = [name for name, (_, flag) in _FLAGS.items() if not flag.serve_only]
@@ -22,15 +22,21 @@ address = click.option(
 )
 
 
-def duration(flag: str, default: str, text: str) -> Callable[[Command], Command]:
-    """An option that takes a duration, and passes it to the verb in seconds."""
+def parsed(parse: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, str], Any]:
+    """The callback of an option whose text is read as a setting's is."""
 
-    def seconds(context: click.Context, parameter: click.Parameter, given: str) -> float:
+    def callback(context: click.Context, parameter: click.Parameter, text: str) -> Any:
         try:
-            return parse_duration(given)
+            return parse(text)
         except RuleError as error:
             raise click.BadParameter(str(error)) from None
 
+    return callback
+
+
+def duration(flag: str, default: str, text: str) -> Callable[[Command], Command]:
+    """An option that takes a duration, and passes it to the verb in seconds."""
+    seconds = parsed(parse_duration)
     return click.option(flag, default=default, show_default=True, metavar="TIME", callback=seconds, help=text)
 
 

@@ -14,13 +14,14 @@ from matplotlib.ticker import EngFormatter
 from numpy.typing import NDArray
 
 from rolloutd.cli.logs import printable
-from rolloutd.cli.summary import clipped, number
-from rolloutd.cli.words import counted
+from rolloutd.cli.printing import counted
+from rolloutd.cli.summary import number
 from rolloutd.columns.steps import Outcomes
-from rolloutd.config import format_size
 from rolloutd.dataset.inspect import excerpts
 from rolloutd.dataset.inspect.excerpts import Strip
 from rolloutd.dataset.inspect.statistics import Inspection, has_rewards, moment
+from rolloutd.names import clipped
+from rolloutd.units import format_size
 
 # Beyond these a picture gets slower and harder to read, and says no more.
 _FRAMES = 8

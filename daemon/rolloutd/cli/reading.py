@@ -1,9 +1,9 @@
-"""What the verbs that read published files share: their arguments, and how they print."""
+"""What the verbs that read published files share: their arguments, and how their errors are shown."""
 
 import functools
 import json
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
@@ -11,13 +11,14 @@ from typing import Any
 import click
 
 from rolloutd.cli.logs import printable
-from rolloutd.cli.options import Command
-from rolloutd.config import Config, load
+from rolloutd.cli.printing import warn
 from rolloutd.errors import DatasetError, VersionError
 from rolloutd.redaction import looks_secret
 
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
-def paths_and_credentials(verb: Command) -> Command:
+
+def paths_and_credentials(verb: Callable[..., None]) -> Callable[..., None]:
     """Add `PATH...`, `--storage-option` and `--config`. The verb gets `paths` and `storage_options`."""
 
     @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
@@ -26,7 +27,7 @@ def paths_and_credentials(verb: Command) -> Command:
     @functools.wraps(verb)
     def with_options(paths: Sequence[str], storage_option: Sequence[str], config: str | None, **others: Any) -> None:
         given = dict(map(parse_option, storage_option))
-        configured = {} if config is None else _configured(load(config), paths)
+        configured = {} if config is None else _configured(config, paths)
         with plain_messages():
             verb(paths=paths, storage_options=configured | given, **others)
 
@@ -37,7 +38,7 @@ def paths_and_credentials(verb: Command) -> Command:
 def plain_messages() -> Iterator[None]:
     """Errors and warnings about data quote file names and what files hold."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {printable(str(message))}", err=True)
+        warnings.showwarning = lambda message, *_, **__: warn(message)
         try:
             yield
         except (DatasetError, VersionError) as error:
@@ -59,8 +60,11 @@ def parse_option(text: str) -> tuple[str, Any]:
     return key, value if looks_secret(key) and isinstance(parsed, int | float) else parsed
 
 
-def _configured(config: Config, paths: Sequence[str]) -> dict[str, Any]:
+def _configured(file: str, paths: Sequence[str]) -> dict[str, Any]:
     """The options that the daemon would use for the first URL."""
+    from rolloutd.config import load
+
+    config = load(file)
     url = next((path for path in paths if "://" in path), "").rstrip("/")
     for pattern in reversed(config.streams):
         output = config.output_for(pattern)
@@ -69,19 +73,3 @@ def _configured(config: Config, paths: Sequence[str]) -> dict[str, Any]:
         if is_its_stream or (output.path != config.output.path and f"{url}/".startswith(root + "/")):
             return output.storage_options
     return config.output.storage_options
-
-
-def print_lines(lines: Iterable[str]) -> None:
-    click.echo("\n".join(printable(line).rstrip() for line in lines))
-
-
-def print_json(value: object) -> None:
-    """Strict, and all ASCII, so that it cannot steer a terminal either."""
-    click.echo(json.dumps(value, indent=2, allow_nan=False))
-
-
-def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
-    """A table. `sides` has `<` or `>` for each column."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(f"{c:{side}{width}}" for c, side, width in zip(row, sides, widths, strict=True)) for row in cells]

@@ -14,7 +14,7 @@ from rolloutd import addresses
 from rolloutd.cli import options
 from rolloutd.cli.job import CANNOT_EXECUTE, NOT_FOUND, WatchedCommand, block_signals
 from rolloutd.cli.logs import hide, log_to_stderr
-from rolloutd.cli.words import counted
+from rolloutd.cli.printing import counted
 from rolloutd.config import Config, Listen, secrets_in
 
 

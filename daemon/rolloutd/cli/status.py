@@ -4,7 +4,6 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import click
 import msgspec
@@ -12,11 +11,11 @@ import msgspec
 from rolloutd import addresses
 from rolloutd.cli import options
 from rolloutd.cli.logs import printable
-from rolloutd.config import format_duration, format_size
+from rolloutd.cli.printing import aligned
+from rolloutd.client.control import ask
 from rolloutd.errors import UnavailableError
-
-if TYPE_CHECKING:
-    from rolloutd.protocol.messages import Report, StreamReport
+from rolloutd.protocol.messages import Report, Status, StreamReport
+from rolloutd.units import format_duration, format_size
 
 _TIMEOUT = 10.0
 _HEADINGS = ("STREAM", "WRITERS", "SAMPLES", "SAMPLES/S", "PUBLISHED", "WAITING", "OLDEST", "FILES", "SIZE", "OUTPUT")
@@ -29,9 +28,6 @@ _HEADINGS = ("STREAM", "WRITERS", "SAMPLES", "SAMPLES/S", "PUBLISHED", "WAITING"
 @options.duration("--interval", "2s", "The time between two looks of --watch.")
 def command(address: str | None, as_json: bool, watch: bool, interval: float) -> None:
     """Show a daemon's streams: their rates, what they have published and what waits, and what went wrong last."""
-    from rolloutd.client.control import ask
-    from rolloutd.protocol.messages import Report, Status
-
     look = partial(ask, addresses.candidates(address), Status(), Report, _TIMEOUT)
     if watch:
         _watch(look, as_json, interval)
@@ -39,7 +35,7 @@ def command(address: str | None, as_json: bool, watch: bool, interval: float) ->
         click.echo(msgspec.json.format(_json(look())) if as_json else _text(look()))
 
 
-def _watch(look: "Callable[[], Report]", as_json: bool, interval: float) -> None:
+def _watch(look: Callable[[], Report], as_json: bool, interval: float) -> None:
     while True:
         try:
             text = _json(look()) if as_json else _text(look())
@@ -51,12 +47,12 @@ def _watch(look: "Callable[[], Report]", as_json: bool, interval: float) -> None
         time.sleep(interval)
 
 
-def _json(report: "Report") -> str:
+def _json(report: Report) -> str:
     fields = msgspec.structs.asdict(report)
     return msgspec.json.encode(fields).decode()
 
 
-def _text(report: "Report") -> str:
+def _text(report: Report) -> str:
     disk = f"{format_size(report.disk_free)} free of {format_size(report.disk_size)}"
     lines = [
         f"rolloutd {report.version}, process {report.pid}, up {_age(report.uptime)}",
@@ -78,17 +74,13 @@ def _text(report: "Report") -> str:
     return "\n".join(map(printable, lines))
 
 
-def _table(streams: "list[StreamReport]") -> list[str]:
+def _table(streams: list[StreamReport]) -> list[str]:
     rows: list[tuple[str, ...]] = [_HEADINGS]
     for s in streams:
         counts = (f"{count:,.0f}" for count in (s.producers, s.samples, s.rate, s.published_samples, s.unpublished))
         oldest = _age(s.unpublished_age) if s.unpublished else "-"
         rows.append((s.name, *counts, oldest, f"{s.published_files:,}", format_size(s.published_bytes), s.output))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), output])
-        for name, *numbers, output in rows
-    ]
+    return [line.rstrip() for line in aligned(rows, "<>>>>>>>><")]
 
 
 def _age(seconds: float) -> str:

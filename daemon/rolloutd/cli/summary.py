@@ -4,15 +4,14 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from rolloutd.cli.reading import aligned
-from rolloutd.cli.words import counted
-from rolloutd.config import format_size
+from rolloutd.cli.printing import aligned, counted
 from rolloutd.dataset.inspect.statistics import Spread, Statistics, TableStatistics
+from rolloutd.names import clipped
+from rolloutd.units import format_size
 
 # The summary stops at these limits. `--json` prints everything.
 _MAX_RUNS = 5
 _MAX_LABELS = 20
-_MAX_TEXT = 160
 
 
 def of_streams(streams: list[dict[str, Any]]) -> list[str]:
@@ -46,10 +45,6 @@ def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
-
-
-def clipped(text: str, limit: int = _MAX_TEXT) -> str:
-    return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def _ratio(raw: int, stored: int) -> str:

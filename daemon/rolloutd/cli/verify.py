@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rolloutd.cli.progress import progress
-from rolloutd.cli.reading import aligned, paths_and_credentials, print_json, print_lines
-from rolloutd.cli.words import counted
+from rolloutd.cli.printing import aligned, counted, print_json, print_lines, progress
+from rolloutd.cli.reading import json_flag, paths_and_credentials
 
 if TYPE_CHECKING:
     from rolloutd.dataset.inspect.verification import Folder
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 
 @click.command("verify")
 @paths_and_credentials
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_flag
 def command(paths: Sequence[str], storage_options: dict[str, Any], as_json: bool) -> None:
     """Check published files for damage, and for rows that are missing or there twice.
 

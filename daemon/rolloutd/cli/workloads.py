@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+import rolloutd
+
 Columns = dict[str, NDArray[Any]]
 
 
@@ -88,8 +90,6 @@ WORKLOADS = {
 
 
 def through_daemon(batches: Iterator[Columns], address: str, stream: str) -> None:
-    import rolloutd
-
     with rolloutd.Writer(stream, address, timeout=600) as writer:
         for columns in batches:
             writer.write(columns)

@@ -24,7 +24,6 @@ from rolloutd.columns.batch import split
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.foreign import to_numpy
 from rolloutd.columns.infer import infer
-from rolloutd.columns.labels import DISCARD, LABELS_LAYOUT
 from rolloutd.errors import ColumnError, LimitError, UnavailableError, UsageError
 from rolloutd.protocol.frames import ALIGNMENT, MAX_MESSAGE_SIZE
 from rolloutd.protocol.messages import MAX_METADATA_BYTES
@@ -276,6 +275,8 @@ class Writer(BaseWriter):
 
     def label(self, episode_id: int, /, **labels: Any) -> None:
         """Attach values to an episode, at any time. `discard=True` hides it from readers."""
+        from rolloutd.columns.labels import DISCARD, LABELS_LAYOUT  # loaded late, so that other writers start sooner
+
         if not labels:
             raise UsageError("give at least one label, as in label(episode.id, success=True)")
         if not isinstance(_as_python(episode_id), int):

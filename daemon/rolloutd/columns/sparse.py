@@ -39,7 +39,7 @@ def elide(batch: Batch) -> Batch:
     stored = np.zeros(batch.rows, bool)
     stored[-1] = True
     for obs, new_obs in zip(columns[OBS], columns[NEW_OBS], strict=True):
-        stored[:-1] |= _differs(_words(obs, batch.rows)[1:], _words(new_obs, batch.rows)[:-1])
+        stored[:-1] |= (_words(obs, batch.rows)[1:] != _words(new_obs, batch.rows)[:-1]).any(axis=1)
     kept = [flat(_by_row(leaf, batch.rows)[stored]) for leaf in columns[NEW_OBS]]
     return _with_new_obs(batch, sparse_form(batch.layout), [flat(stored), *kept])
 
@@ -87,7 +87,3 @@ def _words(buffer: Flat, rows: int) -> NDArray[np.unsignedinteger]:
     width = len(buffer) // rows
     word = next(size for size in (8, 4, 2, 1) if width % size == 0)
     return buffer.view(f"u{word}").reshape(rows, width // word)
-
-
-def _differs(one: NDArray[np.unsignedinteger], other: NDArray[np.unsignedinteger]) -> NDArray[np.bool_]:
-    return np.asarray((one != other).any(axis=1))

@@ -25,6 +25,7 @@ from rolloutd.columns.elements import (
 )
 from rolloutd.columns.foreign import to_numpy
 from rolloutd.errors import ColumnError, DatasetError
+from rolloutd.names import clipped
 
 Unstorable = Callable[[str, object], None]
 
@@ -84,7 +85,7 @@ def bounded_repr(value: object) -> str:
     except Exception as error:  # noqa: BLE001 - foreign code, whose failure is recorded in its place
         text = f"<{type(value).__name__} whose repr raised {type(error).__name__}>"
     text = text[: MAX_REPR_LENGTH + 1].encode(errors="backslashreplace").decode()
-    return text if len(text) <= MAX_REPR_LENGTH else text[: MAX_REPR_LENGTH - 3] + "..."
+    return clipped(text, MAX_REPR_LENGTH)
 
 
 def _is_flat(value: object) -> bool:

@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutd.columns.steps import Mask
 from rolloutd.errors import UsageError
 from rolloutd.integrations import batches
 from rolloutd.integrations.recording import EnvRecorder, Recording, snapshot, transition
 from rolloutd.integrations.reuse import Reuse
-
-Mask: TypeAlias = NDArray[np.bool_]
 
 _NO_FINAL = (
     "an environment reset itself and gave no final observation that is like its others, "

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
+from rolloutd.columns.steps import Mask
 from rolloutd.errors import UsageError
 from rolloutd.integrations import autoreset
 from rolloutd.integrations.batches import copy_batch
-from rolloutd.integrations.lanes import LaneRecorder, Lanes, Mask, Step, as_mask
+from rolloutd.integrations.lanes import LaneRecorder, Lanes, Step, as_mask
 from rolloutd.integrations.recording import Recording
 from rolloutd.integrations.vector_infos import FINAL_KEYS, final_infos, final_observations, split_infos
 from rolloutd.integrations.wrapping import Transparent, layers, printed_id

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from rolloutd.columns.steps import Mask
 from rolloutd.integrations import batches
-from rolloutd.integrations.lanes import Mask, as_mask
+from rolloutd.integrations.lanes import as_mask
 from rolloutd.integrations.recording import snapshot
 
 # The second is the name from before gymnasium 1.0, which simulators with their own batching still use.

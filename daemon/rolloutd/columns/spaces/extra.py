@@ -16,6 +16,8 @@ from rolloutd.errors import UsageError
 class Simplex(gymnasium.Space[NDArray[Any]]):
     """Arrays whose last axis is a probability distribution, sampled from a Dirichlet distribution."""
 
+    is_np_flattenable = False
+
     def __init__(
         self, shape: Sequence[int], concentration: ArrayLike | None = None, dtype: DTypeLike = np.float32
     ) -> None:
@@ -26,10 +28,6 @@ class Simplex(gymnasium.Space[NDArray[Any]]):
         self.concentration = np.ones(self.dim, np.int64) if concentration is None else np.array(concentration)
         if self.concentration.shape != (self.dim,):
             raise UsageError(f"a Simplex of shape {self.shape} needs {self.dim} concentrations")
-
-    @property
-    def is_np_flattenable(self) -> bool:
-        return False
 
     def sample(self, mask: Any = None, probability: Any = None) -> NDArray[Any]:
         _refuse_masks(self, mask, probability)
@@ -57,14 +55,12 @@ class Simplex(gymnasium.Space[NDArray[Any]]):
 class Repeated(gymnasium.Space[list[Any]]):
     """Lists of at most `max_len` members of `child_space`."""
 
+    is_np_flattenable = False
+
     def __init__(self, child_space: gymnasium.Space[Any], max_len: int) -> None:
         super().__init__()
         self.child_space = child_space
         self.max_len = max_len
-
-    @property
-    def is_np_flattenable(self) -> bool:
-        return False
 
     def seed(self, seed: int | None = None) -> Any:
         used = super().seed(seed)
@@ -96,16 +92,14 @@ class FlexDict(gymnasium.spaces.Dict):
 class Described(gymnasium.Space[Any]):
     """What was recorded of a custom space. Its code was not, so it cannot sample or test membership."""
 
+    is_np_flattenable = False
+
     def __init__(
         self, class_name: str, text: str, shape: Sequence[Any] | None = None, dtype: DTypeLike | None = None
     ) -> None:
         super().__init__(shape, dtype)
         self.class_name = class_name
         self.text = text
-
-    @property
-    def is_np_flattenable(self) -> bool:
-        return False
 
     def sample(self, mask: Any = None, probability: Any = None) -> Any:
         raise self._only_described()

@@ -1,5 +1,0 @@
-"""Wording that several verbs share."""
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
