@@ -2,9 +2,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rolloutd.config import format_duration, format_size, parse_duration, parse_size
 from rolloutd.errors import ConfigError
-from rolloutd.units import exact_duration, exact_size
+from rolloutd.units import exact_duration, exact_size, format_duration, format_size, parse_duration, parse_size
 
 
 @pytest.mark.parametrize(

@@ -41,8 +41,6 @@ _MAX_LISTED_ITEMSIZE = 256
 # SQL engines round integers outside this range, and MessagePack refuses them.
 _MIN_INT, _MAX_INT = -(2**63), 2**64 - 1
 
-_FLOAT64 = np.dtype(np.float64)
-
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 
@@ -141,7 +139,8 @@ class _Tagger:
 
     def _tag_other(self, value: object, path: tuple[object, ...], hashable: bool) -> Any:
         if isinstance(value, np.generic) and not isinstance(value, str | bytes):
-            return _tag_scalar(_as_array(value))
+            scalar = _as_array(value)
+            return {f"${_storable_name(scalar.dtype)}": list_numbers(scalar)[0]}
         if isinstance(value, enum.Enum) and isinstance(value.value, int | str):
             return self.tag(value.value, path)
         for base, exact in _EXACT:
@@ -214,10 +213,6 @@ def _storable_name(dtype: np.dtype[Any]) -> str:
     return name
 
 
-def _tag_scalar(array: NDArray[Any]) -> Any:
-    return {f"${_storable_name(array.dtype)}": list_numbers(array)[0]}
-
-
 def _tag_str(value: str) -> Any:
     if not value.isascii():
         try:
@@ -242,7 +237,7 @@ _LEAVES: dict[type, Callable[[Any], Any]] = {
     bytes: lambda value: {"$bytes": _to_base64(value)},
     np.str_: lambda value: {"$str_": _tag_str(str.__str__(value))},
     np.bytes_: lambda value: {"$bytes_": to_plain(bytes.__bytes__(value))},
-    # These skip `_tag_scalar`, for speed, since such scalars fill the infos of physics simulators.
+    # These skip `_tag_other`, for speed, since such scalars fill the infos of physics simulators.
     np.float64: lambda value: _tag_float(value, "$float64"),
     np.float32: lambda value: _tag_float(value, "$float32"),
     np.int64: lambda value: {"$int64": int(value)},
@@ -296,7 +291,7 @@ def _untag_leaf(tag: str, body: object) -> Any:
         case "$int", str(digits):
             return int(digits, 16)
         case "$float", _:
-            return float(parse_numbers([body], _FLOAT64)[0])
+            return float(parse_numbers([body], np.dtype(np.float64))[0])
         case "$complex", _:
             return complex(parse_numbers([body], np.dtype(np.complex128))[0])
         case "$bytes", str(text):
