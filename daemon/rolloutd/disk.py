@@ -10,6 +10,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+# A write fails with one of these when the disk is full, or when the user's quota on it is spent.
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+
 # One `pwritev` takes at most this many buffers (IOV_MAX).
 _MAX_PARTS = 1024
 

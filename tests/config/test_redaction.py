@@ -4,7 +4,8 @@ import pytest
 
 from rolloutd.cli import logs
 from rolloutd.config import Config, Output, secrets_in
-from rolloutd.output.causes import Causes
+from rolloutd.output.stores.remote import describe_error
+from rolloutd.redaction import find_secrets
 
 
 def in_the_log(path, options, said):
@@ -14,7 +15,7 @@ def in_the_log(path, options, said):
 
 
 def in_a_stores_error(path, options, said):
-    return Causes(path, options).of(OSError(said))
+    return describe_error(OSError(said), find_secrets(path, options))
 
 
 @pytest.mark.parametrize("shown", [in_the_log, in_a_stores_error])

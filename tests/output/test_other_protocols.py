@@ -11,10 +11,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from rolloutd.config import Output
 from rolloutd.errors import ConfigError, StoreError
-from rolloutd.output.causes import Causes
 from rolloutd.output.opening import check_output, options_for
 from rolloutd.output.store import StagedFileError
-from rolloutd.output.stores.remote import RemoteStore
+from rolloutd.output.stores.remote import RemoteStore, describe_error
+from rolloutd.redaction import find_secrets
 from tests.output.test_contract import ignore, stage
 from tests.support.daemons import wait_for
 
@@ -117,7 +117,7 @@ def test_not_even_a_traceback_shows_a_secret(root, monkeypatch):
     ],
 )
 def test_secrets_are_masked_wherever_they_were_given(root, options, said, cause):
-    assert Causes(root, options).of(OSError(said)) == cause
+    assert describe_error(OSError(said), find_secrets(root, options)) == cause
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Where a stream's files go, and the rules that keep that place one sound dataset. Every method blocks."""
 
-import errno
 import math
 import os
 from collections.abc import Callable, Collection, Iterator
@@ -10,7 +9,7 @@ from logging import getLogger
 from rolloutd import names
 from rolloutd.columns.layout import Layout
 from rolloutd.config import Output, redact_url
-from rolloutd.disk import Disk
+from rolloutd.disk import NO_ROOM, Disk
 from rolloutd.errors import DatasetError, RefusedError, StoreError, VersionError
 from rolloutd.formats.metadata import FileMetadata, ForeignFileError
 from rolloutd.output.file import StagedFile
@@ -169,30 +168,8 @@ class Destination:
         self, file: StagedFile, root: str, url: str, digests: Collection[str], progress: Callable[[int], None]
     ) -> bool:
         """Put the file at `url`. False if it is there already, as one of `digests` shows. Can be repeated."""
-        with self._reaching(root) as store:
-            return self._publish(store, file, url, digests, progress)
-
-    @contextmanager
-    def _reaching(self, root: str) -> Iterator[Store]:
-        try:
-            yield self.store(root)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            raise StoreError(f"the output's disk is full ({error.strerror}: {root})") from error
-        except StoreError as error:
-            if root == self.root:
-                raise
-            raise StoreError(
-                f"{error}; the file was cut for this earlier output.path, "
-                "which still needs its storage_options, or its endpoint and credentials in the environment"
-            ) from error
-
-    def _publish(
-        self, store: Store, file: StagedFile, url: str, digests: Collection[str], progress: Callable[[int], None]
-    ) -> bool:
         folder = url.rpartition("/")[0]
-        with store.lock(folder):
+        with self._reaching(root) as store, store.lock(folder):
             is_new = not self._holds(store, url, digests)
             if not is_new:
                 store.make_durable(url)
@@ -205,6 +182,22 @@ class Destination:
                 store.put(file.path, url, progress)
         self._ours[folder] = file.metadata.layout
         return is_new
+
+    @contextmanager
+    def _reaching(self, root: str) -> Iterator[Store]:
+        try:
+            yield self.store(root)
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            raise StoreError(f"the output's disk is full ({error.strerror}: {root})") from error
+        except StoreError as error:
+            if root == self.root:
+                raise
+            raise StoreError(
+                f"{error}; the file was cut for this earlier output.path, "
+                "which still needs its storage_options, or its endpoint and credentials in the environment"
+            ) from error
 
     def _holds(self, store: Store, url: str, digests: Collection[str]) -> bool:
         try:

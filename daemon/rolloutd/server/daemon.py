@@ -27,7 +27,7 @@ from rolloutd.server.service.private_tmp import find_private_tmp
 from rolloutd.server.service.systemd import Notifier
 from rolloutd.server.shared import DaemonContext, in_thread
 from rolloutd.server.streams import Streams, open_streams
-from rolloutd.server.waiting import beside
+from rolloutd.server.waiting import background_tasks
 from rolloutd.spool.folder import Spool
 
 logger = getLogger(__name__)
@@ -138,20 +138,19 @@ async def serve(
             tcp = f"tcp://{listen.tcp.rpartition(':')[0]}:{sockets[-1].getsockname()[1]}"
         shared = DaemonContext(config, spool, disk, guard)
         metrics = stack.enter_context(serve_http(config.metrics.listen, shared.metrics.registry, shared.health))
-        async with contextlib.AsyncExitStack() as tasks:
-            await tasks.enter_async_context(beside(notifier.feed_watchdog, shared))
-            recovery = await tasks.enter_async_context(beside(notifier.extend, shared))
-            streams = await tasks.enter_async_context(open_streams(shared))
-            recovery.cancel()
-            daemon = Daemon(streams, notifier, sockets[0].getsockname(), tcp, metrics, started)
-            listener = Listener(sockets, streams, daemon.report)
-            shared.health.phase = "serving"
-            notifier.ready()
-            async with beside(owner, daemon):
+        async with background_tasks() as notifying:
+            notifying.start_soon(notifier.feed_watchdog, shared)
+            notifying.start_soon(notifier.extend, shared, "recovering")
+            async with open_streams(shared) as streams, background_tasks() as tasks:
+                daemon = Daemon(streams, notifier, sockets[0].getsockname(), tcp, metrics, started)
+                listener = Listener(sockets, streams, daemon.report)
+                shared.health.phase = "serving"
+                notifier.ready()
+                tasks.start_soon(owner, daemon)
                 await listener.serve(daemon.stopping)
-                async with beside(notifier.extend, shared):
-                    with daemon.drain:
-                        await streams.drain()
+                tasks.start_soon(notifier.extend, shared, "stopping")
+                with daemon.drain:
+                    await streams.drain()
     return streams.unpublished()
 
 

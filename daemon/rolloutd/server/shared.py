@@ -19,6 +19,7 @@ from rolloutd.server.commit.cache import BodyCache
 from rolloutd.server.commit.quota import SpoolQuota
 from rolloutd.server.intake.access import Guard
 from rolloutd.server.intake.budget import Budget
+from rolloutd.server.intake.refusals import Refusals
 from rolloutd.server.observe.episodes import EpisodeCounter
 from rolloutd.server.observe.health import Health
 from rolloutd.server.observe.metrics import Metrics
@@ -77,6 +78,7 @@ class DaemonContext:
         self.metrics.spool_max_bytes.set(config.spool.max_size)
         self.metrics.disk_free_bytes.set_function(lambda: max(quota.disk_free, 0))
         self.metrics.disk_size_bytes.set_function(lambda: quota.disk_size)
+        self.refusals = Refusals(self.metrics)
         # `max_memory` is split between frames on their way to the spool, frames whose senders have
         # stalled, bodies that wait for an encoder, and the excerpts from which episodes are counted.
         self.intake = Budget(config.max_memory * 3 // 8)
@@ -91,6 +93,8 @@ class DaemonContext:
         self.encoders = Pool("encode", config.workers, self.metrics)
         self.lookups = anyio.CapacityLimiter(_LOOKUP_THREADS)
         self.measuring = anyio.CapacityLimiter(1)
+        # Spaces are checked one at a time, since a short description can stand for a very large space.
+        self.space_checks = anyio.CapacityLimiter(1)
         # Each `Destination.store_key` has its own too, or a hung store would hold up streams that publish elsewhere.
         self.uploads = _by_place(_UPLOAD_THREADS)
         self.surveys = _by_place(_LOOKUP_THREADS)

@@ -65,8 +65,8 @@ class Stream:
         self.destination = self._destination()
         self.metrics.producers.set_function(lambda: len(self.producers))
         self.metrics.unpublished_samples.set_function(lambda: self.unpublished(labels=False))
-        self.metrics.unpublished_age.set_function(self._unpublished_age)
-        self.metrics.max_file_age.set_function(lambda: self._output.max_file_age)
+        self.metrics.unpublished_age_seconds.set_function(self._unpublished_age)
+        self.metrics.max_file_age_seconds.set_function(lambda: self._output.max_file_age)
 
     def _open_log(self) -> StreamLog:
         quota = self._shared.quota

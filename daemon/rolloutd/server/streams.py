@@ -18,7 +18,7 @@ from rolloutd.protocol.messages import StreamReport
 from rolloutd.server.publish.context import LONGEST_PAUSE
 from rolloutd.server.shared import DaemonContext, in_thread
 from rolloutd.server.stream import Stream
-from rolloutd.server.waiting import backoff
+from rolloutd.server.waiting import background_tasks, backoff
 from rolloutd.spool.folder import Spool, is_spool
 
 logger = getLogger(__name__)
@@ -175,17 +175,14 @@ class Streams:
 
     async def drain(self) -> None:
         """Publish everything, or stop once nothing has moved for `shutdown_timeout`. Intake has ended."""
-        shared = self.shared
-        shared.progress()
-        with anyio.CancelScope() as scope:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._cancel_when_stuck, scope)
-                while self.unpublished() or not all(stream.committer.is_idle for stream in self._all()):
-                    await self.publish(None)
-                    for stream in self._all():
-                        if not stream.committer.is_idle:
-                            await stream.committer.changed.wait(0.1)
-                scope.cancel()
+        self.shared.progress()
+        async with background_tasks() as tasks:
+            tasks.start_soon(self._cancel_when_stuck, tasks.cancel_scope)
+            while self.unpublished() or not all(stream.committer.is_idle for stream in self.by_name.values()):
+                await self.publish(None)
+                for stream in list(self.by_name.values()):
+                    if not stream.committer.is_idle:
+                        await stream.committer.changed.wait(0.1)
 
     async def _cancel_when_stuck(self, scope: anyio.CancelScope) -> None:
         while True:
@@ -194,12 +191,9 @@ class Streams:
             if self.shared.progressed_at == seen:
                 scope.cancel()
 
-    def _all(self) -> list[Stream]:
-        return list(self.by_name.values())
-
     def unpublished(self) -> int:
         """A log that cannot be recovered counts as one row, since it may hold any number."""
-        return sum(stream.unpublished() for stream in self._all()) + len(self.unrecovered)
+        return sum(stream.unpublished() for stream in self.by_name.values()) + len(self.unrecovered)
 
     def reports(self) -> list[StreamReport]:
         return [stream.report() for _, stream in sorted((self.by_name | self.unrecovered).items())]

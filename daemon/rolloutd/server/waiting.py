@@ -1,16 +1,14 @@
-"""Waiting on the loop: for a change, before another try, and beside a task."""
+"""Waiting on the loop: for a change, before another try, and with tasks in the background."""
 
 import math
 import random
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
 
 import anyio
+from anyio.abc import TaskGroup
 
 from rolloutd.errors import Error
-
-_T = TypeVar("_T")
 
 
 class Signal:
@@ -40,21 +38,15 @@ class Signal:
 
 
 @asynccontextmanager
-async def beside(task: Callable[[_T], Coroutine[Any, Any, None]], argument: _T) -> AsyncIterator[anyio.CancelScope]:
-    """Run a task until the block ends or its scope is cancelled. An error of ours comes out of it unwrapped."""
-    scope, failure = anyio.CancelScope(), None
-
-    async def run() -> None:
-        with scope:
-            await task(argument)
-
+async def background_tasks() -> AsyncIterator[TaskGroup]:
+    """A task group whose tasks are cancelled when the block ends. An error of ours comes out of the block unwrapped."""
+    failure = None
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(run)
         try:
-            yield scope
+            yield tasks
         except Error as error:
             failure = error
-        scope.cancel()
+        tasks.cancel_scope.cancel()
     if failure:
         raise failure
 

@@ -1,7 +1,6 @@
 """A spool's folder: its lock, its identity, and where logs, staged files and damaged bytes go."""
 
 import contextlib
-import errno
 import os
 import secrets
 import shutil
@@ -14,7 +13,7 @@ from typing import Annotated
 
 import msgspec
 
-from rolloutd.disk import Disk
+from rolloutd.disk import NO_ROOM, Disk
 from rolloutd.errors import InUseError, SpoolError, VersionError
 from rolloutd.spool.lock import SpoolLock
 from rolloutd.spool.log import Log, next_log_id
@@ -135,7 +134,7 @@ class Spool:
         try:
             self._write_identity()
         except OSError as error:
-            if known is None or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if known is None or error.errno not in NO_ROOM:
                 raise
             # Each log also orders its new segments after those that it finds, so the spool can drain without this note.
             logger.warning("cannot note this start in %s, and goes on without: %s", self._identity_path, error)
@@ -196,9 +195,6 @@ class Spool:
         names = os.listdir(self._streams) if os.path.isdir(self._streams) else []
         return sorted(name.replace("+", "/") for name in names if os.path.isdir(os.path.join(self._streams, name)))
 
-    def _folder(self, stream: str) -> str:
-        return os.path.join(self._streams, stream.replace("/", "+"))
-
     def renew_log_id(self) -> None:
         """Logs that are opened from now on get an id of their own."""
         self._newest_log_id = next_log_id(self._newest_log_id)
@@ -207,7 +203,7 @@ class Spool:
         self, stream: str, segment_size: int, on_damage: Callable[[], None], has_room: Callable[[int], bool]
     ) -> Log:
         """`has_room` tells whether a copy of so many damaged bytes leaves the disk the room to drain."""
-        folder = self._folder(stream)
+        folder = os.path.join(self._streams, stream.replace("/", "+"))
 
         def report(damage: Damage, data: bytes) -> None:
             segment, offset = damage.position

@@ -15,6 +15,7 @@ import time
 from collections.abc import Collection
 from logging import getLogger
 
+from rolloutd.disk import NO_ROOM
 from rolloutd.errors import InUseError
 from rolloutd.spool.owner import PREFIX, Mount, Owner, host_name
 
@@ -172,7 +173,7 @@ class SpoolLock:
         try:
             os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
         except OSError as error:
-            if us.lock != "local" or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if us.lock != "local" or error.errno not in NO_ROOM:
                 raise
             logger.warning("cannot record the owner of %s, so only its lock guards it: %s", self._folder, error)
             self._record = None

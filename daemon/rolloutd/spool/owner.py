@@ -23,16 +23,24 @@ _RECORD = re.compile(PREFIX + r"([\w.-]+),(\w*),(\w*),(\w*),([1-9]\d{0,8}),(\d*)
 class Mount(NamedTuple):
     kind: str
     options: list[str]
+    # This folder of the filesystem is seen at `mount_point`.
+    root: str = ""
+    mount_point: str = ""
+
+    @classmethod
+    def by_id(cls) -> dict[str, Self]:
+        """This process's mounts. There are none where /proc does not tell."""
+        mounts = {}
+        for line in filter(None, _read("/proc/self/mountinfo").split("\n")):
+            mount_id, _, _, root, mount_point, *_, kind, _, options = line.split(" ")
+            mounts[mount_id] = cls(kind, options.split(","), root, mount_point)
+        return mounts
 
     @classmethod
     def of(cls, fd: int) -> Self:
         """The mount that an open file is on. Its kind is empty where /proc does not tell."""
-        ids = re.findall(r"mnt_id:\s*(\d+)", _read(f"/proc/self/fdinfo/{fd}"))
-        for line in _read("/proc/self/mountinfo").split("\n"):
-            if line.partition(" ")[0] in ids:
-                kind, *_, options = line.partition(" - ")[2].split(" ")
-                return cls(kind, options.split(","))
-        return cls("", [])
+        found = re.search(r"mnt_id:\s*(\d+)", _read(f"/proc/self/fdinfo/{fd}"))
+        return cls.by_id().get(found[1] if found else "", cls("", []))
 
     @property
     def is_local(self) -> bool:
@@ -120,7 +128,7 @@ def _digest(text: str) -> str:
 
 def _read(path: str) -> str:
     try:
-        return Path(path).read_text(errors="replace").strip()
+        return Path(path).read_bytes().decode(errors="replace").strip()
     except OSError:
         return ""
 

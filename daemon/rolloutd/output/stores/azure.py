@@ -65,7 +65,7 @@ class Azure:
 
         async def send(number: int, part: Part) -> Any:
             block = f"{attempt}{number:08d}"
-            checksum = {"Content-MD5": await part.md5()}
+            checksum = {"Content-MD5": await asyncio.to_thread(part.md5)}
             await blob.stage_block(block, part, part.size, headers=checksum, **self._limits)
             return BlobBlock(block)
 

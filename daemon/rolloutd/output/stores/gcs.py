@@ -94,7 +94,8 @@ class Gcs:
     async def create(self, url: str, upload: Upload) -> None:
         objects, key = self._locate(url, "/upload")
         # The server holds the bytes against the hash, and the name against generation 0, before the object exists.
-        described = {"name": key, "contentType": content_type(url), "md5Hash": await upload.whole().md5()}
+        md5 = await asyncio.to_thread(upload.whole().md5)
+        described = {"name": key, "contentType": content_type(url), "md5Hash": md5}
         query = {"uploadType": "resumable", "ifGenerationMatch": "0"}
         session = (await self._request("POST", objects, query, json=described)).checked().headers["Location"]
         try:

@@ -85,8 +85,8 @@ class FsspecDriver:
         incoming = f"{self._settings.root}/{INCOMING}"
         copy = f"{incoming}/{self._mark}{secrets.token_hex(8)}"
         callback = Callback(hooks={"progress": lambda size, value, **_: upload.reached(value)})
-        for folder in (incoming, posixpath.dirname(url)):
-            await self._make(folder)
+        await self._step(lambda fs: fs.makedirs(_path(fs, incoming), exist_ok=True))
+        await self._step(lambda fs: fs.makedirs(_path(fs, posixpath.dirname(url)), exist_ok=True))
         await self._sweep(incoming)
         try:
             await self._step(lambda fs: fs.put_file(upload.path, _path(fs, copy), callback=callback))
@@ -98,9 +98,6 @@ class FsspecDriver:
         except BaseException:
             await self._discard(copy)
             raise
-
-    async def _make(self, folder: str) -> None:
-        await self._step(lambda fs: fs.makedirs(_path(fs, folder), exist_ok=True))
 
     async def _sweep(self, incoming: str) -> None:
         """Delete the copies that earlier starts of this daemon left unfinished."""

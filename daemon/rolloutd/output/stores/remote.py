@@ -14,17 +14,18 @@ from typing import Any, TypeVar
 
 from rolloutd.config import redact_url
 from rolloutd.errors import StoreError
-from rolloutd.output.causes import Causes
 from rolloutd.output.store import StagedFileError
 from rolloutd.output.stores.base import Driver, DriverSettings, ObjectExistsError
 from rolloutd.output.stores.driver_thread import DriverThread
 from rolloutd.output.stores.upload import SeekableFile, Upload
+from rolloutd.redaction import find_secrets, redact_text
 from rolloutd.table.storage import Listing
 
 _T = TypeVar("_T")
 
 # Each request of a long read is a sign of life.
 _READ_STEP = 1 << 20
+_MAX_ERROR_LENGTH = 400
 
 
 class _Heartbeat:
@@ -42,7 +43,7 @@ class RemoteStore:
 
     def __init__(self, root: str, storage_options: dict[str, Any], timeout: float, owner: str) -> None:
         self._settings = DriverSettings(root, storage_options, timeout, owner)
-        self._causes = Causes(root, storage_options)
+        self._secrets = find_secrets(root, storage_options)
         self._thread = DriverThread(self._settings)
         weakref.finalize(self, self._thread.close).atexit = False
 
@@ -125,7 +126,16 @@ class RemoteStore:
             raise
         except Exception as error:  # noqa: BLE001 (each driver has its own family of errors)
             # Callers give an `OSError` a meaning, and a chained error could show a secret, so this is neither.
-            raise StoreError(f"{doing} {redact_url(url)} failed: {self._causes.of(error)}") from None
+            raise StoreError(f"{doing} {redact_url(url)} failed: {describe_error(error, self._secrets)}") from None
+
+
+def describe_error(error: BaseException, secrets: set[str]) -> str:
+    """A driver's exception as one line that is fit for a log and for `rolloutd status`."""
+    # Later lines hold request ids and times, with which every retry would look like a new failure.
+    line = redact_text(str(error), secrets).strip().partition("\n")[0].strip()
+    if not line or isinstance(error, KeyError | FileNotFoundError):
+        line = f"{type(error).__name__} {line}".strip()
+    return line[:_MAX_ERROR_LENGTH]
 
 
 class _Object(SeekableFile):

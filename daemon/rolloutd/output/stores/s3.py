@@ -71,7 +71,8 @@ class S3:
 
     async def _checksum(self, part: Part) -> dict[str, str]:
         """Directory buckets refuse Content-MD5, which is the one checksum that all other servers know."""
-        return {"ChecksumCRC32": await part.crc32()} if self._is_directory else {"ContentMD5": await part.md5()}
+        name, checksum = ("ChecksumCRC32", part.crc32) if self._is_directory else ("ContentMD5", part.md5)
+        return {name: await asyncio.to_thread(checksum)}
 
     def _object(self, url: str) -> dict[str, str]:
         bucket, key, _ = self._fs.split_path(url)

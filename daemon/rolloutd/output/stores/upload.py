@@ -58,21 +58,15 @@ class Part(SeekableFile):
     def close(self) -> None:
         """HTTP clients close a body that they have sent, and a retry needs it again."""
 
-    async def md5(self) -> str:
-        """In base64, as every store wants it."""
-        return await asyncio.to_thread(self._md5)
-
-    async def crc32(self) -> str:
-        """In base64, as S3 wants it."""
-        return await asyncio.to_thread(self._crc32)
-
-    def _md5(self) -> str:
+    def md5(self) -> str:
+        """In base64, as every store wants it. It blocks."""
         digest = hashlib.md5(usedforsecurity=False)
         for chunk in self._chunks():
             digest.update(chunk)
         return base64.b64encode(digest.digest()).decode()
 
-    def _crc32(self) -> str:
+    def crc32(self) -> str:
+        """In base64, as S3 wants it. It blocks."""
         crc = 0
         for chunk in self._chunks():
             crc = zlib.crc32(chunk, crc)

@@ -9,10 +9,11 @@ from time import monotonic
 
 import anyio
 
+from rolloutd.disk import NO_ROOM
 from rolloutd.errors import InUseError
 from rolloutd.server.commit.entries import Change, Declared, Left, Published
 from rolloutd.server.commit.payloads import IncomingBatch
-from rolloutd.server.commit.quota import NO_ROOM, StreamQuota
+from rolloutd.server.commit.quota import StreamQuota
 from rolloutd.server.commit.stream_log import StreamLog
 from rolloutd.server.intake.budget import Claim
 from rolloutd.server.observe.metrics import StreamMetrics

@@ -8,7 +8,6 @@ Two limits apply, `spool.max_size` and the disk's free space. Three rules keep t
 """
 
 import contextlib
-import errno
 import math
 import os
 import threading
@@ -23,8 +22,6 @@ from rolloutd.disk import Disk
 from rolloutd.output.file import ROW_GROUP_BYTES
 from rolloutd.server.waiting import Signal
 from rolloutd.spool.folder import Spool
-
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 # Batches leave this much of the disk to staged files, which leave the second amount to entries and checkpoints.
 _DRAIN_RESERVE = 64 << 20

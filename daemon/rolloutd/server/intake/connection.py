@@ -24,13 +24,12 @@ from rolloutd.server.commit.payloads import IncomingBatch
 from rolloutd.server.intake import validate
 from rolloutd.server.intake.access import Caller
 from rolloutd.server.intake.budget import Claim
-from rolloutd.server.intake.refusals import Refusals
 from rolloutd.server.intake.wire import SMALL, STALL_SECONDS, ClientSocket, Disconnected
 from rolloutd.server.publish.row_groups import BATCH_OVERHEAD
 from rolloutd.server.shared import in_thread
 from rolloutd.server.stream import Stream
 from rolloutd.server.streams import Streams
-from rolloutd.server.waiting import Signal
+from rolloutd.server.waiting import Signal, background_tasks
 
 # Clients are asked for batches of this size, because larger ones do not fit the processor's cache.
 _BATCH_BYTES = 4 << 20
@@ -49,24 +48,13 @@ _AUTHENTICATION_SECONDS = 10.0
 
 
 class Connection:
-    """`space_checks` limits the threads that check spaces, for all connections together."""
-
-    def __init__(
-        self,
-        wire: ClientSocket,
-        streams: Streams,
-        report: Callable[[], Report],
-        refusals: Refusals,
-        space_checks: anyio.CapacityLimiter,
-    ) -> None:
+    def __init__(self, wire: ClientSocket, streams: Streams, report: Callable[[], Report]) -> None:
         # Cancelled to stop reading. What has been read is still stored and answered.
         self.reading = anyio.CancelScope()
         self._wire = wire
         self._streams = streams
         self._shared = streams.shared
         self._report = report
-        self._refusals = refusals
-        self._space_checks = space_checks
         self._caller: Caller | None = None
         self._token = ""
         self._stream: Stream | None = None
@@ -81,7 +69,7 @@ class Connection:
 
     async def run(self) -> None:
         try:
-            async with anyio.create_task_group() as tasks:
+            async with background_tasks() as tasks:
                 tasks.start_soon(self._acknowledge)
                 with self.reading, contextlib.suppress(Disconnected):
                     try:
@@ -92,7 +80,6 @@ class Connection:
                 self._detach()
                 with anyio.move_on_after(_LAST_REPLY_SECONDS), contextlib.suppress(Disconnected):
                     await self._send_last_replies()
-                tasks.cancel_scope.cancel()
         finally:
             self._detach()
 
@@ -145,7 +132,7 @@ class Connection:
     def _refuse(self, error: Error, sequence: int | None = None, closing: bool = False) -> Refused:
         if self._stream:
             self._stream.metrics.note_error(f"refused {self._wire.client}: {error}")
-        return self._refusals.refuse(self._wire.client, error, sequence, closing)
+        return self._shared.refusals.refuse(self._wire.client, error, sequence, closing)
 
     async def _read(self) -> None:
         with anyio.move_on_after(_AUTHENTICATION_SECONDS if self.is_unauthenticated else STALL_SECONDS) as silence:
@@ -280,22 +267,15 @@ class Connection:
 
     async def _while_connected(self, work: Callable[[], Awaitable[None]]) -> None:
         """Do `work`, which an outage can make long, and cancel it if the client disconnects."""
-        outcome: Exception | None = Disconnected()
 
         async def watch() -> None:
             await self._wire.until_closed()
             tasks.cancel_scope.cancel()
 
-        async with anyio.create_task_group() as tasks:
+        async with background_tasks() as tasks:
             tasks.start_soon(watch)
-            try:
-                await work()
-                outcome = None
-            except Error as error:
-                outcome = error
-            tasks.cancel_scope.cancel()
-        if outcome:
-            raise outcome
+            return await work()
+        raise Disconnected
 
     def _joined(self) -> Stream:
         assert self._stream is not None, "the table allows a producer's requests only after its hello"
@@ -334,6 +314,6 @@ class Connection:
             names.check_module(table)
         known = stream.tables[table].encoder.spaces if table in stream.tables else {}
         if new := {role: space for role, space in request.spaces.items() if role not in known}:
-            await in_thread(self._space_checks, partial(validate.check_spaces, new))
+            await in_thread(self._shared.space_checks, partial(validate.check_spaces, new))
         user = (await self._identify()).user
         return messages.Agreed(await stream.declare(table, proposed, request.spaces, self._streams.claim_folder, user))

@@ -16,10 +16,9 @@ from rolloutd.formats.parquet import check_round_trip
 from rolloutd.protocol import frames
 from rolloutd.protocol.messages import Report
 from rolloutd.server.intake.connection import Connection
-from rolloutd.server.intake.refusals import Refusals
 from rolloutd.server.intake.wire import ClientSocket
 from rolloutd.server.streams import Streams
-from rolloutd.server.waiting import Signal
+from rolloutd.server.waiting import Signal, background_tasks
 
 logger = getLogger(__name__)
 
@@ -51,19 +50,15 @@ class Listener:
         self._unauthenticated: list[Connection] = []
         self._arrived = Signal()
         streams.shared.metrics.connections.set_function(lambda: len(self._connections))
-        self._refusals = Refusals(streams.shared.metrics)
-        # Spaces are checked one at a time, since a short description can stand for a very large space.
-        self._space_checks = anyio.CapacityLimiter(1)
 
     async def serve(self, stop: anyio.Event) -> None:
         """Serve until `stop`, and then until each connection has had its last acknowledgement."""
         async with anyio.create_task_group() as connections:
-            async with anyio.create_task_group() as accepting:
+            async with background_tasks() as accepting:
                 for sock in self._sockets:
                     accepting.start_soon(self._accept, sock, connections.start_soon)
                 accepting.start_soon(self._end_abandoned)
                 await stop.wait()
-                accepting.cancel_scope.cancel()
             # Refuse those who come now, so that they wait for the next daemon rather than for this one.
             for sock in self._sockets:
                 sock.close()
@@ -103,11 +98,11 @@ class Listener:
                 continue
             wire = ClientSocket(sock, address, self._streams.shared.stalled)
             if excess := self._past_limit():
-                refusal = self._refusals.refuse(wire.client, excess, closing=True)
+                refusal = self._streams.shared.refusals.refuse(wire.client, excess, closing=True)
                 with sock, contextlib.suppress(OSError):  # a client that has gone needs no answer
                     sock.send(frames.head(refusal))
             else:
-                connection = Connection(wire, self._streams, self._report, self._refusals, self._space_checks)
+                connection = Connection(wire, self._streams, self._report)
                 self._connections.add(connection)
                 self._arrived.notify()
                 if connection.is_unauthenticated:

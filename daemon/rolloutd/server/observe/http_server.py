@@ -5,6 +5,7 @@ away: it takes the place of the client that has kept the server waiting longest.
 clients that are slow to read have separate limits, so neither kind displaces the other.
 """
 
+import asyncio
 import contextlib
 import http.client
 import io
@@ -141,13 +142,7 @@ class HttpServer:
         data = b""
         with self._receiving.wait():
             while len(data) < _MAX_REQUEST_BYTES and not _END_OF_HEADERS.search(data):
-                if data:
-                    await anyio.wait_readable(sock)
-                try:
-                    part = sock.recv(_MAX_REQUEST_BYTES - len(data))
-                except BlockingIOError:
-                    await anyio.wait_readable(sock)
-                    continue
+                part = await asyncio.get_running_loop().sock_recv(sock, _MAX_REQUEST_BYTES - len(data))
                 if not part:
                     raise ConnectionResetError
                 data += part

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from rolloutd import names
 from rolloutd.config import Output
+from rolloutd.disk import NO_ROOM
 from rolloutd.errors import SpoolError
 from rolloutd.formats.json_lines import TooLargeForJson
 from rolloutd.formats.registry import FORMATS, PARQUET
@@ -21,7 +22,6 @@ from rolloutd.output.file import ROW_GROUP_BYTES, OpenFile, StagedFile, is_spars
 from rolloutd.server.commit import payloads
 from rolloutd.server.commit.entries import Cut, TableState
 from rolloutd.server.commit.payloads import IncomingBatch
-from rolloutd.server.commit.quota import NO_ROOM
 from rolloutd.server.commit.tail import Cursor
 from rolloutd.server.publish.context import StreamContext
 from rolloutd.server.publish.parallel import ParallelEncode

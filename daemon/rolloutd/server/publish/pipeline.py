@@ -14,7 +14,7 @@ from rolloutd.server.observe.recent import Ages
 from rolloutd.server.publish.context import LONGEST_PAUSE, Retries, StreamContext
 from rolloutd.server.publish.encoder import FileEncoder, Finished
 from rolloutd.server.publish.publisher import Evicted, Publisher
-from rolloutd.server.waiting import backoff
+from rolloutd.server.waiting import background_tasks, backoff
 
 logger = getLogger(__name__)
 
@@ -83,7 +83,7 @@ class TablePipeline:
         """Returns only when the staged files must be made anew."""
         # With no buffer, a table has at most two staged files: one that is leaving and one behind it.
         send, receive = anyio.create_memory_object_stream[Finished]()
-        async with send, receive, anyio.create_task_group() as tasks:
+        async with send, receive, background_tasks() as tasks:
             tasks.start_soon(self._encode, send)
             try:
                 async for finished in receive:
@@ -96,7 +96,6 @@ class TablePipeline:
                 self._metrics.publish_errors.add()
                 self._metrics.note_error(str(error))
                 logger.error("%s: %s; encoding the file again", self.retries.title, error)
-            tasks.cancel_scope.cancel()
 
     async def _encode(self, files: MemoryObjectSendStream[Finished]) -> None:
         while True:

@@ -20,6 +20,7 @@ from rolloutd.server.commit.entries import Change, Cut, Published, TableState
 from rolloutd.server.publish.context import Retries, StreamContext
 from rolloutd.server.publish.encoder import Finished
 from rolloutd.server.shared import HungError, in_thread
+from rolloutd.server.waiting import background_tasks
 from rolloutd.table.names import FileName
 
 logger = getLogger(__name__)
@@ -135,10 +136,9 @@ class Publisher:
                         await self.discard_all()
                     self._shared.published.notify()  # The committer tries again at this signal.
 
-        async with anyio.create_task_group() as tasks:
+        async with background_tasks() as tasks:
             tasks.start_soon(give_way)
             await self._context.record(change)
-            tasks.cancel_scope.cancel()
 
     def _put(self, file: StagedFile, cut: Cut, destination: Destination) -> bool:
         is_new = destination.publish(file, cut.root, cut.url, {*cut.stops, file.metadata.digest}, self._uploaded)

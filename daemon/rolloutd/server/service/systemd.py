@@ -82,10 +82,10 @@ class Notifier:
     def stopping(self) -> None:
         self._send("STOPPING=1", "STATUS=publishing the open files")
 
-    async def extend(self, shared: DaemonContext) -> None:
-        """Put off systemd's timeout for as long as a recovery or a drain makes progress."""
+    async def extend(self, shared: DaemonContext, phase: str) -> None:
+        """Put off systemd's timeout for as long as `phase`, a recovery or a drain, lasts and makes progress."""
         seen = None
-        while self._socket:
+        while self._socket and shared.health.phase == phase:
             if seen != shared.progressed_at:
                 seen = shared.progressed_at
                 seconds = _EXTEND_BY + shared.config.shutdown_timeout
