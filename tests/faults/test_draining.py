@@ -16,8 +16,8 @@ from tests.support.samples import assert_numbered, assert_same, numbered
 
 # No test waits out the pauses between attempts at their real length.
 IMPATIENT = """
-    from rolloutd.server.publish import context
-    context.LONGEST_PAUSE = 0.2
+    from rolloutd.server.publish import retries
+    retries.LONGEST_PAUSE = 0.2
 """
 # Publishing waits at a gate, after the cut is in the log. It leaves a copy of the file, and its URL.
 GATED = """

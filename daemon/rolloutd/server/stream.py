@@ -6,17 +6,16 @@ from logging import getLogger
 from time import monotonic
 
 import anyio
-import msgspec
 from anyio.abc import TaskGroup
 
 from rolloutd import names
 from rolloutd.columns import layout as layouts
 from rolloutd.columns.layout import Layout
-from rolloutd.config import Output, redact_url
+from rolloutd.config import redact_url
 from rolloutd.errors import AccessError, ColumnError, InDoubtError, LimitError, RefusedError, StoreError
 from rolloutd.formats.metadata import FileMetadata
 from rolloutd.formats.parquet import check_round_trip
-from rolloutd.output.destination import Destination, mixing_message
+from rolloutd.output.destination import mixing_message
 from rolloutd.protocol.messages import StreamReport
 from rolloutd.protocol.states import is_in_doubt
 from rolloutd.server.commit.committer import Committer
@@ -25,10 +24,10 @@ from rolloutd.server.commit.payloads import IncomingBatch
 from rolloutd.server.commit.quota import StreamQuota, folder_size
 from rolloutd.server.commit.stream_log import StreamLog
 from rolloutd.server.commit.tail import LogTail
+from rolloutd.server.context import StreamContext
 from rolloutd.server.intake.budget import Budget
 from rolloutd.server.observe.metrics import StreamMetrics
 from rolloutd.server.observe.recent import Rate
-from rolloutd.server.publish.context import StreamContext
 from rolloutd.server.publish.pipeline import TablePipeline
 from rolloutd.server.shared import DaemonContext, in_thread
 from rolloutd.table.agreement import space_conflict
@@ -55,18 +54,17 @@ class Stream:
         # The stream's folder counts as taken from just before its first table is logged.
         self.has_folder = False
         self.quota = StreamQuota(
-            shared.quota, name, self._cut_early, self._is_failing, lambda: self.destination.store_key()
+            shared.quota, name, self._cut_early, self._is_failing, lambda: self.context.destination.store_key()
         )
         self._looks = anyio.CapacityLimiter(1)
         self._declaring = anyio.Lock()
         self._recording: anyio.Event | None = None
         self._rate = Rate()
-        self._output = self._settings()
-        self.destination = self._destination()
+        self.context = StreamContext(name, shared, self.metrics, self.quota)
         self.metrics.producers.set_function(lambda: len(self.producers))
         self.metrics.unpublished_samples.set_function(lambda: self.unpublished(labels=False))
         self.metrics.unpublished_age_seconds.set_function(self._unpublished_age)
-        self.metrics.max_file_age_seconds.set_function(lambda: self._output.max_file_age)
+        self.metrics.max_file_age_seconds.set_function(lambda: self.context.output.max_file_age)
 
     def _open_log(self) -> StreamLog:
         quota = self._shared.quota
@@ -91,44 +89,16 @@ class Stream:
         self.metrics.backpressure.set(self._recovery_trouble is not None)
         return self._recovery_trouble is None
 
-    def _settings(self) -> Output:
-        output = self._shared.config.output_for(self.name)
-        return msgspec.structs.replace(output, max_file_size=min(output.max_file_size, self.quota.total.max_file_size))
-
-    def _destination(self) -> Destination:
-        shared = self._shared
-        return Destination(self.name, self._output, shared.spool.id, shared.spool.log_id, shared.disk)
-
     def reconfigure(self) -> None:
         """Take the daemon's present settings. As after a restart, a cut that is logged keeps its place."""
-        if (output := self._settings()) != self._output:
-            self._context.output = self._output = output
-            self._context.destination = self.destination = self._destination()
+        self.context.reconfigure()
         for table in self.tables.values():
             table.reconfigure()
 
     def start(self, tasks: TaskGroup) -> None:
         """Start the stream's tasks. A stream that has a log already must be recovered first."""
-        self.committer = Committer(
-            self.name,
-            self.log,
-            self._shared,
-            self.metrics,
-            self.producers.keys,
-            self._stored,
-            self.quota,
-            self._can_pass_through,
-        )
-        self._context = StreamContext(
-            self.name,
-            LogTail(self.log.wal),
-            self._output,
-            self.destination,
-            self.metrics,
-            self._shared,
-            self.committer.record,
-            self.quota,
-        )
+        self.committer = Committer(self.context, self.log, self.producers.keys, self._stored, self._can_pass_through)
+        self._tail = LogTail(self.log.wal)
         self._tasks = tasks
         self._scopes: list[anyio.CancelScope] = []
         for table in self.log.state.tables:
@@ -149,7 +119,7 @@ class Stream:
 
     def _add_table(self, name: str) -> None:
         self.has_folder = True
-        self.tables[name] = TablePipeline(name, self.log.state.tables[name], self._context)
+        self.tables[name] = TablePipeline(name, self.log.state.tables[name], self.context, self._tail, self.committer)
         self._spawn(self.tables[name])
 
     def _stored(self, arrival: IncomingBatch) -> None:
@@ -178,7 +148,7 @@ class Stream:
             return False
         try:
             with anyio.fail_after(_SURVEY_SECONDS):
-                await in_thread(self._looks, self.destination.look, abandon=True)
+                await in_thread(self._looks, self.context.destination.look, abandon=True)
         except (OSError, StoreError) as error:
             logger.debug("stream %r waits for room, since its output does not answer: %s", self.name, error)
             return False
@@ -259,18 +229,15 @@ class Stream:
             )
 
     async def _survey(self, name: str) -> FileMetadata | None:
+        destination = self.context.destination
         try:
             with anyio.fail_after(_SURVEY_SECONDS):
-                threads = self._shared.surveys[self.destination.store_key()]
-                return await in_thread(threads, partial(self.destination.survey, name), abandon=True)
+                threads = self._shared.surveys[destination.store_key()]
+                return await in_thread(threads, partial(destination.survey, name), abandon=True)
         except (OSError, StoreError) as error:
             logger.warning(
                 "%s: cannot look at %s (%s); its columns are checked against it before publishing",
-                *(
-                    names.title(self.name, name),
-                    redact_url(self.destination.folder(name)),
-                    str(error) or "no answer",
-                ),
+                *(names.title(self.name, name), redact_url(destination.folder(name)), str(error) or "no answer"),
             )
             return None
 
@@ -320,7 +287,7 @@ class Stream:
         metrics = self.metrics
         return StreamReport(
             name=self.name,
-            output=redact_url(self.destination.folder()),
+            output=redact_url(self.context.destination.folder()),
             producers=len(self.producers),
             samples=metrics.samples.value,
             published_samples=metrics.published_samples.value,

@@ -15,7 +15,7 @@ from rolloutd.disk import Disk
 from rolloutd.errors import AccessError, Error, LimitError, RefusedError, SpoolError, StoreError, UsageError
 from rolloutd.output.destination import nesting_message
 from rolloutd.protocol.messages import StreamReport
-from rolloutd.server.publish.context import LONGEST_PAUSE
+from rolloutd.server.publish.retries import LONGEST_PAUSE
 from rolloutd.server.shared import DaemonContext, in_thread
 from rolloutd.server.stream import Stream
 from rolloutd.server.waiting import background_tasks, backoff
@@ -124,8 +124,8 @@ class Streams:
             raise AccessError(f"stream {name!r} belongs to {owner}; only that user or an administrator may forget it")
         self._check_unused(stream)
         try:
-            look = partial(stream.destination.leftovers, list(stream.tables))
-            folders = await in_thread(self.shared.surveys[stream.destination.store_key()], look, abandon=True)
+            look = partial(stream.context.destination.leftovers, list(stream.tables))
+            folders = await in_thread(self.shared.surveys[stream.context.destination.store_key()], look, abandon=True)
         except (OSError, StoreError) as error:
             raise RefusedError(f"cannot tell whether the folder of stream {name!r} is empty: {error}") from error
         if folders:

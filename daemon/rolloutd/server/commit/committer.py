@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from logging import getLogger
 from time import monotonic
@@ -13,11 +13,10 @@ from rolloutd.disk import NO_ROOM
 from rolloutd.errors import InUseError
 from rolloutd.server.commit.entries import Change, Declared, Left, Published
 from rolloutd.server.commit.payloads import IncomingBatch
-from rolloutd.server.commit.quota import StreamQuota
 from rolloutd.server.commit.stream_log import StreamLog
+from rolloutd.server.context import StreamContext
 from rolloutd.server.intake.budget import Claim
-from rolloutd.server.observe.metrics import StreamMetrics
-from rolloutd.server.shared import DaemonContext, in_thread
+from rolloutd.server.shared import in_thread
 from rolloutd.server.waiting import Signal, backoff
 
 logger = getLogger(__name__)
@@ -28,12 +27,6 @@ _HOLD_SECONDS = 1.0
 _PAUSE_SECONDS = 5.0
 # A spool that hovers at its limit says so this often.
 _REPEAT_SECONDS = 30.0
-
-
-@dataclass(slots=True)
-class _Waiting:
-    change: Change
-    done: anyio.Event = field(default_factory=anyio.Event)
 
 
 @dataclass(slots=True)
@@ -54,26 +47,24 @@ class Committer:
 
     def __init__(
         self,
-        stream: str,
+        context: StreamContext,
         log: StreamLog,
-        shared: DaemonContext,
-        metrics: StreamMetrics,
         connected: Callable[[], Collection[int]],
         on_stored: Callable[[IncomingBatch], None],
-        quota: StreamQuota,
         can_pass_through: Callable[[], Awaitable[bool]],
     ) -> None:
-        self._stream = stream
+        self._stream = context.stream
         self._log = log
-        self._shared = shared
-        self._metrics = metrics
+        self._shared = context.shared
+        self._metrics = context.metrics
         self._connected = connected
         self._on_stored = on_stored
-        self._quota = quota
+        self._quota = context.quota
         self._can_pass_through = can_pass_through
         # For the last group that found no room, this has its size, that of its largest row, and the time.
         self._refused = 0, 0, -_PAUSE_SECONDS
-        self._changes: list[_Waiting] = []
+        # Each change waits with the event that is set once it is on disk.
+        self._changes: list[tuple[Change, anyio.Event]] = []
         self._batches: deque[Submission] = deque()
         self._checkpoint_due = bool(log.needless_segments())
         self._wake = Signal()
@@ -93,10 +84,10 @@ class Committer:
 
     async def record(self, change: Change) -> None:
         """Returns once the change is on disk and in the state."""
-        waiting = _Waiting(change)
-        self._changes.append(waiting)
+        done = anyio.Event()
+        self._changes.append((change, done))
         self._poke()
-        await waiting.done.wait()
+        await done.wait()
 
     def _poke(self) -> None:
         self.is_idle = False
@@ -163,7 +154,7 @@ class Committer:
     async def _commit(self, group: list[Submission], is_probe: bool = False) -> str | None:
         """Store the waiting changes and `group`. On failure it returns the reason, and they go on waiting."""
         changes = list(self._changes)
-        work = partial(self._write, [waiting.change for waiting in changes], [item.arrival for item in group], is_probe)
+        work = partial(self._write, [change for change, _ in changes], [item.arrival for item in group], is_probe)
         try:
             await self._on_disk(work)
         except (OSError, InUseError) as error:
@@ -183,11 +174,11 @@ class Committer:
         for _ in group:
             self._finish(self._batches.popleft())
         del self._changes[: len(changes)]
-        for waiting in changes:
-            waiting.done.set()
+        for change, done in changes:
+            done.set()
             # A checkpoint holds a second copy of each layout, and must be written before segments are deleted.
-            self._checkpoint_due |= isinstance(waiting.change, Declared) or (
-                isinstance(waiting.change, Published | Left) and bool(self._log.needless_segments())
+            self._checkpoint_due |= isinstance(change, Declared) or (
+                isinstance(change, Published | Left) and bool(self._log.needless_segments())
             )
         return None
 

@@ -22,8 +22,8 @@ from rolloutd.output.file import ROW_GROUP_BYTES, OpenFile, StagedFile, is_spars
 from rolloutd.server.commit import payloads
 from rolloutd.server.commit.entries import Cut, TableState
 from rolloutd.server.commit.payloads import IncomingBatch
-from rolloutd.server.commit.tail import Cursor
-from rolloutd.server.publish.context import StreamContext
+from rolloutd.server.commit.tail import Cursor, LogTail
+from rolloutd.server.context import StreamContext
 from rolloutd.server.publish.parallel import ParallelEncode
 from rolloutd.server.publish.row_groups import BATCH_OVERHEAD, PendingGroup, RowGroupReader
 from rolloutd.server.shared import in_thread
@@ -48,15 +48,16 @@ class Finished:
 class FileEncoder:
     """It keeps three row numbers, `cut <= encoded <= acknowledged`, of which only the last is durable."""
 
-    def __init__(self, name: str, state: TableState, context: StreamContext) -> None:
+    def __init__(self, name: str, state: TableState, context: StreamContext, tail: LogTail) -> None:
         self.name = name
         self.layout = state.layout
         self.spaces = state.spaces
         self.acknowledged = state.next_row
         self._context = context
+        self._tail = tail
         self._shared = context.shared
         self._quota = context.quota
-        self._reader = RowGroupReader(context.tail, name, state.layout, context.shared.cache)
+        self._reader = RowGroupReader(tail, name, state.layout, context.shared.cache)
         self._size_limit = context.output.max_file_size
         # Only getting further than any earlier attempt is progress, or a shutdown would wait on retries for ever.
         self._furthest_row = 0
@@ -70,7 +71,7 @@ class FileEncoder:
         self._wake = Signal()
         self._encoded = self._cut = Cursor(state.published, START)
         self._recovered_cut, self._last_file = state.cut, state.last_file
-        context.tail.follow(name, self._cut, has_rows=state.next_row > state.published)
+        tail.follow(name, self._cut, has_rows=state.next_row > state.published)
 
     def rewind(self, row: int, cut: Cut | None, last_file: str | None) -> None:
         """Start from what is on disk, and make the files anew. The first is `cut`'s, if there is one."""
@@ -89,7 +90,7 @@ class FileEncoder:
 
     def stored(self, batch: IncomingBatch) -> None:
         assert batch.position is not None
-        self._context.tail.add(self.name, batch.position)
+        self._tail.add(self.name, batch.position)
         self.acknowledged += batch.message.rows
         stays_sparse = is_sparse(self.layout, self._context.output)
         self._unencoded_size += payloads.encoded_size(batch.message, self.layout, stays_sparse) + BATCH_OVERHEAD

@@ -8,23 +8,28 @@ from anyio.streams.memory import MemoryObjectSendStream
 from rolloutd import names
 from rolloutd.output.destination import KeyOrderError
 from rolloutd.output.store import StagedFileError
+from rolloutd.server.commit.committer import Committer
 from rolloutd.server.commit.entries import TableState
 from rolloutd.server.commit.payloads import IncomingBatch
+from rolloutd.server.commit.tail import LogTail
+from rolloutd.server.context import StreamContext
 from rolloutd.server.observe.recent import Ages
-from rolloutd.server.publish.context import LONGEST_PAUSE, Retries, StreamContext
 from rolloutd.server.publish.encoder import FileEncoder, Finished
 from rolloutd.server.publish.publisher import Evicted, Publisher
+from rolloutd.server.publish.retries import LONGEST_PAUSE, Retries
 from rolloutd.server.waiting import background_tasks, backoff
 
 logger = getLogger(__name__)
 
 
 class TablePipeline:
-    def __init__(self, name: str, state: TableState, context: StreamContext) -> None:
+    def __init__(
+        self, name: str, state: TableState, context: StreamContext, tail: LogTail, committer: Committer
+    ) -> None:
         self.name = name
         self.retries = Retries(names.title(context.stream, name), context.metrics)
-        self.encoder = FileEncoder(name, state, context)
-        self._publisher = Publisher(name, state, context, self.retries)
+        self.encoder = FileEncoder(name, state, context, tail)
+        self._publisher = Publisher(name, state, context, committer, self.retries)
         self._metrics = context.metrics
         self._ages = Ages()
 

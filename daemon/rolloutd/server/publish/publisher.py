@@ -16,9 +16,11 @@ from rolloutd.errors import StoreError
 from rolloutd.output.destination import Destination, Redirected
 from rolloutd.output.file import StagedFile
 from rolloutd.output.store import StagedFileError
+from rolloutd.server.commit.committer import Committer
 from rolloutd.server.commit.entries import Change, Cut, Published, TableState
-from rolloutd.server.publish.context import Retries, StreamContext
+from rolloutd.server.context import StreamContext
 from rolloutd.server.publish.encoder import Finished
+from rolloutd.server.publish.retries import Retries
 from rolloutd.server.shared import HungError, in_thread
 from rolloutd.server.waiting import background_tasks
 from rolloutd.table.names import FileName
@@ -38,11 +40,14 @@ class Evicted(StagedFileError):
 class Publisher:
     """`published`, `cut` and `last_file` are as the log has them. It takes files one at a time, in order."""
 
-    def __init__(self, name: str, state: TableState, context: StreamContext, retries: Retries) -> None:
+    def __init__(
+        self, name: str, state: TableState, context: StreamContext, committer: Committer, retries: Retries
+    ) -> None:
         self.published, self.cut, self.last_file = state.published, state.cut, state.last_file
         self._name = name
         self._context = context
         self._shared = context.shared
+        self._committer = committer
         self._retries = retries
         self._staged: list[StagedFile] = []
         self._furthest_byte = 0
@@ -138,7 +143,7 @@ class Publisher:
 
         async with background_tasks() as tasks:
             tasks.start_soon(give_way)
-            await self._context.record(change)
+            await self._committer.record(change)
 
     def _put(self, file: StagedFile, cut: Cut, destination: Destination) -> bool:
         is_new = destination.publish(file, cut.root, cut.url, {*cut.stops, file.metadata.digest}, self._uploaded)

@@ -1,21 +1,13 @@
-"""What a table's encoder and its publisher both need: the stream's parts, and a way to keep trying."""
+"""Trying a table's encoding and publishing again until they work."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from logging import getLogger
 from typing import TypeVar
 
-import anyio
-
-from rolloutd.config import Output
 from rolloutd.errors import Error
-from rolloutd.output.destination import Destination, Redirected
+from rolloutd.output.destination import Redirected
 from rolloutd.output.store import StagedFileError
-from rolloutd.server.commit.entries import Change
-from rolloutd.server.commit.quota import StreamQuota
-from rolloutd.server.commit.tail import LogTail
 from rolloutd.server.observe.metrics import StreamMetrics
-from rolloutd.server.shared import DaemonContext
 from rolloutd.server.waiting import Signal, backoff
 
 logger = getLogger(__name__)
@@ -23,23 +15,6 @@ logger = getLogger(__name__)
 _T = TypeVar("_T")
 
 LONGEST_PAUSE = 15.0
-# A stream may take half of its output path's threads, so that one with many hung tables leaves some to the others.
-_UPLOADS_A_STREAM = 8
-
-
-@dataclass
-class StreamContext:
-    """What the tables of one stream have in common. A reload replaces `output` and `destination`."""
-
-    stream: str
-    tail: LogTail
-    output: Output
-    destination: Destination
-    metrics: StreamMetrics
-    shared: DaemonContext
-    record: Callable[[Change], Awaitable[None]]
-    quota: StreamQuota
-    uploads: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_A_STREAM))
 
 
 class Retries:
