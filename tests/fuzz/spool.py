@@ -8,7 +8,6 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from rolloutd.columns.batch import flat
@@ -83,11 +82,7 @@ def _damage(choices, path):
 
 
 def _is_entry(data):
-    try:
-        entries.decode_entry(data)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return False
-    return True
+    return entries.decode_entry(data) is not None
 
 
 def _batches(folder):

@@ -149,5 +149,12 @@ Entry: TypeAlias = Change | StreamState
 
 encode = msgspec.msgpack.encode
 _entries: msgspec.msgpack.Decoder[Entry] = msgspec.msgpack.Decoder(Entry)
-decode_entry = _entries.decode
 decode_checkpoint = msgspec.msgpack.Decoder(Checkpoint).decode
+
+
+def decode_entry(data: bytes) -> Entry | None:
+    """None if the bytes are no entry, which is damage."""
+    try:
+        return _entries.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None

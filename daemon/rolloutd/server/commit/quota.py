@@ -12,6 +12,7 @@ import math
 import os
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from operator import attrgetter
 from time import monotonic
 
@@ -175,25 +176,20 @@ class SpoolQuota:
         return f"{', and '.join(causes)}, so {limit}" if causes else limit
 
 
+@dataclass(eq=False)
 class StreamQuota:
     """One stream's part of the quota.
 
     `cut_early` ends its open files, `is_failing` tells whether publishing is stuck, and `place` names its output.
     """
 
-    def __init__(
-        self,
-        total: SpoolQuota,
-        stream: str,
-        cut_early: Callable[[], None],
-        is_failing: Callable[[], bool],
-        place: Callable[[], int],
-    ) -> None:
-        self.total = total
-        self.stream = stream
-        self.cut_early = cut_early
-        self.is_failing = is_failing
-        self.place = place
+    total: SpoolQuota
+    stream: str
+    cut_early: Callable[[], None]
+    is_failing: Callable[[], bool]
+    place: Callable[[], int]
+
+    def __post_init__(self) -> None:
         self.log_bytes = self.staged_bytes = self._checkpoint_bytes = 0
         # How many of its staged files are cut, and so give their room back once they are published.
         self.leaving_files = 0

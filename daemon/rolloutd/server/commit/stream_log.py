@@ -4,8 +4,6 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from time import monotonic, time_ns
 
-import msgspec
-
 from rolloutd import names
 from rolloutd.errors import ProtocolError
 from rolloutd.protocol.states import check_next
@@ -13,7 +11,7 @@ from rolloutd.server.commit import entries
 from rolloutd.server.commit.entries import Change, Checkpoint, Cut, Published, Stored, StreamState
 from rolloutd.server.commit.payloads import IncomingBatch
 from rolloutd.spool.log import START, Log
-from rolloutd.spool.records import NO_PAYLOAD, Payload, Position, Record, SegmentReader
+from rolloutd.spool.records import NO_PAYLOAD, Payload, Position, SegmentReader
 
 # A producer that has been away for this much of the daemon's uptime is forgotten.
 PRODUCER_LIFETIME = 7 * 24 * 3600.0
@@ -38,13 +36,11 @@ class StreamLog:
             self.state, known = checkpoint.ledger, Position(checkpoint.segment, checkpoint.offset)
         for record, is_intact in self.wal.recover(known):
             progress()
-            try:
-                entry = entries.decode_entry(record.entry)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                self._set_aside(record)
-                continue
-            if isinstance(entry, Stored | Cut | Published) and entry.table not in self.state.tables:
-                self._set_aside(record)  # every copy of its table's layout is damaged
+            entry = entries.decode_entry(record.entry)
+            # A table is unknown if every copy of its layout is damaged.
+            if entry is None or (isinstance(entry, Stored | Cut | Published) and entry.table not in self.state.tables):
+                with closing(SegmentReader(self.wal.path(record.position.segment))) as reader:
+                    self.wal.report(reader, record)
             elif record.position < known:
                 self._note(entry, record.position)
             elif isinstance(entry, StreamState):
@@ -54,10 +50,6 @@ class StreamLog:
                 self.state.tables[entry.table].next_row = entry.first_row + entry.rows
             else:
                 self._apply(entry, record.position)
-
-    def _set_aside(self, record: Record) -> None:
-        with closing(SegmentReader(self.wal.path(record.position.segment))) as reader:
-            self.wal.report(reader, record)
 
     def _apply(self, entry: Change, position: Position) -> None:
         self.state.apply(entry)

@@ -11,8 +11,6 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-import msgspec
-
 from rolloutd.server.commit.entries import Stored, decode_entry
 from rolloutd.spool.log import Log
 from rolloutd.spool.records import Position, Record, SegmentReader
@@ -140,12 +138,9 @@ class LogTail:
         self, records: Iterable[tuple[SegmentReader, Record]]
     ) -> Iterator[tuple[SegmentReader, Record, Stored]]:
         for reader, record in records:
-            try:
-                entry = decode_entry(record.entry)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            if (entry := decode_entry(record.entry)) is None:
                 self.log.report(reader, record)
-                continue
-            if isinstance(entry, Stored):
+            elif isinstance(entry, Stored):
                 yield reader, record, entry
 
 
