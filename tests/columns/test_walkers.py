@@ -78,12 +78,12 @@ def test_layouts_that_disagree_name_the_column(one, other, message):
     with pytest.raises(ColumnError, match=message):
         layout.merge(one, other)
     with pytest.raises(ColumnError, match="column '"):
-        Batch(one, 0, []).reorder(other)
+        Batch(other, 0, []).conform(one)
 
 
 def test_a_reordered_batch_has_the_same_values_in_the_same_buffers():
     batch = one_row()
-    moved = batch.reorder(OTHER)
+    moved = batch.conform(OTHER)
     validate(moved)
     columns = decode(moved)
     assert list(columns) == ["actions", "obs"]
@@ -91,7 +91,7 @@ def test_a_reordered_batch_has_the_same_values_in_the_same_buffers():
         "actions": ([5], [6]),
         "obs": {"seen": [[None, {"y": 4, "x": 3}]], "name": ["hi"]},
     }
-    assert list(map(id, moved.reorder(ONE).buffers)) == list(map(id, batch.buffers))
+    assert list(map(id, moved.conform(ONE).buffers)) == list(map(id, batch.buffers))
 
 
 @given(LAYOUTS)
@@ -99,6 +99,6 @@ def test_reordering_gives_the_buffers_that_the_other_layout_would_have(one):
     other = layout.rewrite(lambda node: Struct(node.fields[::-1]) if isinstance(node, Struct) else node, one)
     rng = np.random.default_rng(0)
     rows = [made_up(one, rng) for _ in range(5)]
-    assert list(map(bytes, batch_of(one, rows).reorder(other).buffers)) == list(
+    assert list(map(bytes, batch_of(one, rows).conform(other).buffers)) == list(
         map(bytes, batch_of(other, rows).buffers)
     )

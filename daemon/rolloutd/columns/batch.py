@@ -16,7 +16,7 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -26,7 +26,19 @@ from numpy.typing import NDArray
 
 from rolloutd.columns import layout as layouts
 from rolloutd.columns import tagged
-from rolloutd.columns.layout import Array, Bytes, Json, Layout, Node, Optional, Ragged, Struct, buffer_count
+from rolloutd.columns.layout import (
+    Array,
+    Bytes,
+    Json,
+    Layout,
+    Node,
+    NodePosition,
+    Optional,
+    Ragged,
+    Struct,
+    buffer_count,
+)
+from rolloutd.columns.trees import KeyPath
 from rolloutd.errors import ColumnError, DatasetError, LimitError
 from rolloutd.names import shorten
 
@@ -35,6 +47,7 @@ Allocate: TypeAlias = Callable[[int], Flat]
 Index: TypeAlias = slice | NDArray[np.int64]
 
 LENGTH = np.dtype("<u4")
+_NULL = b"null"
 
 # Empty arrays and absent values take no bytes, so a count needs a bound of its own.
 MAX_ROWS = 1 << 20
@@ -84,23 +97,65 @@ class Batch:
         count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
         return Batch(self.layout, count, list(_select(self.layout, iter(self.buffers), rows)))
 
-    def reorder(self, layout: Layout) -> "Batch":
-        """The same buffers, uncopied, in the order of a layout that agrees with this one. See `layout.merge`."""
+    def conform(self, layout: Layout) -> "Batch":
+        """The same rows in a layout that holds them: reordered, with None for absent columns and numbers widened.
+
+        Only the buffers of widened numbers are copied.
+        """
         if layout == self.layout:
             return self
-        return Batch(layout, self.rows, [self.buffers[number] for number in _buffer_order(self.layout, layout)])
+        return Batch(layout, self.rows, [make(self) for make in _conversions(self.layout, layout)])
 
 
 @lru_cache(maxsize=1024)
-def _buffer_order(source: Layout, target: Layout) -> tuple[int, ...]:
-    layouts.merge(target, source)
-    # A list or an optional has the same path as its item, so the depth tells them apart.
-    starts = {(at.path, len(at.above)): at.buffer for at in layouts.positions(source)}
-    order: list[int] = []
-    for at in layouts.positions(target):
-        start = starts[at.path, len(at.above)]
-        order += range(start, start + layouts.own_buffer_count(at.node))
-    return tuple(order)
+def _conversions(source: Layout, target: Layout) -> tuple[Callable[[Batch], Flat], ...]:
+    """For each buffer of `target`, a function that makes it from a batch of `source`."""
+    if not layouts.holds(target, source):
+        layouts.merge(target, source)  # this raises, with the name of a column
+    # A list or an optional has the same path as its item, so the number of nodes below it tells them apart.
+    found = {_identity(at): at for at in layouts.positions(source)}
+    present = source.nodes()
+    makers: list[Callable[[Batch], Flat]] = []
+    for at in layouts.positions(target)[1:]:
+        if at.path[0] not in present:
+            makers += _absent(at)
+        elif (old := found.get(_identity(at))) is None:
+            makers.append(lambda batch: np.ones(batch.rows, np.uint8))  # the column has become optional
+        elif isinstance(at.node, Array) and isinstance(old.node, Array) and at.node != old.node:
+            makers.append(partial(_widened, old.buffer, old.node.dtype, at.node.dtype))
+        else:
+            makers += (partial(_buffer, old.buffer + n) for n in range(layouts.own_buffer_count(at.node)))
+    return tuple(makers)
+
+
+@lru_cache(maxsize=1024)
+def widenings(source: Layout, target: Layout) -> tuple[tuple[NodePosition, int], ...]:
+    """The arrays of `source` that are wider in `target`, each with the factor by which its bytes grow."""
+    sizes = {at.path: at.node.nbytes for at in layouts.leaves(target) if isinstance(at.node, Array)}
+    arrays = ((at, at.node.nbytes) for at in layouts.leaves(source) if isinstance(at.node, Array))
+    return tuple((at, sizes[at.path] // size) for at, size in arrays if sizes[at.path] > size)
+
+
+def _identity(at: NodePosition) -> tuple[KeyPath, int]:
+    return at.path, len(layouts.positions(at.node))
+
+
+def _absent(at: NodePosition) -> list[Callable[[Batch], Flat]]:
+    """A node's own buffers, in a column that is None in every row."""
+    if at.above:
+        return [lambda batch: empty(0)] * layouts.own_buffer_count(at.node)
+    if isinstance(at.node, Json):
+        return [lambda batch: flat(np.full(batch.rows, len(_NULL), LENGTH)), lambda batch: flat(_NULL * batch.rows)]
+    return [lambda batch: np.zeros(batch.rows, np.uint8)]
+
+
+def _buffer(number: int, batch: Batch) -> Flat:
+    return batch.buffers[number]
+
+
+def _widened(number: int, source: str, target: str, batch: Batch) -> Flat:
+    with np.errstate(invalid="ignore"):  # NumPy would warn of a signalling NaN
+        return flat(batch.buffers[number].view(source).astype(target))
 
 
 def flat(buffer: Any) -> Flat:

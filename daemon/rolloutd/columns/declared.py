@@ -26,7 +26,8 @@ class Column:
 
     `dtype` is a NumPy dtype, `str`, `bytes`, or "json" for any value. `shape` is that of one sample or,
     where the column is `ragged`, of one of its items. An `optional` column may be None or left out.
-    `cell` stores an array as its bytes, which is the default for images.
+    `cell` stores an array as its bytes, which is the default for images. With `round`, a number that the dtype
+    cannot hold becomes the nearest that it can.
     """
 
     dtype: Any = None
@@ -35,6 +36,7 @@ class Column:
     ragged: bool = False
     optional: bool = False
     cell: bool | None = None
+    round: bool = False
 
     def __post_init__(self) -> None:
         if self.shape is not None:
@@ -53,6 +55,8 @@ class Column:
             if dtype.name not in ARROW_DTYPES | CELL_DTYPES:
                 raise UsageError(f'{shorten(self.dtype)} is not a numeric dtype, str, bytes or "json"')
             object.__setattr__(self, "dtype", np.dtype(dtype.name))
+        if self.round and self.plain_node() is not None:
+            raise UsageError(f"only numbers can be rounded, and this column holds {shorten(self.dtype)}")
 
     def is_unspecified(self) -> bool:
         return self.dtype is None and self.shape is None and self.cell is None and not self.ragged

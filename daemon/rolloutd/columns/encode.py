@@ -4,9 +4,10 @@ Each node has an encoder with two methods. `row` copies one value into `bytes`. 
 step, so its common cases come first. `column` takes many values, and may give views of the caller's arrays.
 """
 
+import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,20 +15,51 @@ from numpy.typing import NDArray
 from rolloutd.columns import layout as layouts
 from rolloutd.columns import tagged
 from rolloutd.columns.batch import Batch, flat
+from rolloutd.columns.declared import Column
 from rolloutd.columns.layout import Array, Bytes, Json, Layout, Node, Optional, Ragged, Struct, Text, join_path
-from rolloutd.columns.numbers import EXACT_IN_FLOAT, Mismatch, as_array, as_numbers, cast, is_scalar, summary
+from rolloutd.columns.numbers import (
+    EXACT_IN_FLOAT,
+    Inexact,
+    Mismatch,
+    as_array,
+    as_numbers,
+    cast,
+    is_scalar,
+    rounded,
+    summary,
+)
 from rolloutd.columns.tagged import Unstorable
 from rolloutd.errors import ColumnError
 from rolloutd.names import shorten
 
 # In these columns an object that cannot be stored becomes its repr, so that it never stops a run.
 INFO_COLUMNS = ("infos", "reset_infos")
+# In these columns, loops give one number now bare and now in an array.
+_LOOSE_COLUMNS = ("obs", "new_obs", "actions", "rewards", "terminateds", "truncateds")
 
 Values: TypeAlias = NDArray[Any] | Mapping[Any, Any] | tuple[Any, ...] | list[Any]
 
 _pack_length = struct.Struct("<I").pack
 _pack_float = struct.Struct("<d").pack
 _pack_int = struct.Struct("<q").pack
+
+
+class NarrowColumnError(ColumnError):
+    """The array at `path` cannot hold some numbers, which came as `dtype`."""
+
+    path: str
+    dtype: np.dtype[Any]
+
+
+class _Allowances(NamedTuple):
+    """What an encoder may do with values that do not fit as they are. `declared` is its node's part of `columns=`."""
+
+    unstorable: Unstorable
+    declared: Any
+    is_lenient: bool
+
+    def below(self, key: str | int) -> "_Allowances":
+        return self._replace(declared=self.declared.get(key)) if isinstance(self.declared, dict) else self
 
 
 def as_column(values: object) -> Values:
@@ -84,12 +116,19 @@ class Encoder:
     def refuse(self, came: object) -> ColumnError:
         hint = "; declare it optional with columns= on a new stream" if str(came) == "None" else ""
         where = f"column {self.path!r}" if self.path else "the sample"
-        return ColumnError(f"{where}: expected {layouts.describe(self.node)}, got {came}{hint}")
+        text = f"{where}: expected {layouts.describe(self.node)}, got {came}{hint}"
+        if not isinstance(came, Inexact):
+            return ColumnError(text)
+        error = NarrowColumnError(text)
+        error.path, error.dtype = self.path, came.dtype
+        return error
 
 
 class _ArrayEncoder(Encoder):
-    def __init__(self, node: Array, path: str) -> None:
+    def __init__(self, node: Array, path: str, allowed: _Allowances) -> None:
         super().__init__(node, path)
+        self._cast = rounded if isinstance(allowed.declared, Column) and allowed.declared.round else cast
+        self._reshapes = allowed.is_lenient and node.size == 1 and path.partition(".")[0] in _LOOSE_COLUMNS
         self._dtype = np.dtype(node.dtype)
         self._shape = node.shape
         self._scalars: dict[type, Callable[[Any], bytes | None]] = {}
@@ -122,11 +161,11 @@ class _ArrayEncoder(Encoder):
         return len(values)
 
     def _fit(self, values: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
-        if shape != self._shape:
+        if shape != self._shape and not (self._reshapes and math.prod(shape) == 1):
             ragged = len(shape) == len(self._shape) and shape[1:] == self._shape[1:]
             hint = "; if its length varies, declare it ragged with columns= on a new stream" if ragged else ""
             raise Mismatch(f"{values.dtype.name} of shape {shape} where each sample has {self._shape}{hint}")
-        return values if values.dtype is self._dtype else cast(values, self._dtype)
+        return values if values.dtype is self._dtype else self._cast(values, self._dtype)
 
 
 _bool_bytes = {True: b"\1", False: b"\0"}.get
@@ -223,8 +262,9 @@ class _OptionalEncoder(Encoder):
 
 
 class _StructEncoder(Encoder):
-    def __init__(self, node: Struct, path: str, fields: dict[str | int, Encoder]) -> None:
+    def __init__(self, node: Struct, path: str, fields: dict[str | int, Encoder], is_lenient: bool) -> None:
         super().__init__(node, path)
+        self._required = () if is_lenient else INFO_COLUMNS
         self._form = node.form
         self._fields = fields
         self._rows = [(key, encoder.row) for key, encoder in fields.items()]
@@ -276,7 +316,7 @@ class _StructEncoder(Encoder):
                     "so leave it out or record to another stream"
                 )
         for key, encoder in self._fields.items():
-            if key not in value and (not _holds_none(encoder.node) or encoder.path in INFO_COLUMNS):
+            if key not in value and (not _holds_none(encoder.node) or encoder.path in self._required):
                 raise ColumnError(
                     f"column {encoder.path!r} is missing: expected {layouts.describe(encoder.node)}, "
                     f"got only {shorten(list(value), 400)}; add it, or record to another stream"
@@ -300,29 +340,38 @@ def _holds_none(node: Node) -> bool:
     return isinstance(node, Optional | Json)
 
 
-def _encoder(node: Node, path: str, unstorable: Unstorable) -> Encoder:
+def _encoder(node: Node, path: str, allowed: _Allowances) -> Encoder:
     match node:
         case Array():
-            return _ArrayEncoder(node, path)
+            return _ArrayEncoder(node, path, allowed)
         case Json():
-            return _JsonEncoder(node, path, unstorable)
+            return _JsonEncoder(node, path, allowed.unstorable)
         case Ragged(item):
-            return _RaggedEncoder(node, path, _encoder(item, path, unstorable))
+            return _RaggedEncoder(node, path, _encoder(item, path, allowed))
         case Optional(item):
-            return _OptionalEncoder(node, path, _encoder(item, path, unstorable))
-        case Struct(fields):
-            inner = {f.key: _encoder(f.node, join_path(path, f.key), unstorable) for f in fields}
-            return _StructEncoder(node, path, inner)
+            return _OptionalEncoder(node, path, _encoder(item, path, allowed))
+        case Struct():
+            return _StructEncoder(node, path, _field_encoders(node, path, allowed), allowed.is_lenient)
     return _StringEncoder(node, path)
 
 
-class TableEncoder:
-    """Turns the caller's samples into buffers, or raises `ColumnError`."""
+def _field_encoders(node: Struct, path: str, allowed: _Allowances) -> dict[str | int, Encoder]:
+    return {f.key: _encoder(f.node, join_path(path, f.key), allowed.below(f.key)) for f in node.fields}
 
-    def __init__(self, layout: Layout, unstorable: Unstorable) -> None:
+
+class TableEncoder:
+    """Turns the caller's samples into buffers, or raises `ColumnError`.
+
+    `declared` is the caller's `columns=`, which says what may be rounded. A writer that may evolve its table is
+    *lenient*: it may leave its infos out, and give a transition's single number in any shape.
+    """
+
+    def __init__(
+        self, layout: Layout, unstorable: Unstorable, declared: dict[Any, Any] | None = None, is_lenient: bool = False
+    ) -> None:
         self.layout = layout
-        self.fields = {field.key: _encoder(field.node, join_path("", field.key), unstorable) for field in layout.fields}
-        self._root = _StructEncoder(layout, "", self.fields)
+        self.fields = _field_encoders(layout, "", _Allowances(unstorable, declared, is_lenient))
+        self._root = _StructEncoder(layout, "", self.fields, is_lenient)
         self.row = self._root.row
 
     def batch(self, columns: Mapping[str, Any]) -> Batch:

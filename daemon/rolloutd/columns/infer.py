@@ -21,9 +21,11 @@ def infer(columns: Mapping[str, Any], hints: Mapping[str, Any]) -> Layout:
     for name in INFO_COLUMNS:
         if name in columns:
             hints.setdefault(name, Column("json"))
-    if "rewards" not in hints and _are_python_numbers(columns.get("rewards")):
+    rewards = hints.get("rewards")
+    is_open = rewards is None or (isinstance(rewards, Column) and rewards.round and rewards.is_unspecified())
+    if is_open and _are_python_numbers(columns.get("rewards")):
         # Environments return 0 for "no reward" and 0.5 later on.
-        hints["rewards"] = Column(np.float64)
+        hints["rewards"] = replace(rewards or Column(), dtype=np.float64)
     layout = _dict(columns, hints, "", 0)
     if is_space(hints.get("obs")) and hints["obs"] is hints.get("new_obs"):
         # Each new_obs is the next obs, and many environments give float32 from reset() and float64 from step().

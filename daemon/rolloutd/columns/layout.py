@@ -251,27 +251,76 @@ def _describe(node: Node, inner: list[str]) -> str:
     return type(node).__name__.lower()
 
 
-def merge(one: Layout, other: Layout) -> Layout:
+def merge(one: Layout, other: Layout, evolve: bool = False) -> Layout:
     """The layout that holds the rows of both, in the order of `one`. This alone decides whether two layouts agree.
 
-    They agree when their columns match by name, whatever the order of the keys in any dict. Otherwise a `ColumnError`
-    names the first column that differs.
+    They agree when their columns match by name, whatever the order of the keys in any dict. With `evolve`, a column may
+    also be absent or optional in one of them, and its numbers may be narrower. Otherwise a `ColumnError` names the
+    first column that differs.
     """
     if one == other:
         return one
-    ours, theirs = ({key: rewrite(_sort_keys, node) for key, node in each.nodes().items()} for each in (one, other))
-    for key in ours | theirs:
-        if ours.get(key) != theirs.get(key):
-            a, b = (describe(nodes[key]) if key in nodes else "absent" for nodes in (ours, theirs))
-            detail = f"{a} in one and {b} in the other" if a != b else "stored in two ways"
+    ours, theirs = one.nodes(), other.nodes()
+    fields = []
+    for key, either in (ours | theirs).items():
+        a, b = ours.get(key), theirs.get(key)
+        if a is None or b is None:
+            node = nullable(either) if evolve else None
+        elif evolve and isinstance(a, Optional) != isinstance(b, Optional):
+            node = _merge_nodes(nullable(a), nullable(b), evolve)
+        else:
+            node = _merge_nodes(a, b, evolve)
+        if node is None:
+            here, there = ("absent" if each is None else describe(rewrite(_sort_keys, each)) for each in (a, b))
+            detail = f"{here} in one and {there} in the other" if here != there else "stored in two ways"
             raise ColumnError(f"column {key!r} is {detail}")
-    return one
+        fields.append(Field(key, node))
+    merged = Struct(tuple(fields))
+    return one if merged == one else merged
+
+
+def _merge_nodes(one: Node, other: Node, widens: bool) -> Node | None:
+    if isinstance(one, Array) and isinstance(other, Array) and widens and replace(one, dtype=other.dtype) == other:
+        wider = np.promote_types(one.dtype, other.dtype)
+        is_exact = all(is_widening(np.dtype(each.dtype), wider) for each in (one, other))
+        return replace(one, dtype=wider.name) if is_exact else None
+    if isinstance(one, Struct) and isinstance(other, Struct):
+        ours, theirs = one.nodes(), other.nodes()
+        if one.form != other.form or ours.keys() != theirs.keys():
+            return None
+        nodes = {key: _merge_nodes(node, theirs[key], widens) for key, node in ours.items()}
+        fields = tuple(Field(key, node) for key, node in nodes.items() if node is not None)
+        return Struct(fields, one.form) if len(fields) == len(nodes) else None
+    if isinstance(one, Ragged | Optional) and isinstance(other, Ragged | Optional):
+        item = _merge_nodes(one.item, other.item, widens) if replace(one, item=other.item) == other else None
+        return None if item is None else replace(one, item=item)
+    return one if one == other else None
 
 
 def _sort_keys(node: Node) -> Node:
     if isinstance(node, Struct) and node.form == "dict":
         return Struct(tuple(sorted(node.fields, key=lambda field: repr(field.key))))
     return node
+
+
+def is_widening(source: np.dtype[np.generic], target: np.dtype[np.generic]) -> bool:
+    """Whether `target` holds every value of `source`. A bool is no number, and float64 rounds a 64-bit integer."""
+    rounds = source.kind in "iu" and target.kind in "fc" and source.itemsize == 8
+    return source == target or (np.can_cast(source, target) and source.kind != "b" and not rounds)
+
+
+def nullable(node: Node) -> Node:
+    """The node that holds None as well."""
+    return node if isinstance(node, Optional | Json) else Optional(node)
+
+
+@lru_cache(maxsize=1024)
+def holds(layout: Layout, other: Layout) -> bool:
+    """Whether `layout` takes the rows of `other` without evolving any further."""
+    try:
+        return merge(layout, other, evolve=True) == layout
+    except ColumnError:
+        return False
 
 
 def check(layout: Layout, max_nesting: int, max_columns: int) -> None:

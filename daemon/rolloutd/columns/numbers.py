@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd.columns.foreign import to_numpy, widen
+from rolloutd.columns.layout import is_widening
 from rolloutd.errors import ColumnError
 from rolloutd.names import shorten
 
@@ -18,6 +19,14 @@ EXACT_IN_FLOAT = 1 << 53
 
 class Mismatch(Exception):
     """Describes a value that is not what was expected. The encoder adds the column and the expectation."""
+
+
+class Inexact(Mismatch):
+    """Describes numbers that their column's dtype cannot hold. `dtype` is the one that they came in."""
+
+    def __init__(self, text: str, dtype: np.dtype[Any]) -> None:
+        super().__init__(text)
+        self.dtype = dtype
 
 
 def summary(value: object) -> str:
@@ -87,9 +96,7 @@ def _scalars(value: Any) -> Iterator[Any]:
 def cast(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """`values` in `dtype`, provided that each one stays what it is."""
     source = values.dtype
-    # NumPy calls int64 to float64 safe, and it is not.
-    rounds = source.kind in "iu" and dtype.kind in "fc" and source.itemsize == 8
-    if np.can_cast(source, dtype, "safe") and not rounds:
+    if source.kind == "b" or is_widening(source, dtype):
         return values.astype(dtype, copy=False)
     with np.errstate(all="ignore"):
         result = _convert(values, dtype)
@@ -97,10 +104,24 @@ def cast(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
         kept = ((back == values) | ((back != back) & (values != values))) & ((result.real < 0) == (values.real < 0))
     if not kept.all():
         lost = values[~kept].flat[0]
-        raise Mismatch(
+        raise Inexact(
             f"{source.name} with the value {lost.item()!r}, which {dtype.name} cannot hold; "
-            "cast it yourself, or declare a wider dtype with columns= on a new stream"
+            "cast it yourself, or declare a wider dtype with columns= on a new stream",
+            source,
         )
+    return result
+
+
+def rounded(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """`values` as the nearest numbers of `dtype`. A value beyond its range is refused, since that is no rounding."""
+    if dtype.kind not in "fc":
+        return cast(np.rint(values) if values.dtype.kind == "f" else values, dtype)
+    if values.dtype.kind == "c" and dtype.kind == "f":
+        values = cast(values, values.real.dtype)
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype)
+    if (overflows := np.isinf(result) & ~np.isinf(values)).any():
+        cast(values[overflows], dtype)  # this raises, with the value
     return result
 
 

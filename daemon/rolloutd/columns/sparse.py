@@ -57,6 +57,15 @@ def restore(batch: Batch, layout: Layout, allocate: Allocate = empty) -> Batch:
     return _with_new_obs(batch, layout, leaves)
 
 
+def conform(batch: Batch, own: Layout, layout: Layout) -> Batch:
+    """`Batch.conform` for a batch of `own` that may be sparse. It stays so where `layout` has a sparse form."""
+    if own == layout:
+        return batch
+    if batch.layout == own:
+        return batch.conform(layout)
+    return batch.conform(sparse_form(layout)) if observation_bytes(layout) else restore(batch, own).conform(layout)
+
+
 def head(batch: Batch, rows: int) -> Batch:
     """The first rows of a sparse batch that has more, with the last `new_obs` filled in."""
     part = batch.select(slice(0, rows))

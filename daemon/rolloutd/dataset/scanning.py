@@ -83,7 +83,7 @@ class _Readers:
             batch = reader.read(chunk.group, columns)
         if (layout := chunk.file.metadata.layout) != reader.metadata.layout:
             # The file has its columns in another order than its table.
-            batch = batch.reorder(narrow(stored_layout(layout, sparse=False), frozenset(columns)))
+            batch = batch.conform(narrow(stored_layout(layout, sparse=False), frozenset(columns)))
         return batch if chunk.mask is None else batch.select(np.flatnonzero(chunk.mask))
 
     def _reader(self, file: DataFile) -> FileReader:
