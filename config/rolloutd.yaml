@@ -45,6 +45,8 @@ output:
   compress_columns: null
   # full or sparse. sparse stores null where new_obs is the next row's obs, and Dataset fills it in.
   new_obs: full
+  # Let every writer add columns, leave some out and widen numbers, as if it had evolve=True.
+  evolve: false
   # How long an object store or an output folder may make no progress before the attempt is given up and retried.
   timeout: 60s
   # Record a user's `cartpole` as <user>/cartpole.

@@ -160,9 +160,9 @@ def test_damage_under_a_running_daemon_is_counted_and_the_stream_goes_on(make_da
 
 
 def test_a_spool_of_a_newer_version_is_refused_by_name_and_left_as_it_is(victim):
-    (victim.spool / "spool.json").write_text(json.dumps({"version": 2, "other": "fields"}))
+    (victim.spool / "spool.json").write_text(json.dumps({"version": 3, "other": "fields"}))
     before = {path: path.read_bytes() for path in victim.spool.rglob("*") if path.is_file() and path.name != "lock"}
     result = cli("drain", "--spool", victim.spool, "--output", victim.output)
     assert result.returncode == 1
-    assert f"the spool {victim.spool} has format version 2, and this rolloutd knows up to 1" in result.stderr
+    assert f"the spool {victim.spool} has format version 3, and this rolloutd knows up to 2" in result.stderr
     assert {path: path.read_bytes() for path in before} == before

@@ -120,9 +120,9 @@ def _recover(folder):
         return [], False
     rows, cursor, tail = [], Cursor(table.published, START), LogTail(log.wal)
     tail.follow("", cursor, has_rows=True)
-    backlog = RowGroupReader(tail, "", table.layout, BodyCache(1 << 20))
+    backlog = RowGroupReader(tail, "", table, BodyCache(1 << 20))
     while cursor.row < table.next_row:
-        group = backlog.read(cursor, GroupBounds(table.next_row, None, 25, 1 << 20))
+        group = backlog.read(cursor, GroupBounds(table.current, table.next_row, None, 25, 1 << 20))
         assert group.cursor.row > cursor.row
         cursor = group.cursor
         for piece in group.pieces:

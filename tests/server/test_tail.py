@@ -53,8 +53,8 @@ class Stream:
     def read(self, table, rows):
         cursor, rows = self.cursors[table], min(rows, self.waiting(table))
         if rows:
-            bounds = GroupBounds(cursor.row + self.waiting(table), None, rows, 1 << 30)
-            group = RowGroupReader(self.tail, table, LAYOUT, BodyCache(0)).read(cursor, bounds)
+            bounds = GroupBounds(LAYOUT, cursor.row + self.waiting(table), None, rows, 1 << 30)
+            group = RowGroupReader(self.tail, table, self.log.state.tables[table], BodyCache(0)).read(cursor, bounds)
             got = [row for piece in group.pieces for row in piece.batch.buffers[0].view(np.int64).tolist()]
             assert got == list(range(cursor.row, cursor.row + rows))
             self.cursors[table] = group.cursor

@@ -9,6 +9,7 @@ import errno
 import io
 import os
 import random
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -138,7 +139,7 @@ class Life:
         stored = await stream.join(producer, world.acknowledged.get(producer, 0), world.sent.get(producer, 0))
         for sequence in range(stored + 1, BATCHES + 1):
             table = TABLES[sequence % len(TABLES)]
-            await stream.declare(table, LAYOUT, {}, self.streams.claim_folder)
+            await stream.declarer.declare(table, LAYOUT, {}, partial(self.streams.claim_folder, stream))
             await send(stream, self.disk, producer, sequence, table, rows_of(producer, sequence))
         await self.streams.publish(stream.name)
         self.finished.add(producer)

@@ -9,6 +9,7 @@ import copy
 import itertools
 import random
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -115,7 +116,7 @@ async def _serve(root, config, disk, world, totals):
             stream = await streams.open(STREAM)
             for producer, sequence in world.acknowledged.items():
                 assert stream.log.state.producers[producer].sequence >= sequence, "a position has gone back"
-            stored = {}
+            stored, claim = {}, partial(streams.claim_folder, stream)
             for producer in PRODUCERS:
                 stored[producer] = await stream.join(
                     producer, world.acknowledged.get(producer, 0), world.sent.get(producer, 0)
@@ -125,7 +126,7 @@ async def _serve(root, config, disk, world, totals):
                 async with anyio.create_task_group() as tasks:
                     for producer in PRODUCERS:
                         if stored[producer] < sequence <= totals[producer]:
-                            await stream.declare(table_of(producer, sequence), LAYOUT, {}, streams.claim_folder)
+                            await stream.declarer.declare(table_of(producer, sequence), LAYOUT, {}, claim)
                             batch = table_of(producer, sequence), rows_of(producer, sequence)
                             tasks.start_soon(send, stream, disk, producer, sequence, *batch)
                 if sequence == 3 and not world.story:

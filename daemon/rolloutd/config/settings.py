@@ -71,6 +71,7 @@ class Output(Struct, frozen=True, kw_only=True):
     compression: Annotated[_Codec, rules.choice(_Codec), Flag("The codec of the files.")] = "auto"
     compress_columns: Annotated[tuple[str, ...] | None, rules.COLUMNS] = None
     new_obs: Annotated[_NewObs, rules.choice(_NewObs), Flag("sparse leaves out repeats of obs.")] = "full"
+    evolve: Annotated[bool, rules.SWITCH] = False
     timeout: Annotated[float, rules.DURATION] = 60.0
     per_user: Annotated[bool, rules.SWITCH] = False
 

@@ -46,7 +46,7 @@ class _Version(msgspec.Struct):
     version: int
 
 
-class FileMetadata(_Version):
+class FileMetadata(_Version, omit_defaults=True):
     stream: str
     table: str
     layout: Struct
@@ -58,6 +58,8 @@ class FileMetadata(_Version):
     previous: str | None
     cut_at: int
     digest: str
+    # Whether the table's other files may have other layouts, which merge with this one by the rules of `evolve`.
+    evolves: bool = False
 
     @property
     def rows(self) -> int:

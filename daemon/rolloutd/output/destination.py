@@ -4,13 +4,15 @@ import math
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from itertools import groupby
 from logging import getLogger
+from operator import attrgetter
 
 from rolloutd import names
-from rolloutd.columns.layout import Layout
+from rolloutd.columns.layout import Layout, merge
 from rolloutd.config import Output, redact_url
 from rolloutd.disk import NO_ROOM, Disk
-from rolloutd.errors import DatasetError, RefusedError, StoreError, VersionError
+from rolloutd.errors import ColumnError, DatasetError, RefusedError, StoreError, VersionError
 from rolloutd.formats.metadata import FileMetadata, ForeignFileError
 from rolloutd.output.file import StagedFile
 from rolloutd.output.opening import open_store, options_for
@@ -89,19 +91,13 @@ class Destination:
         if listing.module_folders if table == names.MAIN else names.is_module(table) and listing.data_files:
             raise RefusedError(mixing_message(self._stream, table))
         try:
-            return self._last_footer(store, self.folder(table))
+            return _last_footer(store, self.folder(table))
         except ForeignFileError as error:
             raise RefusedError(f"{error}, or record to another stream") from error
 
-    def _last_footer(self, store: Store, folder: str) -> FileMetadata | None:
-        for name in store.list(folder).data_files[::-1][:_MAX_PROBES]:
-            try:
-                return read_metadata(store, f"{folder}/{name}")
-            except ForeignFileError:
-                raise
-            except (DatasetError, FileNotFoundError) as error:
-                logger.warning("looking past a file that cannot be read: %s", error)
-        return None
+    def union(self, table: str, layout: Layout) -> Layout:
+        """The layout that holds this one and those of the table's files. Raises `ColumnError` if there is none."""
+        return _union(self.store(self.root), self.folder(table), layout)
 
     def look(self) -> None:
         """Raise unless the store answers for the stream's folder. It costs the same however many files are there."""
@@ -147,7 +143,7 @@ class Destination:
 
     def _conflict(self, store: Store, folder: str, metadata: FileMetadata) -> str | None:
         try:
-            there = self._last_footer(store, folder)
+            there = _last_footer(store, folder)
         except ForeignFileError:
             return None  # no reader can open this folder now, and the rows are best kept where they are looked for
         except VersionError as error:
@@ -155,8 +151,13 @@ class Destination:
         if there is None:
             return None
         if reason := column_conflict(metadata.layout, there.layout):
-            return reason
-        if there.layout != metadata.layout:
+            if not (metadata.evolves or there.evolves):
+                return reason
+            try:
+                _union(store, folder, metadata.layout)
+            except ColumnError as error:
+                return str(error)
+        elif there.layout != metadata.layout:
             self.orders[metadata.table] = there.layout
             raise KeyOrderError(f"{redact_url(folder)} has the same columns in another order")
         # Every reader can read a folder with two spaces, and version 1 made such folders, so the file stays here.
@@ -213,6 +214,27 @@ class Destination:
         other = f"{folder}/{taken.with_variant(min(digests)[:8])}"
         logger.error("%s exists and is not ours; it stays, and ours is named %s", redact_url(url), redact_url(other))
         raise Redirected(other)
+
+
+def _last_footer(store: Store, folder: str, among: list[str] | None = None) -> FileMetadata | None:
+    for name in (among or store.list(folder).data_files)[::-1][:_MAX_PROBES]:
+        try:
+            return read_metadata(store, f"{folder}/{name}")
+        except ForeignFileError:
+            raise
+        except (DatasetError, FileNotFoundError) as error:
+            logger.warning("looking past a file that cannot be read: %s", error)
+    return None
+
+
+def _union(store: Store, folder: str, layout: Layout) -> Layout:
+    """Daemons that share a folder evolve its table apart. Each log's last file holds all of that log's rows."""
+    ours = filter(None, map(FileName.parse, store.list(folder).data_files))
+    for _, files in groupby(ours, attrgetter("log")):
+        with suppress(ForeignFileError, VersionError):  # these tell nothing of the table's columns
+            if there := _last_footer(store, folder, list(map(str, files))):
+                layout = merge(layout, there.layout, evolve=True)
+    return layout
 
 
 def read_metadata(store: Store, url: str) -> FileMetadata:

@@ -86,21 +86,15 @@ def is_sparse(layout: Layout, output: Output) -> bool:
 
 
 class OpenFile:
-    """Takes row groups until `is_full`. The caller ends it with `finish` or `discard`.
+    """Takes row groups of `layout`, full or sparse, until `is_full`. The caller ends it with `finish` or `discard`."""
 
-    Batches have `layout`. The file has that too, or else `order`, which is the same but for the order of its keys.
-    """
-
-    def __init__(
-        self, path: str, layout: Layout, output: Output, table: str = names.MAIN, order: Layout | None = None
-    ) -> None:
+    def __init__(self, path: str, layout: Layout, output: Output, table: str = names.MAIN) -> None:
+        self.layout = layout
         self._path = path
-        self._layout = layout
-        self._order = order or layout
         self._output = output
         self._format = FORMATS[output.format]
-        self.is_sparse = is_sparse(layout, output) and is_sparse(self._order, output)
-        self._stored = stored_layout(self._order, self.is_sparse)
+        self.is_sparse = is_sparse(layout, output)
+        self._stored = stored_layout(layout, self.is_sparse)
         self._writer = self._format.writer(self._stored, table, output.compression, output.compress_columns)
         self._sink: BinaryIO | None = None
         self._ranges: list[RowRange] = []
@@ -147,7 +141,7 @@ class OpenFile:
         rows, raw_size = sum(part.rows for part in parts), sum(part.nbytes for part in parts)
         if self.is_sparse:
             stored = sum(len(buffer) for part in parts for buffer in part.columns()[sparse.NEW_OBS])
-            raw_size += rows * sparse.observation_bytes(self._layout) - stored
+            raw_size += rows * sparse.observation_bytes(self.layout) - stored
         return EncodedGroup(pieces, self._writer.encode(*parts), rows, raw_size)
 
     def add(self, group: EncodedGroup) -> None:
@@ -177,15 +171,14 @@ class OpenFile:
         times = np.empty(joined.rows, np.int64)
         for piece, stop in zip(pieces, accumulate(counts), strict=True):
             times[stop - piece.batch.rows : stop] = piece.written_at
-        buffers = [*joined.buffers, flat(run_ids), flat(times)]
-        return Batch(stored_layout(self._layout, self.is_sparse), joined.rows, buffers).reorder(self._stored)
+        return Batch(self._stored, joined.rows, [*joined.buffers, flat(run_ids), flat(times)])
 
     def _convert(self, batch: Batch) -> Batch:
         """Make a batch sparse or full, as the file is. Producers send both kinds."""
-        is_sparse = batch.layout != self._layout
+        is_sparse = batch.layout != self.layout
         if is_sparse == self.is_sparse:
             return batch
-        return sparse.restore(batch, self._layout, allocate) if is_sparse else sparse.elide(batch)
+        return sparse.restore(batch, self.layout, allocate) if is_sparse else sparse.elide(batch)
 
     def _account(self, piece: Piece) -> None:
         start, stop = piece.first_row, piece.first_row + piece.batch.rows
@@ -200,15 +193,17 @@ class OpenFile:
             self._digest.update(piece.record)
             self._last_record = piece.record
 
-    def finish(self, stream: str, table: str, spaces: dict[str, dict[str, object]], previous: str | None) -> StagedFile:
+    def finish(
+        self, stream: str, table: str, spaces: dict[str, dict[str, object]], previous: str | None, evolves: bool = False
+    ) -> StagedFile:
         assert self._sink is not None, "no file is empty"
         self._digest.update(msgspec.json.encode(self._ranges))
         metadata = FileMetadata(
             version=FORMAT_VERSION,
             stream=stream,
             table=table,
-            layout=self._order,
-            layout_hash=fingerprint(self._order),
+            layout=self.layout,
+            layout_hash=fingerprint(self.layout),
             sparse=self.is_sparse,
             spaces=spaces,
             runs=[msgspec.json.decode(run, type=Run) for run in self._runs.values()],
@@ -216,6 +211,7 @@ class OpenFile:
             previous=previous,
             cut_at=time.time_ns(),
             digest=self._digest.hexdigest()[:32],
+            evolves=evolves,
         )
         self._writer.finish(self._sink, metadata.to_pairs())
         size = self._sink.tell()

@@ -35,11 +35,12 @@ class Hello(_Message):
 
 
 class Declare(_Message):
-    """Proposes a table's layout, or with none only asks for it."""
+    """Proposes a table's layout, or with none only asks for it. With `evolve`, the table changes to hold it."""
 
     table: str
     layout: Layout | None = None
     spaces: dict[str, dict[str, Any]] = {}
+    evolve: bool = False
 
 
 class Data(_Message):
@@ -92,9 +93,10 @@ class Welcome(_Message):
 
 
 class Agreed(_Message):
-    """The table's layout, which is the proposed one only if the table is new."""
+    """The layout that the table's batches must have. `evolve` says whether this writer's declarations can change it."""
 
     layout: Layout | None
+    evolve: bool = False
 
 
 class Ack(_Message):

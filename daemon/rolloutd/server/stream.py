@@ -9,33 +9,25 @@ import anyio
 from anyio.abc import TaskGroup
 
 from rolloutd import names
-from rolloutd.columns import layout as layouts
-from rolloutd.columns.layout import Layout
 from rolloutd.config import redact_url
-from rolloutd.errors import AccessError, ColumnError, InDoubtError, LimitError, RefusedError, StoreError
-from rolloutd.formats.metadata import FileMetadata
-from rolloutd.formats.parquet import check_round_trip
-from rolloutd.output.destination import mixing_message
+from rolloutd.errors import AccessError, InDoubtError, StoreError
 from rolloutd.protocol.messages import StreamReport
 from rolloutd.protocol.states import is_in_doubt
 from rolloutd.server.commit.committer import Committer
-from rolloutd.server.commit.entries import Declared, Joined, Spaces
+from rolloutd.server.commit.entries import Declared, Joined
 from rolloutd.server.commit.payloads import IncomingBatch
 from rolloutd.server.commit.quota import StreamQuota, folder_size
 from rolloutd.server.commit.stream_log import StreamLog
 from rolloutd.server.commit.tail import LogTail
 from rolloutd.server.context import StreamContext
+from rolloutd.server.declaring import SURVEY_SECONDS, Declarer
 from rolloutd.server.intake.budget import Budget
 from rolloutd.server.observe.metrics import StreamMetrics
 from rolloutd.server.observe.recent import Rate
 from rolloutd.server.publish.pipeline import TablePipeline
 from rolloutd.server.shared import DaemonContext, in_thread
-from rolloutd.table.agreement import space_conflict
 
 logger = getLogger(__name__)
-
-# A table's first batch waits this long for the check of its folder. If that times out, publishing repeats the check.
-_SURVEY_SECONDS = 3.0
 
 
 class Stream:
@@ -57,8 +49,6 @@ class Stream:
             shared.quota, name, self._cut_early, self._is_failing, lambda: self.context.destination.store_key()
         )
         self._looks = anyio.CapacityLimiter(1)
-        self._declaring = anyio.Lock()
-        self._recording: anyio.Event | None = None
         self._rate = Rate()
         self.context = StreamContext(name, shared, self.metrics, self.quota)
         self.metrics.producers.set_function(lambda: len(self.producers))
@@ -98,6 +88,7 @@ class Stream:
     def start(self, tasks: TaskGroup) -> None:
         """Start the stream's tasks. A stream that has a log already must be recovered first."""
         self.committer = Committer(self.context, self.log, self.producers.keys, self._stored, self._can_pass_through)
+        self.declarer = Declarer(self.context, self.log.state, self._record_table, tasks)
         self._tail = LogTail(self.log.wal)
         self._tasks = tasks
         self._scopes: list[anyio.CancelScope] = []
@@ -147,7 +138,7 @@ class Stream:
         if self.unpublished():
             return False
         try:
-            with anyio.fail_after(_SURVEY_SECONDS):
+            with anyio.fail_after(SURVEY_SECONDS):
                 await in_thread(self._looks, self.context.destination.look, abandon=True)
         except (OSError, StoreError) as error:
             logger.debug("stream %r waits for room, since its output does not answer: %s", self.name, error)
@@ -175,94 +166,10 @@ class Stream:
         state = self.log.state.producers.get(producer)
         return state.sequence if state else acknowledged
 
-    async def declare(
-        self,
-        name: str,
-        proposed: Layout | None,
-        spaces: Spaces,
-        claim_folder: Callable[["Stream"], None],
-        user: str = "",
-    ) -> Layout | None:
-        """Return the table's layout. A new table takes that of the files in its folder, or else the proposed one.
-
-        The user who declares the stream's first table is its owner.
-        """
-        table = self.tables.get(name)
-        if table and spaces.keys() <= table.encoder.spaces.keys():
-            self._merge(name, table.encoder.spaces, spaces)
-            return table.encoder.layout
-        async with self._declaring:
-            if self._recording is not None:
-                await self._recording.wait()
-            if table := self.tables.get(name):
-                layout, known = table.encoder.layout, table.encoder.spaces
-            else:
-                self._check_new(name)
-                there = await self._survey(name)
-                if there is None and proposed is None:
-                    return None
-                layout, known = (there.layout, there.spaces) if there else (await self._vet(proposed), {})
-            spaces = self._merge(name, known, spaces)
-            claim_folder(self)
-            # The table must reach both the log and `tables`, whatever becomes of this connection.
-            self._recording = anyio.Event()
-            declared = Declared(name, layout, spaces, self.log.state.owner or user)
-            self._tasks.start_soon(self._record_table, declared, self._recording)
-            await self._recording.wait()
-            return layout
-
-    async def _record_table(self, declared: Declared, done: anyio.Event) -> None:
+    async def _record_table(self, declared: Declared) -> None:
         await self.committer.record(declared)
         if declared.table not in self.tables:
             self._add_table(declared.table)
-        self.tables[declared.table].encoder.spaces = declared.spaces
-        done.set()
-
-    def _check_new(self, name: str) -> None:
-        others = [other for other in self.tables if other != names.LABELS]
-        if name != names.LABELS and others and names.is_module(others[0]) != names.is_module(name):
-            raise RefusedError(mixing_message(self.name, name))
-        if names.is_module(name) and len(others) >= (limit := self._shared.config.limits.max_modules):
-            raise LimitError(
-                f"stream {self.name!r} has {limit} modules, which is limits.max_modules; "
-                "map agents to fewer modules, or raise the limit"
-            )
-
-    async def _survey(self, name: str) -> FileMetadata | None:
-        destination = self.context.destination
-        try:
-            with anyio.fail_after(_SURVEY_SECONDS):
-                threads = self._shared.surveys[destination.store_key()]
-                return await in_thread(threads, partial(destination.survey, name), abandon=True)
-        except (OSError, StoreError) as error:
-            logger.warning(
-                "%s: cannot look at %s (%s); its columns are checked against it before publishing",
-                *(names.title(self.name, name), redact_url(destination.folder(name)), str(error) or "no answer"),
-            )
-            return None
-
-    async def _vet(self, layout: Layout | None) -> Layout:
-        assert layout is not None
-        limits = self._shared.config.limits
-        layouts.check(layout, limits.max_nesting, limits.max_columns)
-        size = sum(node.nbytes for node in layouts.walk(layout) if isinstance(node, layouts.Array))
-        if size > limits.max_frame_size:
-            raise LimitError(
-                f"one sample takes {size} bytes, and limits.max_frame_size is {limits.max_frame_size}; "
-                "record less a sample, or raise the limit"
-            )
-        await self._shared.encoders.run(partial(check_round_trip, layout))
-        return layout
-
-    def _merge(self, table: str, known: Spaces, given: Spaces) -> Spaces:
-        for role in known.keys() & given.keys():
-            if space_conflict(known, {role: given[role]}):
-                raise ColumnError(
-                    f"{names.title(self.name, table)} has the {role} space {names.shorten(known[role], 300)}, "
-                    f"and this writer has {names.shorten(given[role], 300)}; record to another stream, "
-                    f"or move its folder away and run `rolloutd forget {self.name}`"
-                )
-        return given | known
 
     def request_cut(self) -> Callable[[], bool]:
         """Cut every table's open file. The result tells when all that is acknowledged now is published."""

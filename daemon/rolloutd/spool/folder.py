@@ -21,7 +21,8 @@ from rolloutd.spool.records import Damage
 
 logger = getLogger(__name__)
 
-FORMAT_VERSION = 1
+# A spool stays at version 1 until it holds something that the first release would misread.
+FORMAT_VERSION = 2
 # A private spool says in this file where its rows are meant to go.
 OUTPUT_SETTINGS = "output.json"
 
@@ -129,6 +130,7 @@ class Spool:
         for name in os.listdir(self.staging):
             self._disk.unlink(os.path.join(self.staging, name))
         self._stored = known = self._read_identity()
+        self._version = known.version if known else 1
         self.id = known.id if known else secrets.token_hex(8)
         self.log_id = self._newest_log_id = next_log_id(known.log if known else "")
         try:
@@ -140,9 +142,17 @@ class Spool:
             logger.warning("cannot note this start in %s, and goes on without: %s", self._identity_path, error)
 
     def _write_identity(self) -> None:
-        identity = _Identity(FORMAT_VERSION, self.id, self.log_id)
+        identity = _Identity(self._version, self.id, self.log_id)
         self._disk.replace(self._identity_path, [msgspec.json.encode(identity)])
         self._stored = identity
+
+    def upgrade(self) -> None:
+        """Give the spool the latest format version, before an entry needs it. It blocks, and any thread may call it."""
+        self.restore()
+        with self._restoring:
+            self._version = FORMAT_VERSION
+            if self._stored is None or self._stored.version != FORMAT_VERSION:
+                self._write_identity()
 
     def restore(self) -> bool:
         """Make the folder, its lock, its own files and `staging/` again if any was removed. Returns whether one was.
@@ -156,7 +166,7 @@ class Spool:
             self._is_broken = True
             self._make_folder(private=self._is_private or not os.path.isdir(self.path))
             self._lock.acquire()
-            if self._read_identity() not in (None, self._stored, _Identity(FORMAT_VERSION, self.id, self.log_id)):
+            if self._read_identity() not in (None, self._stored, _Identity(self._version, self.id, self.log_id)):
                 self._lock.release()
                 raise InUseError(
                     f"another rolloutd has used the spool {self.path} since it was removed under this one; "

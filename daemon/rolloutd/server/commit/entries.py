@@ -4,11 +4,13 @@ Every entry states where things stand, not how they changed, so losing one to da
 that follows it.
 """
 
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import msgspec
 
 from rolloutd.columns.layout import Struct as Layout
+from rolloutd.columns.layout import holds, merge
 
 Spaces: TypeAlias = dict[str, dict[str, Any]]
 
@@ -18,10 +20,13 @@ class _Entry(msgspec.Struct, tag=str.lower):
 
 
 class Declared(_Entry):
+    """`layout` is the table's first. If the table may evolve, `evolved` is the one that holds all its batches."""
+
     table: str
     layout: Layout
     spaces: Spaces
     owner: str = ""
+    evolved: Layout | None = None
 
 
 class Joined(_Entry):
@@ -52,6 +57,8 @@ class Stored(_Entry, omit_defaults=True):
     delays: list[int] = []
     # A batch of labels has the state's `labelled_at` as of its commit.
     labelled_at: int = 0
+    # The batch's layout, as `TableState.pack` gives it.
+    layout: bytes = b""
 
 
 class Cut(_Entry):
@@ -68,6 +75,8 @@ class Cut(_Entry):
     format: str
     digest: str
     replaced: list[tuple[int, str]] = []
+    # The file's layout, as `TableState.pack` gives it.
+    layout: bytes = b""
 
     @property
     def stops(self) -> dict[str, int]:
@@ -90,6 +99,22 @@ class TableState(msgspec.Struct):
     published: int = 0
     last_file: str | None = None
     cut: Cut | None = None
+    evolved: Layout | None = None
+
+    @property
+    def current(self) -> Layout:
+        return self.evolved or self.layout
+
+    def pack(self, layout: Layout) -> bytes:
+        """How an entry names a layout. Where the table has never evolved, it names none, as in version 1."""
+        return b"" if self.evolved is None or layout == self.layout else _pack_layout(layout)
+
+    def unpack(self, packed: bytes) -> Layout:
+        return _unpack_layout(packed) if packed else self.layout
+
+
+_pack_layout = lru_cache(maxsize=1024)(msgspec.json.encode)
+_unpack_layout = lru_cache(maxsize=1024)(msgspec.json.Decoder(Layout).decode)
 
 
 class ProducerState(msgspec.Struct, array_like=True):
@@ -113,7 +138,10 @@ class StreamState(_Entry, tag="ledger"):
     def apply(self, entry: "Change") -> None:
         match entry:
             case Stored():
-                self.tables[entry.table].next_row = entry.first_row + entry.rows
+                table = self.tables[entry.table]
+                table.next_row = entry.first_row + entry.rows
+                if entry.layout and not holds(table.current, layout := table.unpack(entry.layout)):
+                    table.evolved = merge(table.current, layout, evolve=True)  # damage has taken the declaration
                 self.labelled_at = max(self.labelled_at, entry.labelled_at)
                 self._advance(entry.producer, entry.sequence)
             case Joined():
@@ -121,7 +149,8 @@ class StreamState(_Entry, tag="ledger"):
             case Left():
                 self.producers.pop(entry.producer, None)
             case Declared():
-                self.tables.setdefault(entry.table, TableState(entry.layout, {})).spaces = entry.spaces
+                table = self.tables.setdefault(entry.table, TableState(entry.layout, {}))
+                table.spaces, table.evolved = entry.spaces, entry.evolved
                 self.owner = entry.owner
             case Cut() | Published():
                 table = self.tables[entry.table]

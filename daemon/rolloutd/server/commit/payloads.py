@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from rolloutd.columns import sparse
-from rolloutd.columns.batch import Batch, Flat, flat
-from rolloutd.columns.layout import Layout
+from rolloutd.columns.batch import Batch, Flat, flat, widenings
+from rolloutd.columns.layout import Layout, buffer_count
 from rolloutd.errors import Error, ProtocolError
 from rolloutd.protocol.frames import body_size, check_lz4_size, split_body
 from rolloutd.protocol.messages import Data
@@ -28,6 +28,8 @@ _WORTHWHILE = 0.9
 _NOT_WORTH_KEEPING = 0.25
 # This covers a record's header and its entry, without the run and the buffers' sizes.
 _RECORD_OVERHEAD = 256
+# A None takes at most this much in each buffer while it is encoded.
+_ABSENT_VALUE_BYTES = 16
 
 
 def unpack(body: Flat, entry: Data | Stored, layout: Layout) -> Batch:
@@ -51,6 +53,14 @@ def encoded_size(entry: Data | Stored, layout: Layout, stays_sparse: bool = Fals
     return sum(entry.buffers) + absent + entry.rows * (elided + 16 + 2 * len(entry.buffers))
 
 
+def added_size(entry: Stored, layout: Layout, wider: Layout) -> int:
+    """Estimate the bytes that a batch gains in a file with a wider layout than its own."""
+    if layout == wider:
+        return 0
+    widened = sum(entry.buffers[at.buffer] * (factor - 1) for at, factor in widenings(_form(entry, layout), wider))
+    return widened + entry.rows * _ABSENT_VALUE_BYTES * (buffer_count(wider) - buffer_count(layout))
+
+
 @dataclass(slots=True)
 class IncomingBatch:
     """A batch on its way to the log. After its commit it has a `refusal`, a `position`, or neither if resent."""
@@ -60,6 +70,8 @@ class IncomingBatch:
     message: Data
     layout: Layout
     body: Flat
+    # The same layout, as the log names it.
+    packed_layout: bytes = b""
     received_at: float = field(default_factory=monotonic)
     codec: str = "none"
     # Episodes are counted from these columns, after the acknowledgement.
@@ -108,7 +120,8 @@ class IncomingBatch:
     def record_size(self) -> int:
         """An upper estimate of the bytes that the batch takes in the log."""
         payload = self.payload.data if self.payload else self.body
-        return len(payload) + len(self.run) + _RECORD_OVERHEAD + 5 * len(self.message.buffers + self.message.delays)
+        entry = len(self.run) + len(self.packed_layout) + 5 * len(self.message.buffers + self.message.delays)
+        return len(payload) + entry + _RECORD_OVERHEAD
 
     @property
     def is_worth_keeping(self) -> bool:
@@ -130,4 +143,5 @@ class IncomingBatch:
             buffers=message.buffers,
             codec=self.codec,
             delays=message.delays,
+            layout=self.packed_layout,
         )

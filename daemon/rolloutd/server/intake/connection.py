@@ -190,6 +190,7 @@ class Connection:
     async def _receive_batch(self, message: messages.Data, size: int) -> None:
         stream, layout = self._joined(), self._protocol.layouts[message.table]
         validate.check_data(message, layout)
+        packed_layout = stream.log.state.tables[message.table].pack(layout)
         while stream.committer.trouble:
             await stream.committer.changed.wait()
         plain = 0 if message.codec == "none" else frames.plain_size(message, self._shared.config.limits.max_frame_size)
@@ -198,7 +199,7 @@ class Connection:
         claim = Claim(memory, stream.intake, shared.intake if memory <= stream.intake.limit else shared.oversize_intake)
         try:
             body = await self._wire.read_claimed(size, claim)
-            arrival = IncomingBatch(self._producer, self._run, message, layout, body)
+            arrival = IncomingBatch(self._producer, self._run, message, layout, body, packed_layout)
             if max(plain, size) > _OVERSIZE_BYTES:
                 await in_thread(shared.oversize_checks, arrival.prepare)
             elif plain > _BATCH_BYTES if plain else size >= _PARALLEL_BYTES:
@@ -308,12 +309,15 @@ class Connection:
 
     async def _declare(self, request: messages.Declare) -> messages.Agreed:
         stream, table, proposed = self._joined(), request.table, request.layout
+        evolve = request.evolve or stream.context.output.evolve
         if table == names.LABELS:
-            proposed = LABELS_LAYOUT
+            proposed, evolve = LABELS_LAYOUT, False
         elif table != names.MAIN:
             names.check_module(table)
-        known = stream.tables[table].encoder.spaces if table in stream.tables else {}
+        known = stream.log.state.tables[table].spaces if table in stream.tables else {}
         if new := {role: space for role, space in request.spaces.items() if role not in known}:
             await in_thread(self._shared.space_checks, partial(validate.check_spaces, new))
-        user = (await self._identify()).user
-        return messages.Agreed(await stream.declare(table, proposed, request.spaces, self._streams.claim_folder, user))
+        claim, user = partial(self._streams.claim_folder, stream), (await self._identify()).user
+        return messages.Agreed(
+            await stream.declarer.declare(table, proposed, request.spaces, claim, user, evolve), evolve
+        )

@@ -13,6 +13,7 @@ import anyio
 from msgspec.structs import replace
 
 from rolloutd import names
+from rolloutd.columns.layout import Layout, merge
 from rolloutd.config import Output
 from rolloutd.disk import NO_ROOM
 from rolloutd.errors import SpoolError
@@ -50,14 +51,13 @@ class FileEncoder:
 
     def __init__(self, name: str, state: TableState, context: StreamContext, tail: LogTail) -> None:
         self.name = name
-        self.layout = state.layout
-        self.spaces = state.spaces
+        self._state = state
         self.acknowledged = state.next_row
         self._context = context
         self._tail = tail
         self._shared = context.shared
         self._quota = context.quota
-        self._reader = RowGroupReader(tail, name, state.layout, context.shared.cache)
+        self._reader = RowGroupReader(tail, name, state, context.shared.cache)
         self._size_limit = context.output.max_file_size
         # Only getting further than any earlier attempt is progress, or a shutdown would wait on retries for ever.
         self._furthest_row = 0
@@ -92,8 +92,8 @@ class FileEncoder:
         assert batch.position is not None
         self._tail.add(self.name, batch.position)
         self.acknowledged += batch.message.rows
-        stays_sparse = is_sparse(self.layout, self._context.output)
-        self._unencoded_size += payloads.encoded_size(batch.message, self.layout, stays_sparse) + BATCH_OVERHEAD
+        stays_sparse = is_sparse(batch.layout, self._context.output)
+        self._unencoded_size += payloads.encoded_size(batch.message, batch.layout, stays_sparse) + BATCH_OVERHEAD
         if self._opened_at is None:
             self._opened_at = monotonic()
         self._wake.notify()
@@ -134,7 +134,8 @@ class FileEncoder:
                     break
             if not file.rows:
                 return None
-            finish = partial(file.finish, self._context.stream, self.name, self.spaces, self._last_file)
+            spaces, evolves = self._state.spaces, self._state.evolved is not None
+            finish = partial(file.finish, self._context.stream, self.name, spaces, self._last_file, evolves)
             staged = await self._shared.encoders.run(finish)
         except BaseException as error:
             if isinstance(error, OSError) and error.errno in (*NO_ROOM, errno.EFBIG):
@@ -152,9 +153,13 @@ class FileEncoder:
         return staged
 
     def _open(self, path: str, cut: Cut | None) -> OpenFile:
-        return OpenFile(
-            path, self.layout, self._output(cut), self.name, self._context.destination.orders.get(self.name)
-        )
+        return OpenFile(path, self._layout(cut), self._output(cut), self.name)
+
+    def _layout(self, cut: Cut | None) -> Layout:
+        """The next file's layout, in its folder's order. The file ends before the first batch that it does not hold."""
+        layout = self._state.unpack(cut.layout) if cut else self._state.current
+        order = self._context.destination.orders.get(self.name)
+        return merge(order, layout, evolve=True) if order else layout
 
     async def _discard(self, file: OpenFile) -> None:
         try:
@@ -194,8 +199,8 @@ class FileEncoder:
             await quota.total.released.wait(_ROOM_SECONDS)
 
     async def _until_work(self, file: OpenFile, output: Output) -> bool:
-        """Wait for rows to encode. Returns False if the settings change from `output` while the file is empty."""
-        while file.rows or output is self._context.output:
+        """Wait for rows to encode. Returns False if the file is still empty when `output` or its layout is outdated."""
+        while file.rows or (output is self._context.output and file.layout == self._layout(self._recovered_cut)):
             deadline = math.inf if self._opened_at is None else self._opened_at + self._context.output.max_file_age
             if monotonic() >= deadline:
                 self._aged = self._aged or self.acknowledged
@@ -231,7 +236,7 @@ class FileEncoder:
         if self._recovered_cut is not None:
             return self._encoded.row >= self._recovered_cut.stop or (self._may_split and file.is_full)
         due = self._due_row()
-        return file.is_full or group.ends_log or (due is not None and self._encoded.row >= due)
+        return file.is_full or group.ends_file or (due is not None and self._encoded.row >= due)
 
     def _close(self, staged: StagedFile | None) -> Finished:
         finished = Finished(staged, self._encoded.row, self._recovered_cut)

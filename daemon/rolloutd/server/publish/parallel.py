@@ -37,7 +37,7 @@ class ParallelEncode:
         self._on_growth = on_growth
         self._reader = reader
         self._file = file
-        self._bounds = GroupBounds(stop, file.log, file.rows_left, file.group_bytes, file.is_sparse)
+        self._bounds = GroupBounds(file.layout, stop, file.log, file.rows_left, file.group_bytes, file.is_sparse)
         self._available = available
         self._deadline = 0.0
         self._reading = threading.Lock()
@@ -82,8 +82,8 @@ class ParallelEncode:
             self._bounds = dataclasses.replace(
                 bounds, rows=rows, log=group.pieces[0].log if group.pieces else bounds.log
             )
-            self._sum = PendingGroup([], group.cursor, self._sum.size + group.size, group.ends_log)
-            self._is_over = rows <= 0 or group.ends_log or group.cursor.row >= bounds.stop
+            self._sum = PendingGroup([], group.cursor, self._sum.size + group.size, group.ends_file)
+            self._is_over = rows <= 0 or group.ends_file or group.cursor.row >= bounds.stop
             self._sizes.append(group.size)
             return len(self._sizes) - 1, group
 

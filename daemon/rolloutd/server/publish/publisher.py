@@ -45,6 +45,7 @@ class Publisher:
     ) -> None:
         self.published, self.cut, self.last_file = state.published, state.cut, state.last_file
         self._name = name
+        self._state = state
         self._context = context
         self._shared = context.shared
         self._committer = committer
@@ -111,8 +112,9 @@ class Publisher:
             raise Evicted
         digest = file.metadata.digest
         if cut is None:
+            layout = self._state.pack(file.metadata.layout)
             root, url = await self._at_store(None, lambda destination: (destination.root, destination.choose(file)))
-            cut = await self._log(Cut(self._name, stop, root, url, file.format, digest))
+            cut = await self._log(Cut(self._name, stop, root, url, file.format, digest, layout=layout))
         elif stop < cut.stop:
             cut = await self._log(
                 replace(cut, stop=stop, digest=digest, replaced=[*cut.replaced, (cut.stop, cut.digest)])

@@ -7,11 +7,11 @@ import numpy as np
 
 from rolloutd.columns import sparse
 from rolloutd.columns.batch import Batch, Flat
-from rolloutd.columns.layout import Layout
+from rolloutd.columns.layout import Layout, holds
 from rolloutd.output.file import Piece
 from rolloutd.server.commit import payloads
 from rolloutd.server.commit.cache import BodyCache
-from rolloutd.server.commit.entries import Stored
+from rolloutd.server.commit.entries import Stored, TableState
 from rolloutd.server.commit.tail import Cursor, LogTail
 from rolloutd.spool.log import log_id_of
 from rolloutd.spool.records import Record, SegmentReader
@@ -27,14 +27,15 @@ class PendingGroup:
     pieces: list[Piece]
     cursor: Cursor
     size: int = 0
-    # Whether the rows that follow are of another log.
-    ends_log: bool = False
+    # Whether the rows that follow are of another log, or need a wider layout.
+    ends_file: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class GroupBounds:
     """A row group may hold rows before `stop`, of `log` if one is named, up to `rows` rows and `size` raw bytes."""
 
+    layout: Layout
     stop: int
     log: str | None
     rows: int
@@ -44,11 +45,11 @@ class GroupBounds:
 
 
 class RowGroupReader:
-    def __init__(self, tail: LogTail, table: str, layout: Layout, cache: BodyCache) -> None:
+    def __init__(self, tail: LogTail, table: str, state: TableState, cache: BodyCache) -> None:
         self._tail = tail
         self._log = tail.log
         self._table = table
-        self._layout = layout
+        self._state = state
         self._cache = cache
 
     def read(self, cursor: Cursor, bounds: GroupBounds) -> PendingGroup:
@@ -58,12 +59,15 @@ class RowGroupReader:
         for reader, record, entry in self._tail.batches(self._table, cursor):
             if entry.first_row >= bounds.stop:
                 break
-            if log not in (None, log_id_of(record.position.segment)):
-                group.ends_log = True
+            layout = self._state.unpack(entry.layout)
+            is_held = layout is bounds.layout or holds(bounds.layout, layout)
+            if log not in (None, log_id_of(record.position.segment)) or not is_held:
+                group.ends_file = True
                 return group
             start = max(0, group.cursor.row - entry.first_row)
             available = min(entry.rows, bounds.stop - entry.first_row) - start
-            row_size = payloads.encoded_size(entry, self._layout, bounds.is_sparse) / entry.rows
+            size = payloads.encoded_size(entry, layout, bounds.is_sparse)
+            row_size = (size + payloads.added_size(entry, layout, bounds.layout)) / entry.rows
             fitting = int((bounds.size - group.size) / row_size)
             if group.pieces and fitting < min(available, rows_left):
                 return group
@@ -71,7 +75,7 @@ class RowGroupReader:
                 continue
             count = max(1, min(available, rows_left, fitting))
             log = log_id_of(record.position.segment)
-            group.pieces.append(self._piece(record, entry, body, start, count))
+            group.pieces.append(self._piece(record, entry, body, start, count, bounds.layout))
             group.size += round(count * row_size) + BATCH_OVERHEAD
             group.cursor = Cursor(entry.first_row + start + count, record.position)
             rows_left -= count
@@ -91,12 +95,14 @@ class RowGroupReader:
             return None
         return payloads.body_of(entry, payload)
 
-    def _piece(self, record: Record, entry: Stored, body: Flat, start: int, count: int) -> Piece:
-        batch: Batch = payloads.unpack(body, entry, self._layout)
+    def _piece(self, record: Record, entry: Stored, body: Flat, start: int, count: int, layout: Layout) -> Piece:
+        own = self._state.unpack(entry.layout)
+        batch: Batch = payloads.unpack(body, entry, own)
         if start:
             batch = batch.select(slice(start, batch.rows))
         if count < batch.rows:
             batch = sparse.head(batch, count) if entry.sparse else batch.select(slice(0, count))
+        batch = sparse.conform(batch, own, layout)
         identity = _record_identity(
             entry.first_row, entry.rows, entry.producer, entry.sequence, record.payload_checksum
         )

@@ -1,0 +1,202 @@
+"""Answering a writer's declaration: which layout and spaces a table has from now on."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from logging import getLogger
+from typing import TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+from rolloutd import names
+from rolloutd.columns import layout as layouts
+from rolloutd.columns.batch import widenings
+from rolloutd.columns.encode import INFO_COLUMNS
+from rolloutd.columns.layout import Layout, Ragged
+from rolloutd.config import redact_url
+from rolloutd.errors import ColumnError, InUseError, LimitError, RefusedError, StoreError
+from rolloutd.formats.parquet import check_round_trip
+from rolloutd.output.destination import mixing_message
+from rolloutd.server.commit.entries import Declared, Spaces, StreamState, TableState
+from rolloutd.server.context import StreamContext
+from rolloutd.server.shared import in_thread
+from rolloutd.table.agreement import space_conflict
+
+logger = getLogger(__name__)
+
+_T = TypeVar("_T")
+
+# A declaration waits this long for the check of its folder. If that times out, publishing repeats the check.
+SURVEY_SECONDS = 3.0
+# A row is never split, and must fit in a Parquet page.
+_MAX_WIDENED_ROW = 1 << 30
+
+
+class Declarer:
+    """Takes one stream's declarations in turn. `record` logs one, and returns once its table takes batches."""
+
+    def __init__(
+        self,
+        context: StreamContext,
+        state: StreamState,
+        record: Callable[[Declared], Awaitable[None]],
+        tasks: TaskGroup,
+    ) -> None:
+        self._context = context
+        self._shared = context.shared
+        self._state = state
+        self._record = record
+        self._tasks = tasks
+        self._turn = anyio.Lock()
+        # While a declaration is being logged, these are its table and the event of its end.
+        self._recorded_table: str | None = None
+        self._recording: anyio.Event | None = None
+
+    async def declare(
+        self,
+        name: str,
+        proposed: Layout | None,
+        spaces: Spaces,
+        claim: Callable[[], None],
+        user: str = "",
+        evolve: bool = False,
+    ) -> Layout | None:
+        """Return the layout for the writer's batches. A new table takes that of its folder, or else the proposed one.
+
+        With `evolve`, the table then changes so that it holds the proposed layout, if it can. `claim` takes the
+        stream's folder. The user who declares the stream's first table is its owner.
+        """
+        table = self._state.tables.get(name)
+        # A declaration that changes nothing does not wait behind one whose folder is slow to answer.
+        if table and name != self._recorded_table and _changes_nothing(table, proposed if evolve else None, spaces):
+            self._merge_spaces(name, table.spaces, spaces)
+        else:
+            async with self._turn:
+                table = await self._settle(name, proposed, spaces, claim, user, evolve)
+        return None if table is None else _writers_layout(table, proposed)
+
+    async def _settle(
+        self, name: str, proposed: Layout | None, spaces: Spaces, claim: Callable[[], None], user: str, evolve: bool
+    ) -> TableState | None:
+        if self._recording is not None:
+            await self._recording.wait()
+        if (table := self._state.tables.get(name) or await self._new_table(name, proposed)) is None:
+            return None
+        spaces = self._merge_spaces(name, table.spaces, spaces)
+        evolved = await self._evolved(name, table, proposed) if evolve and proposed else table.evolved
+        if name not in self._state.tables or (evolved, spaces) != (table.evolved, table.spaces):
+            if evolved is not None:
+                await self._upgrade_spool()
+            claim()
+            # The table must reach both the log and the stream, whatever becomes of this connection.
+            self._recording, self._recorded_table = anyio.Event(), name
+            declared = Declared(name, table.layout, spaces, self._state.owner or user, evolved)
+            self._tasks.start_soon(self._record_and_set, declared, self._recording)
+            await self._recording.wait()
+        return self._state.tables[name]
+
+    async def _record_and_set(self, declared: Declared, done: anyio.Event) -> None:
+        await self._record(declared)
+        self._recorded_table = None
+        done.set()
+
+    async def _new_table(self, name: str, proposed: Layout | None) -> TableState | None:
+        others = [other for other in self._state.tables if other != names.LABELS]
+        if name != names.LABELS and others and names.is_module(others[0]) != names.is_module(name):
+            raise RefusedError(mixing_message(self._context.stream, name))
+        if names.is_module(name) and len(others) >= (limit := self._shared.config.limits.max_modules):
+            raise LimitError(
+                f"stream {self._context.stream!r} has {limit} modules, which is limits.max_modules; "
+                "map agents to fewer modules, or raise the limit"
+            )
+        if there := await self._look(name, partial(self._context.destination.survey, name)):
+            return TableState(there.layout, there.spaces, evolved=there.layout if there.evolves else None)
+        if proposed is None:
+            return None
+        await self._vet(proposed)
+        return TableState(proposed, {})
+
+    async def _evolved(self, name: str, table: TableState, proposed: Layout) -> Layout:
+        """A proposal that cannot be merged changes nothing. The writer may still fit its values into the result."""
+        layouts.check(proposed, layouts.MAX_NESTING, self._shared.config.limits.max_columns)
+        layout = table.current
+        if layouts.holds(layout, proposed):
+            return layout
+        with suppress(ColumnError):  # publishing tells of a folder that conflicts with the table already
+            # Another daemon may have evolved the table, and its columns keep their types.
+            layout = await self._look(name, partial(self._context.destination.union, name, layout)) or layout
+        with suppress(ColumnError):
+            layout = layouts.merge(layout, proposed, evolve=True)
+        if layout != table.current:
+            await self._vet(layout)
+            self._check_widening(table.layout, layout)
+            title = names.title(self._context.stream, name)
+            logger.info("%s evolves to %s", title, names.shorten(layouts.describe(layout), 1000))
+        return layout
+
+    async def _look(self, name: str, look: Callable[[], _T]) -> _T | None:
+        destination = self._context.destination
+        try:
+            with anyio.fail_after(SURVEY_SECONDS):
+                return await in_thread(self._shared.surveys[destination.store_key()], look, abandon=True)
+        except (OSError, StoreError) as error:
+            title, folder = names.title(self._context.stream, name), redact_url(destination.folder(name))
+            text = "%s: cannot look at %s (%s); its columns are checked against it before publishing"
+            logger.warning(text, title, folder, str(error) or "no answer")
+            return None
+
+    async def _vet(self, layout: Layout) -> None:
+        limits = self._shared.config.limits
+        layouts.check(layout, limits.max_nesting, limits.max_columns)
+        size = sum(node.nbytes for node in layouts.walk(layout) if isinstance(node, layouts.Array))
+        if size > limits.max_frame_size:
+            raise LimitError(
+                f"one sample takes {size} bytes, and limits.max_frame_size is {limits.max_frame_size}; "
+                "record less a sample, or raise the limit"
+            )
+        await self._shared.encoders.run(partial(check_round_trip, layout))
+
+    def _check_widening(self, first: Layout, layout: Layout) -> None:
+        """The layout bounds a row's size, except for what lists hold."""
+        for at, factor in widenings(first, layout):
+            is_in_list = any(isinstance(outer.node, Ragged) for outer in at.above)
+            if is_in_list and factor * self._shared.config.limits.max_frame_size > _MAX_WIDENED_ROW:
+                raise LimitError(
+                    f"column {at.name!r} cannot be widened, since one of its lists could then pass 1 GiB; "
+                    f"lower limits.max_frame_size to {_MAX_WIDENED_ROW // factor}, or use another column"
+                )
+
+    def _merge_spaces(self, table: str, known: Spaces, given: Spaces) -> Spaces:
+        stream = self._context.stream
+        for role in known.keys() & given.keys():
+            if space_conflict(known, {role: given[role]}):
+                raise ColumnError(
+                    f"{names.title(stream, table)} has the {role} space {names.shorten(known[role], 300)}, "
+                    f"and this writer has {names.shorten(given[role], 300)}; record to another stream, "
+                    f"or move its folder away and run `rolloutd forget {stream}`"
+                )
+        return given | known
+
+    async def _upgrade_spool(self) -> None:
+        """The first release would misread the batches of a table that evolves, so it must refuse this spool."""
+        spool = self._shared.spool
+        try:
+            await in_thread(self._shared.syncs, spool.upgrade)
+        except (OSError, InUseError) as error:
+            raise RefusedError(
+                f"the spool {spool.path} cannot be written ({error}); mend that, and try again"
+            ) from error
+
+
+def _changes_nothing(table: TableState, wanted: Layout | None, spaces: Spaces) -> bool:
+    has_room = wanted is None or (table.evolved is not None and layouts.holds(table.evolved, wanted))
+    return has_room and spaces.keys() <= table.spaces.keys()
+
+
+def _writers_layout(table: TableState, proposed: Layout | None) -> Layout:
+    """Infos that another writer has added stay out, since a writer that does not evolve must give all its infos."""
+    if table.evolved is None or proposed is None:
+        return table.current
+    unwanted = set(INFO_COLUMNS).difference(proposed.nodes())
+    return layouts.narrow(table.evolved, frozenset(table.evolved.nodes().keys() - unwanted))
