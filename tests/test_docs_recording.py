@@ -15,7 +15,7 @@ import rolloutd
 from tests.support.daemons import Daemon, cli
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "docs" / name for name in ("recording.md", "writer.md")]
+PAGES = [ROOT / "docs" / name for name in ("recording.md", "writer.md", "evolving.md")]
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```$)?", re.MULTILINE | re.DOTALL)
 HEAVY = re.compile(r"^(import|from) (stable_baselines3|torch|jax)\b", re.MULTILINE)
 

@@ -1,7 +1,7 @@
 """`AsyncWriter`: the writer for asyncio and Trio."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -11,7 +11,7 @@ import anyio.to_thread
 from rolloutd import names
 from rolloutd.client.episode import BaseEpisode
 from rolloutd.client.producer import Producer
-from rolloutd.client.writer import BaseWriter, Writer, as_batch, table_of
+from rolloutd.client.writer import BaseWriter, MustWait, Writer, as_batch, table_of
 
 _T = TypeVar("_T")
 
@@ -49,7 +49,7 @@ class AsyncWriter(BaseWriter):
     def _producer(self) -> Producer:  # type: ignore[override]
         return self._writer._producer
 
-    async def _wait(self, wait: Callable[[], None]) -> None:
+    async def _wait(self, wait: Callable[[], object]) -> None:
         await anyio.to_thread.run_sync(wait, limiter=self._threads, abandon_on_cancel=True)
 
     async def _copy(self, work: Callable[[], _T]) -> _T:
@@ -67,7 +67,19 @@ class AsyncWriter(BaseWriter):
         for table, columns in tables.items():
             if not self._writer._is_ready(table):
                 await self._wait(partial(self._writer._get_ready, table, columns))
-        await self._copy(partial(self._writer._write, tables, lanes))
+        write = partial(self._writer._write, tables, lanes)
+        await self._evolving(self._copy(partial(write, may_wait=False)), write)
+
+    async def _evolving(self, attempt: Awaitable[None], again: Callable[[], None]) -> None:
+        """If a call needs its table to evolve, wait for that apart from the copy, which cannot be cancelled."""
+        try:
+            await attempt
+        except MustWait as first:
+            work = first.work
+        else:
+            return
+        await self._wait(work)
+        await self._copy(again)
 
     async def write_rollout(
         self, columns: Mapping[str, Any], module_id: str | None = None, *, keep: Any = None
@@ -79,11 +91,15 @@ class AsyncWriter(BaseWriter):
 
     async def append(self, sample: Mapping[str, Any], module_id: str | None = None, *, lane: int | None = None) -> None:
         async with self._call_order:
-            if self._writer._is_ready(table := table_of(module_id)):
-                self._writer.append(sample, module_id, lane=lane)
-                return
-            await self._wait(partial(self._writer._get_ready, table, as_batch(sample)))
-            await self._copy(partial(self._writer.append, sample, module_id, lane=lane))
+            table = table_of(module_id)
+            await self._evolving(self._append(sample, table, lane), partial(self._writer._append, sample, table, lane))
+
+    async def _append(self, sample: Mapping[str, Any], table: str, lane: int | None) -> None:
+        if self._writer._is_ready(table):
+            self._writer._append(sample, table, lane, may_wait=False)
+            return
+        await self._wait(partial(self._writer._get_ready, table, as_batch(sample)))
+        await self._copy(partial(self._writer._append, sample, table, lane, may_wait=False))
 
     async def label(self, episode_id: int, /, **labels: Any) -> None:
         async with self._call_order:

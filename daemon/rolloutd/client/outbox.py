@@ -45,12 +45,14 @@ class Declaration:
     table: str
     proposal: Layout | None
     spaces: dict[str, dict[str, object]]
+    # Whether the table has a layout for this writer already, which stays if the proposal is refused.
+    is_change: bool = False
     is_answered: bool = False
     error: Error | None = None
 
 
 class Outbox:
-    def __init__(self, limit: int, linger: float, wake: Callable[[], None]) -> None:
+    def __init__(self, limit: int, linger: float, wake: Callable[[], None], evolves: bool = False) -> None:
         # The lock is reentrant, so that a signal handler may flush or close.
         self.lock = InterruptSafeLock()
         self.changed = InterruptSafeCondition(self.lock)
@@ -77,6 +79,12 @@ class Outbox:
         # Refusals that came after their call had returned. The next call raises the first.
         self.late_errors: deque[Error] = deque()
         self.dropped = 0
+        # These episodes have been labelled as having lost steps.
+        self.incomplete: set[int] = set()
+        # The sequence number of the last batch that is resolved.
+        self.resolved = 0
+        # Whether the daemon lets this writer evolve its tables. Until it has answered, this is what the writer asks.
+        self.evolves = evolves
 
         # These are the daemon's defaults, which hold until its welcome gives its own.
         self.batch_size = 4 << 20
@@ -93,8 +101,8 @@ class Outbox:
         self.is_closing = False
         self.is_finished = False
 
-    def has_room(self) -> bool:
-        return self._queued_bytes + self._held_bytes < self._limit
+    def has_room(self, spare: int = 0) -> bool:
+        return self._queued_bytes + self._held_bytes < self._limit + spare
 
     def offline_for(self) -> float:
         """Seconds that there has been no connection; 0 while there is one."""
@@ -125,6 +133,9 @@ class Outbox:
         with self.lock:
             self._converters.append(converter := (table, convert))
             return self._converters.index(converter)
+
+    def convert(self, row: Row) -> Iterable[QueuedRows]:
+        return self._converters[row[0]][1]([row], self.batch_size, 0)
 
     def put_row(self, row: Row, size: int) -> bool:
         """Queue a row without the lock. Returns False if there is no credit, and the row needs `put_row_locked`."""
@@ -220,7 +231,7 @@ class Outbox:
     def release(self, sequence: int, error: Callable[[int], Error] | None = None) -> None:
         """Free the batches up to `sequence`. If they were not stored, `error` makes an error of their sample count."""
         with self.lock:
-            freed = []
+            freed, self.resolved = [], sequence
             while self.pending and self.pending[0].sequence <= sequence:
                 freed.append(self.pending.popleft())
                 self._held_bytes -= freed[-1].size

@@ -30,6 +30,11 @@ class QueuedRows(NamedTuple):
     lanes: Any = None
     compressed: Compressed | None = None
 
+    def batch(self) -> Batch:
+        if self.compressed:
+            return self.compressed.batch(self.wire_layout, self.rows)
+        return Batch(self.wire_layout, self.rows, list(map(flat, self.buffers)))
+
 
 @dataclass(slots=True)
 class PendingBatch:
@@ -52,9 +57,11 @@ class PendingBatch:
     def sizes(self) -> list[int]:
         return self.body.sizes if isinstance(self.body, Compressed) else list(map(len, self.body.buffers))
 
+    def batch(self) -> Batch:
+        return self.body.batch(self.wire_layout, self.rows) if isinstance(self.body, Compressed) else self.body
+
     def full_batch(self) -> Batch:
-        batch = self.body.batch(self.wire_layout, self.rows) if isinstance(self.body, Compressed) else self.body
-        return batch if self.wire_layout == self.layout else sparse.restore(batch, self.layout)
+        return self.batch() if self.wire_layout == self.layout else sparse.restore(self.batch(), self.layout)
 
 
 def _elided(batch: Batch) -> Batch:

@@ -6,16 +6,17 @@ import socket
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import Any
 
 from rolloutd import addresses, names
-from rolloutd.client import clock, control
+from rolloutd.client import clock, control, losses
 from rolloutd.client.locking import start_thread
 from rolloutd.client.outbox import Declaration, Outbox, Row, TableRows
+from rolloutd.client.packing import QueuedRows
 from rolloutd.client.sender import Sender
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.layout import Layout
@@ -24,8 +25,8 @@ from rolloutd.protocol import messages
 
 _ID_MASK = (1 << 63) - 1
 _DROP_WARNING_SECONDS = 60.0
-# This bounds the memory for keys that have been warned of, since some infos never repeat a key.
-_MAX_WARNED_KEYS = 1000
+# This bounds the memory for warnings that have been given, since some infos never repeat a key.
+_MAX_WARNINGS = 1000
 
 
 @dataclass(frozen=True)
@@ -39,36 +40,59 @@ class WriterOptions:
     drops: bool
     buffer_size: int
     linger: float
+    evolve: bool = False
+    # Whether calls wait, and drop only from a timeout until the daemon's next acknowledgement.
+    drops_late: bool = False
+
+    @property
+    def may_drop(self) -> bool:
+        return self.drops or self.drops_late
 
 
 class Producer:
-    """A producer starts its thread, and connects, when it is first used."""
+    """A producer starts its thread, and connects, when it is first used. `declared` is the caller's `columns=`."""
 
-    def __init__(self, options: WriterOptions, on_start: Callable[["Producer"], None]) -> None:
+    def __init__(
+        self, options: WriterOptions, declared: dict[Any, Any], on_start: Callable[["Producer"], None]
+    ) -> None:
         self.options = options
+        self.declared = declared
         # The id does not come from `random`, because rollouts seed that.
         self.id = int.from_bytes(os.urandom(8), "little") & _ID_MASK
-        self.outbox = Outbox(options.buffer_size, options.linger, self._wake)
+        self.outbox = Outbox(options.buffer_size, options.linger, self._wake, options.evolve)
         self._started_at = time.time_ns()
         self._episodes = itertools.count(1)
         self._on_start = on_start
         self._is_started = False
         self._sender: Sender | None = None
         self._wake_fd: int | None = None
-        self._warned_keys: set[str] = set()
+        self._warnings: set[str] = set()
         self._warned_at = -_DROP_WARNING_SECONDS
+        # The outbox's `resolved` when a wait last timed out, under `drops_late`.
+        self._timed_out_at: int | None = None
 
     def new_episode_id(self) -> int:
         return (self.id + next(self._episodes)) & _ID_MASK
 
-    def make_encoder(self, layout: Layout) -> TableEncoder:
-        return TableEncoder(layout, self._warn_unstorable)
+    @property
+    def is_lenient(self) -> bool:
+        return self.options.evolve or self.outbox.evolves
+
+    @property
+    def _drops(self) -> bool:
+        """Whether calls do without waiting for now."""
+        return self.options.drops or self._timed_out_at == self.outbox.resolved
+
+    def make_encoder(self, layout: Layout, is_lenient: bool = False) -> TableEncoder:
+        return TableEncoder(layout, self._warn_unstorable, self.declared, is_lenient or self.is_lenient)
 
     def _warn_unstorable(self, key: str, value: object) -> None:
-        if key not in self._warned_keys and len(self._warned_keys) < _MAX_WARNED_KEYS:
-            self._warned_keys.add(key)
-            text = f"{key!r} holds a {type(value).__name__}, which cannot be stored, so its repr is"
-            warnings.warn(f"stream {self.options.stream!r}: {text}", RecordingWarning, stacklevel=2)
+        self.warn_once(f"{key!r} holds a {type(value).__name__}, which cannot be stored, so its repr is")
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
+            self._warnings.add(text)
+            warnings.warn(f"stream {self.options.stream!r}: {text}", RecordingWarning, stacklevel=3)
 
     def _start(self) -> None:
         """Start the sending thread if it has not started. The caller holds the lock."""
@@ -92,7 +116,9 @@ class Producer:
         with outbox.lock:
             if self._sender is not None or self._wake_fd is None:
                 return
-            sender = self._sender = Sender(outbox, options.candidates, hello, self._wake_fd, self.make_encoder)
+            sender = self._sender = Sender(
+                outbox, options.candidates, hello, self._wake_fd, self.make_encoder, options.evolve
+            )
         try:
             sender.run()
         except Exception as error:
@@ -116,54 +142,74 @@ class Producer:
         if self._wake_fd is not None:
             os.eventfd_write(self._wake_fd, 1)
 
-    def agree(self, table: str, proposal: Layout | None, spaces: dict[str, Any]) -> TableEncoder | None:
+    def agree(
+        self, table: str, proposal: Layout | None, spaces: dict[str, Any], is_change: bool = False
+    ) -> TableEncoder | None:
         """Declare a table and return its encoder, or None if it has no layout and none was proposed."""
-        declaration = Declaration(table, proposal, spaces)
-        outbox = self.outbox
+        declaration = Declaration(table, proposal, spaces, is_change)
+        outbox, drops = self.outbox, self._drops
         with outbox.lock:
             self._start()
-            if proposal is not None or not self.options.drops:
+            if proposal is not None or not drops:
                 outbox.declarations.append(declaration)
                 self._wake()
-            if self.options.drops:
-                if proposal is not None:
-                    outbox.encoders[table] = self.make_encoder(proposal)
-                return outbox.encoders.get(table)
+            if drops:
+                return outbox.encoders.get(table) if proposal is None else self.use_layout(table, proposal)
         try:
-            self._wait(lambda: declaration.is_answered, self.options.timeout)
+            is_answered = self._wait_or_drop(lambda: declaration.is_answered)
         except BaseException:
             declaration.proposal = None  # a call that raised fixes no layout
             raise
+        if not is_answered:
+            return self.agree(table, proposal, spaces, is_change)
         if declaration.error:
             raise declaration.error
         return outbox.encoders.get(table)
 
+    def use_layout(self, table: str, layout: Layout) -> TableEncoder:
+        encoder = self.outbox.encoders[table] = self.make_encoder(layout)
+        return encoder
+
     def put(self, tables: list[TableRows]) -> None:
         """Queue the rows of all these tables, or else raise or drop and queue none of them."""
-        self._queue(tables[0][0], partial(self.outbox.put, tables), tables)
+        if not self._queue(tables[0][0], partial(self.outbox.put, tables)):
+            self._drop([part for _, parts, _ in tables for part in parts])
 
     def put_row(self, row: Row, size: int) -> None:
         """Do the same for a row that the outbox had no credit for."""
-        self._queue(names.MAIN, partial(self.outbox.put_row_locked, row, size), None)
+        if not self._queue(names.MAIN, partial(self.outbox.put_row_locked, row, size)):
+            self._drop(list(self.outbox.convert(row)))
 
-    def _queue(self, table: str, put: Callable[[], None], tables: list[TableRows] | None) -> None:
+    def _queue(self, table: str, put: Callable[[], None]) -> bool:
         outbox = self.outbox
         with outbox.lock:
             if outbox.can_queue():
                 put()
-                return
+                return True
         has_room = self.wait_for_room(table)
         with outbox.lock:
             self._start()
             if has_room:
                 put()
-                return
-            outbox.dropped += sum(part.rows for _, parts, _ in tables for part in parts) if tables else 1
-            self._wake()
+        return has_room
+
+    def _drop(self, parts: list[QueuedRows]) -> None:
+        episodes = losses.episodes_in(part.batch() for part in parts)
+        self.count_dropped(sum(part.rows for part in parts), episodes, self._trouble())
+
+    def count_dropped(self, samples: int, episodes: Iterable[int], cause: str) -> None:
+        """Count samples that are not stored, label their episodes, and warn at most once a minute."""
+        outbox = self.outbox
+        with outbox.lock:
+            outbox.dropped += samples
+            if not outbox.is_closing:
+                self._start()
+                losses.mark_incomplete(outbox, episodes)
+                self._wake()
         if monotonic() - self._warned_at >= _DROP_WARNING_SECONDS:
             self._warned_at = monotonic()
-            text = f"{outbox.dropped} samples dropped so far, because {self._trouble()}"
-            warnings.warn(f"stream {self.options.stream!r}: {text}", RecordingWarning, stacklevel=4)
+            text = f"{outbox.dropped} samples dropped so far, because {cause}"
+            warnings.warn(f"stream {self.options.stream!r}: {text}", RecordingWarning, stacklevel=5)
 
     def wait_for_room(self, table: str) -> bool:
         """Wait until a call can be queued. Returns False if the call is to be dropped instead."""
@@ -171,21 +217,35 @@ class Producer:
         with outbox.lock:
             self._start()
         self._raise_late_error()
-        if self.options.drops:
-            # Labels are never dropped. They are small, and a lost `discard` would leave a bad episode visible.
-            return outbox.has_room() or table == names.LABELS
-        if outbox.offline_for() > timeout:
-            self._wait(lambda: outbox.offline_since is None, 0.5, reported=timeout)
-        if not outbox.has_room():
+        if not self._drops:
+            if outbox.offline_for() > timeout and not self.options.drops_late:
+                self._wait(lambda: outbox.offline_since is None, 0.5, reported=timeout)
+            if outbox.has_room():
+                return True
             outbox.request_flush()
-            self._wait(outbox.has_room, timeout)
+            if self._wait_or_drop(outbox.has_room):
+                return True
+        # Labels are never dropped. They are small, and a lost `discard` would leave a bad episode visible.
+        return outbox.has_room() or table == names.LABELS
+
+    def _wait_or_drop(self, is_done: Callable[[], bool]) -> bool:
+        """Returns False if the wait has timed out, and calls are to drop from now on."""
+        try:
+            self._wait(is_done, self.options.timeout)
+        except UnavailableError as error:
+            if not self.options.drops_late:
+                raise
+            self._timed_out_at = self.outbox.resolved
+            text = f"{error}. Until it is back, samples are kept as far as the buffer holds them, and then dropped"
+            warnings.warn(text, RecordingWarning, stacklevel=6)
+            return False
         return True
 
     def _raise_late_error(self) -> None:
         with self.outbox.lock:
             error = self.outbox.late_errors.popleft() if self.outbox.late_errors else None
         if error:
-            if not (self.options.drops and isinstance(error, InDoubtError)):
+            if not (self.options.may_drop and isinstance(error, InDoubtError)):
                 raise error
             warnings.warn(str(error), RecordingWarning, stacklevel=6)
 
@@ -225,7 +285,7 @@ class Producer:
         try:
             self.flush(timeout)
         except UnavailableError as error:
-            if not self.options.drops:
+            if not self.options.may_drop:
                 raise
             warnings.warn(str(error), RecordingWarning, stacklevel=3)
             return

@@ -13,11 +13,11 @@ import numpy as np
 
 from rolloutd import names
 from rolloutd.client.outbox import BUFFER_OVERHEAD, Outbox, Row
-from rolloutd.client.packing import ELIDE_BYTES, QueuedRows
+from rolloutd.client.packing import ELIDE_BYTES, QueuedRows, copied
 from rolloutd.columns import sparse
 from rolloutd.columns.batch import LENGTH, MAX_ROWS
 from rolloutd.columns.encode import TableEncoder
-from rolloutd.columns.layout import Array, Json, Layout
+from rolloutd.columns.layout import Array, Field, Json, Layout, Struct, holds
 
 _TRANSITION = ("obs", "actions", "rewards", "new_obs", "terminateds", "truncateds", "eps_id", "t", "new_obs_missing")
 _SCALARS = {"rewards": "float64", "eps_id": "int64", "t": "int64"} | dict.fromkeys(
@@ -48,10 +48,10 @@ class TransitionRows:
     the two infos as JSON, empty for none. With no infos, it may also be what `pack` makes of the rest.
     """
 
-    def __init__(self, outbox: Outbox, encoder: TableEncoder, obs: Array, action: Array) -> None:
-        self._layout = encoder.layout
+    def __init__(self, outbox: Outbox, encoder: TableEncoder, layout: Layout, obs: Array, action: Array) -> None:
+        self._layout = layout
         self._encoder = encoder
-        self._info_columns = sum(name in encoder.fields for name in _INFOS)
+        self._info_columns = sum(name in layout.nodes() for name in _INFOS)
         self._is_sparse = obs.nbytes >= ELIDE_BYTES
         self.key = outbox.register(names.MAIN, self._convert)
         self.outbox = outbox
@@ -68,18 +68,20 @@ class TransitionRows:
         self.cost = self._fixed_size if self.pack else self._fixed_size - obs.nbytes
 
     @classmethod
-    def of(cls, outbox: Outbox, encoder: TableEncoder) -> "TransitionRows | None":
-        """Returns None unless the table has just a recorder's own columns, of their usual types."""
-        nodes = encoder.layout.nodes()
-        obs, action = nodes.get("obs"), nodes.get("actions")
+    def of(cls, outbox: Outbox, encoder: TableEncoder, has_infos: bool) -> "TransitionRows | None":
+        """Returns None unless the recorder's own columns have their usual types, and any others may be None."""
+        nodes, own = encoder.layout.nodes(), (*_TRANSITION, *(_INFOS if has_infos else ()))
+        if not nodes.keys() >= set(own):
+            return None
+        layout, obs, action = Struct(tuple(Field(name, nodes[name]) for name in own)), nodes["obs"], nodes["actions"]
         is_usual = (
-            tuple(nodes) in (_TRANSITION, (*_TRANSITION, *_INFOS))
+            holds(encoder.layout, layout)
             and all(nodes[name] == Array(dtype) for name, dtype in _SCALARS.items())
             and all(isinstance(nodes.get(name, Json()), Json) for name in _INFOS)
             and obs == nodes["new_obs"]
         )
         if is_usual and isinstance(obs, Array) and isinstance(action, Array) and obs.size and action.size:
-            return cls(outbox, encoder, obs, action)
+            return cls(outbox, encoder, layout, obs, action)
         return None
 
     def encode_info(self, column: str, info: Any) -> bytes:
@@ -100,7 +102,13 @@ class TransitionRows:
         is_sparse = self._is_sparse and not is_packed
         buffers = self._of_packed(rows) if is_packed else self._of_tuples(rows, is_sparse)
         wire_layout: Layout = sparse.sparse_form(self._layout) if is_sparse else self._layout
-        yield QueuedRows(self._layout, wire_layout, count, buffers, sum(map(len, buffers)), written_at)
+        part = QueuedRows(self._layout, wire_layout, count, buffers, sum(map(len, buffers)), written_at)
+        layout = self.outbox.encoders.get(names.MAIN, self._encoder).layout
+        if layout != self._layout and holds(layout, self._layout):
+            # The table has evolved. Its batches are widened here, so that they are compressed only once.
+            wider = sparse.conform(part.batch(), self._layout, layout)
+            part = copied(wider, written_at)._replace(layout=layout)
+        yield part
 
     def _of_packed(self, rows: Sequence[bytes]) -> list[bytes]:
         records = np.frombuffer(b"".join(rows), self._record)

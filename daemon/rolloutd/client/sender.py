@@ -9,16 +9,20 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from rolloutd.client import clock
+from rolloutd import names
+from rolloutd.client import clock, losses
 from rolloutd.client.channel import Channel
 from rolloutd.client.compressing import Compressed
 from rolloutd.client.connecting import connect
 from rolloutd.client.outbox import Declaration, Outbox
 from rolloutd.client.packing import PendingBatch
+from rolloutd.columns import sparse
+from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import decode
-from rolloutd.columns.encode import TableEncoder
-from rolloutd.columns.layout import Layout
-from rolloutd.errors import ColumnError, Error, InDoubtError, LimitError
+from rolloutd.columns.encode import INFO_COLUMNS, TableEncoder
+from rolloutd.columns.evolving import needed_layout
+from rolloutd.columns.layout import Layout, holds, narrow
+from rolloutd.errors import ColumnError, Error, InDoubtError, LimitError, RefusedError
 from rolloutd.protocol import messages
 from rolloutd.protocol.frames import body_size
 from rolloutd.protocol.messages import Refused, Reply, Request
@@ -46,7 +50,9 @@ class Sender:
         hello: messages.Hello,
         wake_fd: int,
         make_encoder: Callable[[Layout], TableEncoder],
+        evolve: bool,
     ) -> None:
+        self._evolve = evolve
         self._outbox = outbox
         self._candidates = candidates
         self._hello = hello
@@ -151,18 +157,21 @@ class Sender:
 
     def _declare(self, declaration: Declaration) -> None:
         table = declaration.table
-        reply = self._ask(messages.Declare(table, declaration.proposal, declaration.spaces))
+        reply = self._ask(messages.Declare(table, declaration.proposal, declaration.spaces, self._evolve))
         assert isinstance(reply, messages.Agreed | Refused)
         outbox = self._outbox
         with outbox.lock:
-            if isinstance(reply, Refused):
+            if isinstance(reply, messages.Agreed):
+                outbox.evolves = outbox.evolves if table == names.LABELS else reply.evolve
+                if reply.layout is not None:
+                    self._agreed[table] = reply.layout
+                    self._declared[table] = Declaration(table, reply.layout, declaration.spaces)
+                    outbox.encoders[table] = self._make_encoder(reply.layout)
+            elif declaration.is_change and table in self._declared and (kept := self._declared[table].proposal):
+                declaration.error, outbox.encoders[table] = reply.error(), self._make_encoder(kept)
+            else:
                 declaration.error = self._agreed[table] = reply.error()
                 outbox.encoders.pop(table, None)
-            elif reply.layout is not None:
-                self._agreed[table] = reply.layout
-                self._declared[table] = Declaration(table, reply.layout, declaration.spaces)
-                if table not in outbox.encoders or outbox.encoders[table].layout != reply.layout:
-                    outbox.encoders[table] = self._make_encoder(reply.layout)
             declaration.is_answered = True
             outbox.changed.notify_all()
 
@@ -183,23 +192,45 @@ class Sender:
         return True
 
     def _conform(self, batch: PendingBatch, agreed: Layout | Error) -> Error | None:
-        """Rows that were queued before the table's layout was known are checked against it now."""
+        """Rows that were queued before the table's layout was known, or before it evolved, are fitted to it now."""
         if isinstance(agreed, Error):
             return agreed
         if agreed is not batch.layout and agreed != batch.layout:
             try:
-                batch.body = self._make_encoder(agreed).batch(decode(batch.full_batch()))
-                batch.layout = batch.wire_layout = agreed
-            except ColumnError as error:
+                batch.body, batch.layout = self._converted(batch, agreed)
+            except (ColumnError, RefusedError) as error:
                 return error
+            batch.wire_layout = batch.body.layout
         size, limit = body_size(batch.sizes), self._outbox.max_frame_size
         if size > limit:
             return LimitError(f"they take {size} bytes, and the daemon's limits.max_frame_size is now {limit}")
         return None
 
+    def _converted(self, batch: PendingBatch, agreed: Layout) -> tuple[Batch, Layout]:
+        """The rows, full or sparse, and the layout in which they go. The table evolves for them if it must and may."""
+        lacks_infos = any(name in agreed.nodes() and name not in batch.layout.nodes() for name in INFO_COLUMNS)
+        if holds(agreed, batch.layout) and not lacks_infos:
+            return sparse.conform(batch.batch(), batch.layout, agreed), agreed
+        columns = decode(batch.full_batch())
+        if self._outbox.evolves:
+            needed = needed_layout(
+                agreed, columns, lambda new: narrow(batch.layout, frozenset(new)), self._make_encoder
+            )
+            if needed != agreed:
+                self._declare(change := Declaration(batch.table, needed, self._declared[batch.table].spaces, True))
+                if change.error:
+                    raise change.error
+        converted = self._make_encoder(self._declared[batch.table].proposal or agreed).batch(columns)
+        return converted, converted.layout
+
     def _give_up(self, cause: Error, sequence: int | None) -> None:
         """If `cause` resolves batches, leave an error for the writer's next call, and reconnect."""
         if self._window.give_up(cause, sequence):
+            if not isinstance(cause, InDoubtError):
+                # A table that has never been agreed has no earlier steps that could pass for a whole episode.
+                refused = [b for b in self._outbox.pending if b.sequence == sequence and b.table in self._declared]
+                episodes = losses.episodes_in(b.batch() for b in refused if b.table != names.LABELS)
+                losses.mark_incomplete(self._outbox, episodes)
             self._outbox.release(self._window.resolved, partial(_late_error, cause))
             raise _Reconnect
 

@@ -1,10 +1,10 @@
 """`Writer`: how a rollout process hands its samples to the daemon."""
 
-import contextlib
 import dataclasses
 import os
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from time import time_ns
 from typing import Any, Literal, Self
 
@@ -13,23 +13,23 @@ import numpy as np
 
 from rolloutd import addresses, names, system
 from rolloutd.client import lifecycle
+from rolloutd.client.agreeing import Negotiation
 from rolloutd.client.episode import Episode
 from rolloutd.client.outbox import BUFFER_OVERHEAD, Row, TableRows
 from rolloutd.client.packing import QueuedRows, copied
 from rolloutd.client.producer import Producer, WriterOptions
 from rolloutd.client.rows import SampleRows, TransitionRows
 from rolloutd.columns import declared, tagged
-from rolloutd.columns import layout as layouts
 from rolloutd.columns.batch import split
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.foreign import to_numpy
-from rolloutd.columns.infer import infer
-from rolloutd.errors import ColumnError, LimitError, UnavailableError, UsageError
+from rolloutd.columns.labels import DISCARD, LABELS_LAYOUT
+from rolloutd.errors import ColumnError, LimitError, UsageError
 from rolloutd.protocol.frames import ALIGNMENT, MAX_MESSAGE_SIZE
 from rolloutd.protocol.messages import MAX_METADATA_BYTES
 
 _MAX_SPACES_BYTES = MAX_MESSAGE_SIZE // 2
-_ROLES = {"observation": ("obs", "new_obs"), "action": ("actions",)}
+_ON_FULL = ("block", "drop", "wait_then_drop")
 
 
 class BaseWriter:
@@ -49,7 +49,7 @@ class BaseWriter:
 
     @property
     def dropped(self) -> int:
-        """Samples that `on_full="drop"` has dropped."""
+        """Samples that were dropped for `on_full`, or lost under a recorder's `on_error="warn"`."""
         return self._producer.outbox.dropped
 
     def new_episode_id(self) -> int:
@@ -72,8 +72,10 @@ class Writer(BaseWriter):
         timeout: Seconds that a call waits for the daemon before it raises `UnavailableError`. Time in which this
             process is suspended does not count.
         on_full: With "drop", samples that do not fit the buffer are dropped and counted, and no write waits.
+            With "wait_then_drop", that begins once a wait has timed out, and ends when the daemon is back.
         buffer_size: Bytes of unacknowledged samples to keep before a write waits, or drops.
         linger: Seconds that samples may wait for others to be sent with.
+        evolve: Let this writer add columns to the stream, leave some out, and widen numbers.
     """
 
     def __init__(
@@ -86,13 +88,16 @@ class Writer(BaseWriter):
         metadata: Mapping[str, Any] | None = None,
         timeout: float = 30.0,
         *,
-        on_full: Literal["block", "drop"] = "block",
+        on_full: Literal["block", "drop", "wait_then_drop"] = "block",
         buffer_size: int = 128 << 20,
         linger: float = 0.05,
+        evolve: bool = False,
     ) -> None:
         system.require_linux("recording")
-        if on_full not in ("block", "drop"):
-            raise UsageError(f'on_full is "block" or "drop"; got {names.shorten(on_full)}')
+        if on_full not in _ON_FULL:
+            raise UsageError(f'on_full is "block" or "drop" or "wait_then_drop"; got {names.shorten(on_full)}')
+        if not isinstance(evolve, bool):
+            raise UsageError(f"evolve is True or False; got {names.shorten(evolve)}")
         _check_number("timeout", timeout, least=0.001)
         _check_number("buffer_size", buffer_size, least=1)
         _check_number("linger", linger, least=0, most=3600)
@@ -103,10 +108,11 @@ class Writer(BaseWriter):
         self._descriptions: dict[str, dict[str, Any]] = {}
         self.set_spaces(None, observation_space, action_space)
         candidates, drops = addresses.candidates(address), on_full == "drop"
-        self._begin(WriterOptions(stream, candidates, _plain(metadata), timeout, drops, int(buffer_size), linger))
+        options = WriterOptions(stream, candidates, _plain(metadata), timeout, drops, int(buffer_size), linger, evolve)
+        self._begin(dataclasses.replace(options, drops_late=on_full == "wait_then_drop"))
 
     def _begin(self, options: WriterOptions) -> None:
-        self._producer = Producer(options, lifecycle.started)
+        self._producer = Producer(options, self._columns, lifecycle.started)
         # The row formats of `append` for each table, and the faster one of a recorder, if the columns allow it.
         self._samples: dict[str, SampleRows] = {}
         self._transitions: TransitionRows | None = None
@@ -186,18 +192,23 @@ class Writer(BaseWriter):
                 return {table_of(module): columns for module, columns in modules.items()}
         return {table_of(module_id): _as_dict(batch)}
 
-    def _write(self, tables: Mapping[str, Mapping[str, Any]], lanes: Any) -> None:
+    def _write(self, tables: Mapping[str, Mapping[str, Any]], lanes: Any, may_wait: bool = True) -> None:
         if lanes is not None and len(tables) > 1:
             raise UsageError("lanes is for the rows of one module; write each policy's batch with its module_id")
-        if copies := [rows for table, columns in tables.items() if (rows := self._copy(table, columns, lanes))]:
+        if copies := [
+            rows for table, columns in tables.items() if (rows := self._copy(table, columns, lanes, may_wait))
+        ]:
             self._producer.put(copies)
 
-    def _copy(self, table: str, columns: Mapping[str, Any], lanes: Any) -> TableRows | None:
+    def _copy(self, table: str, columns: Mapping[str, Any], lanes: Any, may_wait: bool) -> TableRows | None:
         """Check and copy one table's rows. Returns None if there are none."""
-        encoder = self._producer.outbox.encoders.get(table) or self._agree(table, columns)
+        encoder = self._producer.outbox.encoders.get(table) or self._negotiation(table).begin(columns)
         if encoder is None:
             return None
-        batch = encoder.batch(columns)
+        try:
+            batch = encoder.batch(columns)
+        except ColumnError as error:
+            batch = self._evolve(table, encoder, columns, error, may_wait).batch(columns)
         if lanes is not None:
             lanes = np.array(lanes)
             if lanes.shape != (batch.rows,) or (batch.rows and lanes.dtype.kind not in "iu"):
@@ -212,15 +223,21 @@ class Writer(BaseWriter):
 
     def append(self, sample: Mapping[str, Any], module_id: str | None = None, *, lane: int | None = None) -> None:
         """Queue one sample: a dict with one value a column. For `lane`, see `write`."""
-        table = names.MAIN if module_id is None else names.check_module(module_id)
+        self._append(sample, names.MAIN if module_id is None else names.check_module(module_id), lane)
+
+    def _append(self, sample: Mapping[str, Any], table: str, lane: int | None, may_wait: bool = True) -> None:
         producer = self._producer
-        encoder = producer.outbox.encoders.get(table) or self._agree(table, as_batch(sample))
+        encoder = producer.outbox.encoders.get(table) or self._negotiation(table).begin(as_batch(sample))
         assert encoder is not None
         if lane is not None and not (isinstance(lane, int | np.integer) and 0 <= lane < 1 << 63):
             raise UsageError(f"a lane is an integer that is not negative; got {names.shorten(lane)}")
         outbox = producer.outbox
         buffers: list[bytes] = []
-        encoder.row(sample, buffers)
+        try:
+            encoder.row(sample, buffers)
+        except ColumnError as error:
+            encoder, buffers = self._evolve(table, encoder, as_batch(sample), error, may_wait), []
+            encoder.row(sample, buffers)
         size = sum(map(len, buffers))
         cost = size + BUFFER_OVERHEAD * len(buffers)
         if cost > outbox.max_frame_size:
@@ -236,12 +253,12 @@ class Writer(BaseWriter):
         if not outbox.put_row(row, cost):
             producer.put_row(row, cost)
 
-    def _enable_transition_rows(self) -> TransitionRows | None:
+    def _enable_transition_rows(self, has_infos: bool) -> TransitionRows | None:
         """Set `_transitions`, once the daemon has agreed the layout. Only the call that does so returns it."""
         outbox = self._producer.outbox
         if self._has_tried_transitions or outbox.declarations or not (encoder := outbox.encoders.get(names.MAIN)):
             return None
-        self._has_tried_transitions, self._transitions = True, TransitionRows.of(outbox, encoder)
+        self._has_tried_transitions, self._transitions = True, TransitionRows.of(outbox, encoder, has_infos)
         return self._transitions
 
     def _put_row(self, row: Row, size: int, size_alone: int) -> None:
@@ -275,8 +292,6 @@ class Writer(BaseWriter):
 
     def label(self, episode_id: int, /, **labels: Any) -> None:
         """Attach values to an episode, at any time. `discard=True` hides it from readers."""
-        from rolloutd.columns.labels import DISCARD, LABELS_LAYOUT  # loaded late, so that other writers start sooner
-
         if not labels:
             raise UsageError("give at least one label, as in label(episode.id, success=True)")
         if not isinstance(_as_python(episode_id), int):
@@ -310,7 +325,7 @@ class Writer(BaseWriter):
     def _get_ready(self, table: str, columns: Mapping[str, Any] | None) -> None:
         """Wait as a write of `columns` would, or as a label would if they are None, but queue nothing."""
         if columns is not None and table not in self._producer.outbox.encoders:
-            self._agree(table, columns)
+            self._negotiation(table).begin(columns)
         self._producer.wait_for_room(table)
 
     def _timeout(self, timeout: float | None) -> float:
@@ -326,27 +341,26 @@ class Writer(BaseWriter):
                 "record less a sample, or raise the limit"
             )
 
-    def _agree(self, table: str, columns: Mapping[str, Any]) -> TableEncoder | None:
-        """Agree the table's layout with the daemon at its first batch. An empty batch fixes none, and gives None."""
-        producer = self._producer
+    def _negotiation(self, table: str) -> Negotiation:
         source = table if table in self._spaces else names.MAIN
-        spaces = self._spaces[source]
-        hints = {name: spaces[role] for role in spaces for name in _ROLES[role] if name in columns}
-        if columns and all(isinstance(values, list) and not values for values in columns.values()):
-            return None
-        try:
-            proposal = infer(columns, hints | self._columns)
-            layouts.check(proposal, layouts.MAX_NESTING, max_columns=1 << 30)
-            # A batch that is wrong in itself must fix no layout.
-            if not producer.make_encoder(proposal).batch(columns).rows:
-                return None
-        except ColumnError:
-            # The batch may be too vague to infer a layout from, and still fit the one that the table already has.
-            with contextlib.suppress(UnavailableError):
-                if encoder := producer.agree(table, None, self._descriptions[source]):
-                    return encoder
-            raise
-        return producer.agree(table, proposal, self._descriptions[source])
+        return Negotiation(self._producer, table, self._spaces[source], self._descriptions[source])
+
+    def _evolve(
+        self, table: str, encoder: TableEncoder, columns: Mapping[str, Any], error: ColumnError, may_wait: bool = True
+    ) -> TableEncoder:
+        """Return an encoder for the columns that `encoder` has refused, or raise."""
+        if not may_wait:
+            raise MustWait(partial(self._evolve, table, encoder, columns, error))
+        evolved = self._negotiation(table).evolve(encoder, columns, error)
+        self._transitions, self._has_tried_transitions = None, False
+        return evolved
+
+
+class MustWait(Exception):
+    """A call that may not wait has queued nothing, and can be repeated once `work` has been done."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self.work = work
 
 
 def table_of(module_id: str | None) -> str:

@@ -10,6 +10,8 @@ LABELS_LAYOUT = Struct((Field(EPISODE, Array("int64")), Field("name", Text()), F
 
 # The label that hides an episode from readers.
 DISCARD = "discard"
+# A writer gives this label to an episode of which it has dropped steps.
+DROPPED = "@dropped"
 
 
 def discarded(labels: Mapping[int, Mapping[str, Any]]) -> IdSet:

@@ -138,6 +138,6 @@ class Stepper:
         self._hold(obs)
         self._t, self._reset_info, self._is_live = self._t + 1, None, not (terminated or truncated)
         writer.append(sample)
-        if not extras and (rows := writer._enable_transition_rows()):
+        if not extras and (rows := writer._enable_transition_rows(recording.has_infos)):
             held, self._form = self._held(), (rows.obs_dtype, rows.obs_shape)
             self._hold(held)
