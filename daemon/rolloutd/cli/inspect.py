@@ -38,7 +38,7 @@ def command(paths: Sequence[str], storage_options: dict[str, Any], as_json: bool
         streams = [] if plot or catalog.files else _list(sources, stages)
         if not streams:
             catalog = catalog.refreshed(allow_empty=False)
-            found = survey(catalog.tables(), catalog.labels, stages)
+            found = survey(catalog.tables(), catalog.labels, catalog.dropped, stages)
             if plot is not None:
                 from rolloutd.cli.plot import draw, save
 

@@ -4,7 +4,7 @@ The functions take columns as `decode` gives them. A new end flag is one more na
 """
 
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -65,20 +65,40 @@ class Ends(NamedTuple):
 
 
 def ends(columns: Mapping[str, Any], rows: int) -> Ends:
-    """A done flag means termination, unless the row is truncated or the data has a termination flag that is not set."""
-    columns = _flags(columns)
+    """A done flag means termination, unless the row is truncated or has a termination flag that is not set."""
+    columns = _flags(columns, rows)
     terminated, truncated, done = (
         any_set(columns, names, rows) for names in (TERMINATION_FLAGS, TRUNCATION_FLAGS, DONE_FLAGS)
     )
-    if not any(_is_numeric(columns.get(name)) for name in TERMINATION_FLAGS):
-        terminated = done & ~truncated
+    if done.any():
+        says_how = np.any([_has_number(columns.get(name), rows) for name in TERMINATION_FLAGS], axis=0)
+        terminated |= done & ~truncated & ~says_how
     return Ends(terminated, truncated | (done & ~terminated))
 
 
-def _flags(columns: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The end flags. Beside both standard flags, a name such as `done` is the user's own, as it was in version 1."""
-    has_standard = all(_is_numeric(columns.get(name)) for name in STANDARD_FLAGS)
-    return {name: columns.get(name) for name in ((*STANDARD_FLAGS, "dones") if has_standard else END_FLAGS)}
+def _flags(columns: Mapping[str, Any], rows: int) -> Mapping[str, Any]:
+    """The end flags. Beside both standard flags, a name such as `done` is the user's own, as it was in version 1.
+
+    That is decided row by row, since a stream that evolves can go from one set of flags to another.
+    """
+    flags = {name: columns[name] for name in END_FLAGS if name in columns}
+    if others := [name for name in flags if name not in (*STANDARD_FLAGS, "dones")]:
+        has_standard = np.all([_has_number(columns.get(name), rows) for name in STANDARD_FLAGS], axis=0)
+        for name in others if has_standard.any() else ():
+            is_known = _has_number(flags[name], rows) & ~has_standard
+            flags[name] = np.where(is_known, any_set(flags, [name], rows).astype(object), np.array(None))
+    return flags
+
+
+def present(column: NDArray[Any]) -> Mask:
+    """The rows that are not None."""
+    if column.dtype != object:
+        return np.ones(len(column), bool)
+    return np.fromiter((value is not None for value in column), bool, len(column))
+
+
+def _has_number(column: Any, rows: int) -> Mask:
+    return present(column) if _is_numeric(column) else np.zeros(rows, bool)
 
 
 def any_set(columns: Mapping[str, Any], names: Iterable[str], rows: int) -> Mask:
@@ -185,7 +205,7 @@ class IdSet:
 def row_totals(columns: Mapping[str, Any], rows: int) -> Totals:
     """What each row adds to its episode. A row's reward is the sum of its values."""
     with np.errstate(all="ignore"):
-        return {"ended": any_set(_flags(columns), END_FLAGS, rows)} | {
+        return {"ended": any_set(_flags(columns, rows), END_FLAGS, rows)} | {
             name: _by_row(columns[name], _REDUCERS[name], neutral)
             for name, neutral in _NEUTRAL.items()
             if _is_numeric(columns.get(name))
@@ -241,15 +261,20 @@ class Outcomes:
         return Outcomes(*(values[chosen] for values in vars(self).values()))
 
     def comparable(self) -> "Outcomes":
-        """The finished episodes, since a part of one would drag statistics down; or all, where none is finished."""
-        return self.only(self.finished) if self.finished.any() else self
+        """The whole episodes, since a part of one would drag statistics down; or else the finished ones, or all."""
+        return next((self.only(kept) for kept in (self.finished & ~self.has_holes, self.finished) if kept.any()), self)
 
 
-def outcomes(tables: Sequence[Totals]) -> Outcomes:
-    """The episodes of one table, or of several modules together, from the merged totals of each."""
+def outcomes(tables: Sequence[Totals], dropped: Collection[int] = ()) -> Outcomes:
+    """The episodes of one table, or of several modules together, from the merged totals of each.
+
+    The `dropped` episodes have lost steps, whatever their `t` shows.
+    """
     agents = merge(tables) if len(tables) > 1 else tables[0]
     verdicts = {"finished": agents["ended"], "has_holes": agents["rows"] <= agents[STEP]}
     whole = merge([{name: values for name, values in agents.items() if name != AGENT} | verdicts])
+    if dropped:
+        whole["has_holes"] = whole["has_holes"] | IdSet(dropped).matches(whole[EPISODE])
     lengths = np.where(whole[ENV_STEP] >= 0, whole[ENV_STEP] + 1, whole["rows"])
     rest = (whole[name] for name in (REWARDS, "finished", "has_holes", WRITTEN_AT, "first_row", "last_row"))
     found = Outcomes(whole[EPISODE], whole["rows"], lengths, *rest)

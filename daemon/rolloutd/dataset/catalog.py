@@ -1,14 +1,16 @@
 """What some paths hold: data files by table, and the labels beside them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from rolloutd import names
+from rolloutd.columns.layout import Layout
 from rolloutd.dataset import finding, foreign
 from rolloutd.dataset.files import DataFile, grouped, in_order, probe, warn
 from rolloutd.dataset.labels import LabelHistory, Labels
 from rolloutd.dataset.table import Table
-from rolloutd.errors import DatasetError, Error
+from rolloutd.errors import ColumnError, DatasetError, Error
 from rolloutd.table import agreement, listing
 from rolloutd.table.location import Place, UnreadableError
 
@@ -26,6 +28,10 @@ class Catalog:
     foreign_places: frozenset[Place] = frozenset()
     # The user has been warned of these files, which a daemon has set aside.
     left_out: frozenset[Place] = frozenset()
+    # Whether all files merge by the rules of `evolve`.
+    union: bool = False
+    # Each table's layout. It only grows, also when a file has gone.
+    layouts: Mapping[str, Layout] | None = None
 
     def refreshed(self, allow_empty: bool = True) -> "Catalog":
         """With the files that have appeared since, after the known ones. Of ours, only footers are read."""
@@ -36,8 +42,13 @@ class Catalog:
         new = found.own + (foreign.load(found.foreign, [*self.files, *found.own]) if found.foreign else [])
         if not self.files and not new and not allow_empty:
             raise DatasetError(f"{self.sources[0]} holds no data files with samples in them")
-        aside = [place for place in found.set_aside if place not in self.left_out]
-        files = [*self.files, *_admit(self.files, new, aside)] if new or aside else self.files
+        # Once a stream has begun to evolve, the files that were left out may fit.
+        looks_again = not _evolving(new) <= _evolving(self.files if new else ())
+        aside = [place for place in found.set_aside if looks_again or place not in self.left_out]
+        files, layouts = self.files, self.layouts
+        if new or aside:
+            new = _admit(self.files, new, aside, self.union)
+            files, layouts = [*files, *new], self._layouts_with(new)
         if unmatched := [place for place in found.unmatched if place not in self.left_out]:
             _warn_of_left_out(unmatched, "the pattern does not match there")
         # A link to a stream's folder or file seldom has a link to the labels beside it.
@@ -46,57 +57,109 @@ class Catalog:
         label_files = [folder.child(name) for folder in folders for name in folder.listing().data_files]
         labels, history = self.label_history.extended(self.labels, label_files)
         left_out = self.left_out.union(aside, unmatched).difference(file.place for file in files[len(self.files) :])
-        return Catalog(
-            self.sources, files, labels, history, folders, self.foreign_places.union(found.foreign), left_out
-        )
+        foreign_places = self.foreign_places.union(found.foreign)
+        return Catalog(self.sources, files, labels, history, folders, foreign_places, left_out, self.union, layouts)
+
+    def _layouts_with(self, new: Sequence[DataFile]) -> dict[str, Layout]:
+        layouts = dict(self._table_layouts())
+        for name, files in grouped(new, lambda file: file.metadata.table).items():
+            own = [file.metadata.layout for file in files]
+            try:
+                layouts[name] = agreement.union_of([layouts.get(name, own[0]), *own])
+            except ColumnError as error:
+                raise DatasetError(
+                    f"the columns of {_some([file.place for file in files])} disagree with those of the files "
+                    f"that came before: {error}; open the dataset again"
+                ) from error
+        return layouts
+
+    def _table_layouts(self) -> Mapping[str, Layout]:
+        # A catalog that version 1 pickled has no `layouts`, and all of a table's files have the same.
+        return self.layouts or {file.metadata.table: file.metadata.layout for file in reversed(self.files)}
+
+    def layout(self, table: str) -> Layout:
+        return self._table_layouts()[table]
+
+    @property
+    def dropped(self) -> frozenset[int]:
+        """The episodes of which a writer has dropped steps."""
+        return self.label_history.dropped
+
+    @property
+    def may_change(self) -> bool:
+        """Whether the files show, or the caller has said, that later files may have other columns."""
+        return self.union or bool(_evolving(self.files))
 
     def without(self, gone: DataFile) -> "Catalog":
         """If the file comes back, `refreshed` finds it again."""
-        return replace(self, files=[file for file in self.files if file is not gone])
+        return replace(self, files=[file for file in self.files if file is not gone], layouts=self._table_layouts())
 
     def tables(self, module: str | None = None) -> dict[str, Table]:
         """Every table, or only that of `module`."""
         by_name = grouped(self.files, lambda file: file.metadata.table)
-        return {name: Table.of(by_name[name]) for name in sorted(by_name) if module in (None, name)}
+        layouts = self._table_layouts()
+        return {
+            name: Table.of([file.read_as(layouts[name]) for file in by_name[name]])
+            for name in sorted(by_name)
+            if module in (None, name)
+        }
 
 
-def _admit(known: Sequence[DataFile], new: list[DataFile], aside: list[Place]) -> list[DataFile]:
-    """The new files and the set-aside ones that agree with them, each with the column order of its table."""
+def _evolving(files: Sequence[DataFile]) -> set[tuple[str, str]]:
+    return {(file.metadata.table, file.metadata.stream) for file in files if file.metadata.evolves}
+
+
+def _admit(known: Sequence[DataFile], new: list[DataFile], aside: list[Place], union: bool) -> list[DataFile]:
+    """The new files, and the set-aside ones that agree with them."""
     tables = grouped([*known, *new], lambda file: file.metadata.table)
     if len(tables) > 1 and not all(map(names.is_module, tables)):
         one, other = (tables[name][0].place for name in sorted(tables)[:2])
         raise DatasetError(f"{one} and {other} are tables of different kinds; open them as two datasets")
+    probed = probe(aside, tolerate=Error)
+    evolving = _evolving([*known, *new, *(file for file in probed.values() if isinstance(file, DataFile))])
+    merged = {name: agreement.MergedLayout((s for table, s in evolving if table == name), union) for name in tables}
+    for name, files in tables.items():
+        for file in files:
+            if conflict := merged[name].add(file.metadata.stream, file.metadata.layout, file.place):
+                raise _disagreement(file.place, *conflict, files)
+    if agreeing := _agreeing(probed, merged):
+        new = in_order(new + agreeing)
+    for name, files in tables.items():
+        if between := merged[name].conflict_of_streams():
+            raise _disagreement(*between, files)
     # Spaces can be added during a table's life, so files are compared with the first that has the most.
     models = {name: max(files, key=lambda file: len(file.metadata.spaces)) for name, files in tables.items()}
-    if agreeing := _agreeing(aside, models):
-        new = in_order(new + agreeing)
     mixed: dict[str, list[Place]] = {}
     for file in new:
         model = models[file.metadata.table]
-        if detail := agreement.column_conflict(file.metadata.layout, model.metadata.layout):
-            raise DatasetError(
-                f"the columns of {file.place} disagree with those of {model.place}: {detail}; open them as two datasets"
-            )
         if file.share is None and (detail := agreement.space_conflict(file.metadata.spaces, model.metadata.spaces)):
             mixed.setdefault(f"{model.place}: {detail}", []).append(file.place)
     for detail, places in mixed.items():
         warn(f"the spaces of {_some(places)} disagree with those of {detail}; the rows of both are read")
-    return [file.reordered(tables[file.metadata.table][0].metadata.layout) for file in new]
+    return new
 
 
-def _agreeing(aside: list[Place], models: dict[str, DataFile]) -> list[DataFile]:
-    """Those of the set-aside files that differ from their table only in order. The user is warned of the others."""
+def _disagreement(one: Place, other: Place, detail: str, files: Sequence[DataFile]) -> DatasetError:
+    advice = "open them as two datasets"
+    with suppress(ColumnError):
+        agreement.union_of(file.metadata.layout for file in files)
+        advice += ", or as one with union=True (--union in a command)"
+    return DatasetError(f"the columns of {one} disagree with those of {other}: {detail}; {advice}")
+
+
+def _agreeing(aside: Mapping[Place, DataFile | Error], merged: Mapping[str, agreement.MergedLayout]) -> list[DataFile]:
+    """Those of the set-aside files that fit their table. The user is warned of the others."""
     agreeing = []
     left_out: dict[str, list[Place]] = {}
-    for place, file in probe(aside, tolerate=Error).items():
+    for place, file in aside.items():
         if isinstance(file, UnreadableError):
             raise file  # The store may answer next time, and a file that is left out stays so.
         if not isinstance(file, DataFile):
             left_out.setdefault(str(file), []).append(place)
-        elif (model := models.get(file.metadata.table)) is None:
+        elif file.metadata.table not in merged:
             left_out.setdefault("the stream's own folder has no file of that table", []).append(place)
-        elif detail := agreement.column_conflict(file.metadata.layout, model.metadata.layout):
-            left_out.setdefault(f"compared with {model.place}, {detail}", []).append(place)
+        elif conflict := merged[file.metadata.table].add(file.metadata.stream, file.metadata.layout, place):
+            left_out.setdefault(f"compared with {conflict[0]}, {conflict[1]}", []).append(place)
         else:
             agreeing.append(file)
     for reason, places in left_out.items():

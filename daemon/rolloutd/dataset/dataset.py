@@ -35,6 +35,7 @@ class Dataset:
         filesystem: An fsspec or pyarrow filesystem, or "s3", "gcs" or "abs".
         include_discarded: Keep the episodes that are labelled `discard=True`.
         allow_empty: Take a path with no files yet, to `follow` it.
+        union: Take streams whose columns differ, by the rules of `evolve`.
 
     For multi-agent data, reads, `columns` and the spaces come as a dict by module, and `dataset[module]` is
     one module's dataset.
@@ -48,9 +49,10 @@ class Dataset:
         filesystem: Any = None,
         include_discarded: bool = False,
         allow_empty: bool = False,
+        union: bool = False,
     ) -> None:
         sources = resolve(paths, storage_options, filesystem)
-        self._catalog = Catalog(sources).refreshed(allow_empty)
+        self._catalog = Catalog(sources, union=union).refreshed(allow_empty)
         # Paths that all lie in one module's folder are that module's dataset.
         modules = set(map(module_of, sources))
         self._module = modules.pop() if len(modules) == 1 else None
@@ -62,7 +64,8 @@ class Dataset:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle has the chosen rows, but not the filters that chose them, which may hold any function."""
-        kept = self._filters if self._filters in ((), (filters.without_discarded,)) else None
+        is_plain = all(f is filters.without_discarded or isinstance(f, filters.Having) for f in self._filters or ())
+        kept = self._filters if is_plain else None
         return {**vars(self), "tables": self.tables, "_filters": kept, "_samplers": {}}
 
     @cached_property
@@ -133,6 +136,11 @@ class Dataset:
         """For each labelled episode, by `eps_id`, the latest value of each label."""
         return self._catalog.labels
 
+    @property
+    def dropped(self) -> frozenset[int]:
+        """The `eps_id` of each episode of which a writer has dropped steps."""
+        return self._catalog.dropped
+
     @cached_property
     def runs(self) -> dict[int, Run]:
         """Each writer that has rows here, by the `run_id` of those rows, oldest first."""
@@ -172,6 +180,19 @@ class Dataset:
         added += [filters.RunFilter(run, metadata)] if run is not None or metadata is not None else []
         added += [filters.by_label(label)] if label is not None else []
         added += [filters.by_column(name, wanted) for name, wanted in {**(where or {}), **columns}.items()]
+        return self._with(filters.apply(added, self.tables, self.labels), *added)
+
+    def having(self, *columns: str) -> "Dataset":
+        """The rows in which none of these columns is None. Optional columns then read as plain ones.
+
+        A module that lacks a column is left with no rows. So is a dataset in which no file has it yet, with a warning,
+        and `follow` gives the rows that have it once they are published.
+        """
+        if not columns or not all(isinstance(name, str) for name in columns):
+            raise UsageError(f'give the names of columns, as in having("value", "logp"); got {names.shorten(columns)}')
+        for name in columns:
+            filters.warn_of_unknown(name, self.tables.values(), "no rows match")
+        added = list(map(filters.Having, columns))
         return self._with(filters.apply(added, self.tables, self.labels), *added)
 
     def read(self, columns: Names = None) -> dict[str, Any]:
@@ -276,7 +297,7 @@ class Dataset:
 
     @cached_property
     def _summaries(self) -> list[Summary]:
-        return summarize(self._filled())
+        return summarize(self._filled(), self.dropped)
 
     def episodes(
         self,
@@ -333,9 +354,6 @@ class Dataset:
             raise UsageError(f"poll is a positive number of seconds; got {poll!r}")
         if last is not None:
             arguments.whole("last", last, least=0)
-        # The columns are checked now, since the next file may be minutes away. No file is read: it may have gone.
-        for table in self._catalog.tables(self._module).values():
-            table.names(columns)
         return Follower(self._catalog, self._module, self._filters, columns, cursor, last, poll, timeout)
 
 

@@ -1,7 +1,7 @@
 """Episodes, joined from rows that are interleaved and spread over files."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, overload
@@ -54,7 +54,7 @@ class RecordedEpisode(dict[str, Any]):
         length: Its rows or, where there is an `env_t`, its environment steps.
         total_reward: Its return, over all agents.
         finished: Whether each of its agents has a row that is terminated or truncated.
-        has_holes: Whether `t` shows that steps are missing, at its start or in its middle.
+        has_holes: Whether steps are missing: `t` shows a gap, or its writer has dropped some.
         labels: The latest value of each of its labels.
     """
 
@@ -115,7 +115,7 @@ def tally(name: str, table: Table, on_chunk: Callable[[int, Totals], None], firs
     return {AGENT: np.array([name], object).repeat(len(totals[EPISODE]))} | totals
 
 
-def summarize(tables: Mapping[str, Table]) -> list[Summary]:
+def summarize(tables: Mapping[str, Table], dropped: Collection[int]) -> list[Summary]:
     """Every episode, in the order of their last rows."""
     chunks: defaultdict[Any, dict[str, list[int]]] = defaultdict(dict)
 
@@ -134,7 +134,7 @@ def summarize(tables: Mapping[str, Table]) -> list[Summary]:
         first_row += len(table)
     if not tallies:
         return []
-    found = steps.outcomes(tallies)
+    found = steps.outcomes(tallies, dropped)
     found = found.only(np.argsort(found.last_row))
     fields = found.ids, found.rows, found.lengths, found.returns, found.finished, found.has_holes, found.written_at
     by_field = [values.tolist() for values in fields]
@@ -237,8 +237,9 @@ class _EpisodeReader:
                 if episode in self._held:
                     self._held[episode].append(trees.take(part, rows))
         whole = trees.concat(self._held.pop(summary.id))
-        if self._order:
-            order = np.lexsort([steps.as_ids(whole[column]) for column in self._order])
+        # An episode stays in its stored order where some of its rows have no step number.
+        if clocks := [steps.as_ids(whole[name]) for name in self._order if steps.present(whole[name]).all()]:
+            order = np.lexsort(clocks)
             if (np.diff(order) != 1).any():
                 whole = trees.take(whole, order)
         return {name: whole[name] for name in self._columns}

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import msgspec
 import numpy as np
 
 from rolloutd import moved
@@ -30,12 +29,21 @@ if not TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class DataFile:
-    """A file of ours or, with a `share`, one table's part of a file of RLlib's."""
+    """A file of ours or, with a `share`, one table's part of a file of RLlib's.
+
+    Version 1 pickled this class, so a new field needs a default value.
+    """
 
     place: Place
     metadata: FileMetadata
     group_rows: list[int]
     share: Share | None = None
+    table_layout: Layout | None = None
+
+    @property
+    def layout(self) -> Layout:
+        """The layout in which the rows are read. `metadata.layout` is the one in which they are stored."""
+        return self.table_layout or self.metadata.layout
 
     def reader(self, source: Any) -> FileReader:
         name = str(self.place)
@@ -46,11 +54,9 @@ class DataFile:
             raise DatasetError(f"{name} has been replaced since the dataset was opened; open it again")
         return reader
 
-    def reordered(self, layout: Layout) -> "DataFile":
-        """The same file, to be read in the order of a layout that agrees with its own."""
-        if layout == self.metadata.layout:
-            return self
-        return replace(self, metadata=msgspec.structs.replace(self.metadata, layout=layout))
+    def read_as(self, layout: Layout) -> "DataFile":
+        """The same file, to be read in its table's layout."""
+        return self if layout == self.layout else replace(self, table_layout=layout)
 
     def chunks(self) -> Iterator["Chunk"]:
         start = 0

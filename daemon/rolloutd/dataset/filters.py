@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set, ValuesView
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -9,9 +10,10 @@ import msgspec
 import numpy as np
 
 from rolloutd.columns import steps, tagged, trees
+from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import decode
 from rolloutd.columns.labels import discarded
-from rolloutd.columns.layout import RUN_ID
+from rolloutd.columns.layout import RUN_ID, Json, Optional
 from rolloutd.columns.steps import EPISODE, IdSet, Mask
 from rolloutd.dataset.files import DataFile, warn
 from rolloutd.dataset.labels import Labels
@@ -39,6 +41,11 @@ def check_keys(filters: Sequence[Filter], files: Sequence[DataFile]) -> None:
     for narrow in filters if files else ():
         if isinstance(narrow, RunFilter):
             narrow.metadata.check(run.metadata for run in _runs(files))
+
+
+def required(filters: Sequence[Filter]) -> list[str]:
+    """The columns that every row which passes the filters has."""
+    return [narrow.column for narrow in filters if isinstance(narrow, Having)]
 
 
 def readable(run: Run) -> Run:
@@ -117,6 +124,9 @@ def _is(value: Any, wanted: Any) -> bool:
     choices: list[Any] = [wanted, *wanted] if isinstance(wanted, _CHOICES) else [wanted]
     if isinstance(value, np.integer | np.ndarray) and value.size == 1 and value.dtype.kind in "iu":
         value, choices = value.item(), [steps.as_id(choice) for choice in choices]
+    if isinstance(value, np.floating):  # NumPy 1 would compare a float32 with 0.1 as a float64
+        with np.errstate(over="ignore"):
+            choices = [type(value)(choice) if type(choice) is float else choice for choice in choices]
     is_array = isinstance(value, np.ndarray)
     return any(np.array_equal(value, c) if is_array or isinstance(c, np.ndarray) else value == c for c in choices)
 
@@ -165,6 +175,40 @@ def by_label(wanted: Any) -> Filter:
     return narrow
 
 
+@dataclass(frozen=True)
+class Having:
+    """Keeps the rows in which a column is not None, and makes that column plain."""
+
+    column: str
+
+    def __call__(self, table: Table, labels: Labels) -> Table:
+        node = table.layout.nodes().get(self.column)
+        if node is None:
+            return table.only([]).expecting([self.column])
+        if not isinstance(node, Optional | Json):
+            return table
+        # Footers tell which files have the column in every row or in none, so only the others are read.
+        stored = {file: file.metadata.layout.nodes().get(self.column) for file in {c.file for c in table.chunks}}
+        mixed = [chunk for chunk in table.chunks if isinstance(stored[chunk.file], Optional | Json)]
+        masks = dict(zip(mixed, scan(mixed, [self.column], _present), strict=True))
+        kept = table.only([c.narrowed(masks[c]) if c in masks else c for c in table.chunks if stored[c.file]])
+        return kept.with_columns({self.column: node.item}) if isinstance(node, Optional) else kept
+
+
+def _present(batch: Batch) -> Mask:
+    """Which rows of a batch of one column are not None."""
+    if isinstance(batch.layout.fields[0].node, Optional):
+        return batch.buffers[0].astype(bool)
+    (values,) = decode(batch).values()
+    return steps.present(values)
+
+
+def warn_of_unknown(column: str, tables: Iterable[Table], outcome: str) -> None:
+    known = list(dict.fromkeys(name for table in tables for name in table.names()))
+    if known and column not in known:
+        warn(f"no file so far has the column {shorten(column)}, so {outcome}; the files have {known}")
+
+
 def by_column(name: str, wanted: Any) -> Filter:
     choices = list(wanted) if isinstance(wanted, _CHOICES) else [wanted]
     are_numbers = cache(lambda: np.array(choices).dtype.kind in "biufc")
@@ -191,6 +235,14 @@ def by_column(name: str, wanted: Any) -> Filter:
     def narrow(table: Table, labels: Labels) -> Table:
         columns = scan(table.chunks, table.names(name), decode)
         pairs = zip(table.chunks, columns, strict=True)
-        return table.only([chunk.narrowed(test(got[name], chunk.rows)) for chunk, got in pairs])
+        try:
+            return table.only([chunk.narrowed(test(got[name], chunk.rows)) for chunk, got in pairs])
+        except Exception as error:
+            if table.is_optional(name):
+                error.add_note(
+                    f"Column {name!r} is optional, so it comes as an array of objects, with None where a row lacks it. "
+                    f"To filter plain arrays, call having({name!r}) first."
+                )
+            raise
 
     return narrow

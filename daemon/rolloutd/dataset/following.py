@@ -4,15 +4,17 @@ import copy
 import json
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Any
 
 from rolloutd import names
+from rolloutd.columns.layout import Layout
 from rolloutd.dataset.catalog import Catalog
 from rolloutd.dataset.files import Chunk, DataFile, oldest_first, warn
-from rolloutd.dataset.filters import Filter, check_keys
+from rolloutd.dataset.filters import Filter, check_keys, required, warn_of_unknown
 from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.scanning import scan, writable_columns
@@ -29,7 +31,18 @@ class Follower(Iterator[Any]):
 
     Rows are told apart by their log and number, not by file name or time, so a file that appears late, from
     whichever host, is still found. A file that is deleted before its rows were given is skipped with a warning.
+
+    A batch has the columns of all the files that have been found so far, so a stream that evolves changes its batches.
+
+    Attributes:
+        layout: The layout of the table that the last batch came from.
+        choose: If set, it gets the names of a table's columns and gives those to read, in place of `columns`.
     """
+
+    layout: Layout | None = None
+    choose: Callable[[list[str]], list[str]] | None = None
+    # The user has been warned that no file has these columns.
+    _awaited: frozenset[str] = frozenset()
 
     def __init__(
         self,
@@ -53,9 +66,36 @@ class Follower(Iterator[Any]):
         self._known = 0
         self._waiting: deque[Chunk] = deque()
         self._reading: Iterator[Any] | None = None
+        self._check_columns()
         if last is not None and cursor is None:
             self._look()
             self._skip_all_but(last)
+
+    def _check_columns(self) -> None:
+        """This is done at once, since the next file may be minutes away. No rows are read: their file may have gone."""
+        named = [name for name in _listed(self._columns) if name not in required(self._filters)]
+        tables = self._catalog.tables(self._module).values() if named else ()
+        if not all(table.has(name) for table in tables for name in named):
+            # The stream may have gained the column since the dataset was opened.
+            self._catalog = self._catalog.refreshed()
+            for table in self._catalog.tables(self._module).values():
+                if all(map(table.has, required(self._filters))) or not names.is_module(table.files[0].metadata.table):
+                    self._expecting(table, named)
+
+    def _expecting(self, table: Table, columns: list[str]) -> Table:
+        """A column that no file has is a mistake, unless the stream may yet gain it."""
+        unknown = [name for name in columns if not table.has(name)]
+        if unknown and not self._catalog.may_change:
+            table.names(unknown)
+        for name in unknown:
+            if name not in self._awaited:
+                self._awaited = self._awaited | {name}
+                warn_of_unknown(name, [table], "it is None until one does")
+        return table.expecting(unknown)
+
+    def first_layout(self, table: str) -> Layout:
+        """The stored layout of the first file that was found of a module, or of the only table."""
+        return next(file.metadata.layout for file in self._catalog.files if table in ("", file.metadata.table))
 
     @property
     def cursor(self) -> str:
@@ -127,7 +167,8 @@ class Follower(Iterator[Any]):
         return batch
 
     def _filtered(self, file: DataFile, chunks: list[Chunk]) -> Table:
-        table = Table([file], chunks)
+        viewed = file.read_as(self._catalog.layout(file.metadata.table))
+        table = Table([viewed], [replace(chunk, file=viewed) for chunk in chunks])
         for narrow in self._filters:
             table = narrow(table, self._catalog.labels)
         return table
@@ -135,7 +176,12 @@ class Follower(Iterator[Any]):
     def _read_file(self, file: DataFile) -> Iterator[Any]:
         chunks = list(takewhile(lambda chunk: chunk.file is file, self._waiting))
         table = self._filtered(file, chunks)
-        chosen = table.names(self._columns)
+        if not table.chunks:
+            yield from [None] * len(chunks)
+            return
+        wanted = self.choose(table.names()) if self.choose else self._columns
+        table = self._expecting(table, _listed(wanted))
+        chosen, self.layout = table.names(wanted), table.layout
         parts = scan(table.chunks, chosen, writable_columns)
         kept = {chunk.group for chunk in table.chunks}
         module = file.metadata.table if self._module is None and names.is_module(file.metadata.table) else None
@@ -146,6 +192,10 @@ class Follower(Iterator[Any]):
                 yield columns if module is None else ModuleBatch({module: columns})
             else:
                 yield None
+
+
+def _listed(columns: Names) -> list[str]:
+    return [columns] if isinstance(columns, str) else [] if columns is None else list(columns)
 
 
 def _parse(cursor: str | None) -> RowSet:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rolloutd.columns.labels import LABELS_LAYOUT
+from rolloutd.columns.labels import DROPPED, LABELS_LAYOUT
 from rolloutd.columns.layout import WRITTEN_AT
 from rolloutd.columns.steps import EPISODE, as_ids
 from rolloutd.dataset.files import DataFile, in_order, probe
@@ -24,6 +24,8 @@ class LabelHistory:
 
     places: frozenset[Place] = frozenset()
     times: dict[int, dict[str, int]] = field(default_factory=dict)
+    # These episodes have the label `DROPPED`, which is ours and so is not among the user's labels.
+    dropped: frozenset[int] = frozenset()
 
     def extended(self, labels: Labels, listed: Sequence[Place]) -> tuple[Labels, "LabelHistory"]:
         """Add the new files among `listed`. `labels` stays unchanged, since a dataset and its followers share it."""
@@ -35,11 +37,13 @@ class LabelHistory:
             if column_conflict(file.metadata.layout, LABELS_LAYOUT):
                 raise DatasetError(f"{file.place} is in a folder of labels and holds none; move it away")
         try:
-            rows = Table.of([file.reordered(LABELS_LAYOUT) for file in files]).read()
+            rows = Table.of([file.read_as(LABELS_LAYOUT) for file in files]).read()
         except MissingFileError:
             return self.extended(labels, [file.place for file in files])  # `probe` now warns of it and leaves it out
         # The files of several daemons have no order among them, so the writers' clocks decide which label holds.
         order = np.argsort(rows[WRITTEN_AT], kind="stable")
+        is_ours = rows["name"] == DROPPED
+        dropped, order = self.dropped.union(as_ids(rows[EPISODE][is_ours]).tolist()), order[~is_ours[order]]
         ids, names, values, written = (rows[name][order] for name in (EPISODE, "name", "value", WRITTEN_AT))
         episodes = as_ids(ids).tolist()
         labels = labels | {episode: dict(labels.get(episode, {})) for episode in dict.fromkeys(episodes)}
@@ -47,4 +51,4 @@ class LabelHistory:
         for episode, name, value, time in zip(episodes, names, values, written.tolist(), strict=True):
             if time >= times[episode].get(name, time):
                 labels[episode][name], times[episode][name] = value, time
-        return labels, LabelHistory(self.places.union(file.place for file in files), times)
+        return labels, LabelHistory(self.places.union(file.place for file in files), times, dropped)

@@ -5,13 +5,14 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
 
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import decode
-from rolloutd.columns.layout import narrow
+from rolloutd.columns.layout import Field, Layout, Optional, Struct, narrow
 from rolloutd.dataset.files import Chunk, DataFile
 from rolloutd.errors import DatasetError
 from rolloutd.formats.metadata import stored_layout
@@ -70,6 +71,21 @@ def writable_columns(batch: Batch) -> dict[str, Any]:
     return decode(Batch(batch.layout, batch.rows, buffers))
 
 
+@lru_cache(maxsize=1024)
+def _names(layout: Layout) -> frozenset[str | int]:
+    return frozenset(stored_layout(layout, sparse=False).nodes())
+
+
+def _without_presence(batch: Batch, layout: Layout) -> Batch:
+    """The batch with plain columns in place of the optional ones that `having` has made plain in `layout`."""
+    wanted, columns, fields = layout.nodes(), batch.columns(), []
+    for key, node in batch.layout.nodes().items():
+        if isinstance(node, Optional) and not isinstance(wanted[key], Optional):
+            node, columns[key] = node.item, columns[key][1:]
+        fields.append(Field(key, node))
+    return Batch.from_columns(Struct(tuple(fields)), batch.rows, columns)
+
+
 class _Readers:
     """One thread's open files."""
 
@@ -78,13 +94,16 @@ class _Readers:
         self._open: OrderedDict[DataFile, tuple[Any, FileReader]] = OrderedDict()
 
     def read(self, chunk: Chunk, columns: Collection[str]) -> Batch:
-        with chunk.file.place.reaching():
-            reader = self._reader(chunk.file)
-            batch = reader.read(chunk.group, columns)
-        if (layout := chunk.file.metadata.layout) != reader.metadata.layout:
-            # The file has its columns in another order than its table.
-            batch = batch.conform(narrow(stored_layout(layout, sparse=False), frozenset(columns)))
-        return batch if chunk.mask is None else batch.select(np.flatnonzero(chunk.mask))
+        stored = _names(chunk.file.metadata.layout)
+        # A file that has none of the columns is not opened.
+        if present := [name for name in columns if name in stored]:
+            with chunk.file.place.reaching():
+                batch = self._reader(chunk.file).read(chunk.group, present)
+            batch = batch if chunk.mask is None else batch.select(np.flatnonzero(chunk.mask))
+        else:
+            batch = Batch(Struct(()), chunk.rows, [])
+        layout = narrow(stored_layout(chunk.file.layout, sparse=False), frozenset(columns))
+        return batch if batch.layout == layout else _without_presence(batch, layout).conform(layout)
 
     def _reader(self, file: DataFile) -> FileReader:
         if file not in self._open:

@@ -1,9 +1,10 @@
 """Chosen rows of one table's files, read as one."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, starmap
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,13 @@ from rolloutd import names
 from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Batch, Flat
 from rolloutd.columns.decode import decode
-from rolloutd.columns.layout import Layout, buffer_count, fixed_arrays, narrow
+from rolloutd.columns.layout import Field, Json, Layout, Node, Optional, Struct, buffer_count, fixed_arrays, narrow
 from rolloutd.dataset.files import Chunk, DataFile
 from rolloutd.dataset.modules import title
 from rolloutd.dataset.scanning import scan, scan_each
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.metadata import stored_layout
+from rolloutd.table.agreement import column_conflict
 from rolloutd.table.rows import RowSet
 
 Names = str | Sequence[str] | None
@@ -25,7 +27,7 @@ Names = str | Sequence[str] | None
 
 @dataclass(frozen=True)
 class Table:
-    """`files` are all of the table's, and have one layout. `chunks` are the chosen rows, and none is empty."""
+    """`files` are all of the table's, and are read in one layout. `chunks` are the chosen rows, and none is empty."""
 
     files: Sequence[DataFile]
     chunks: Sequence[Chunk]
@@ -38,7 +40,36 @@ class Table:
 
     @property
     def layout(self) -> Layout:
-        return stored_layout(self.files[0].metadata.layout, sparse=False)
+        return stored_layout(self.files[0].layout, sparse=False)
+
+    def with_columns(self, nodes: Mapping[str, Node]) -> "Table":
+        """The same rows, with these columns read as these nodes. A new column comes last."""
+        own = self.files[0].layout.nodes()
+        own.update(nodes.items())
+        layout = Struct(tuple(starmap(Field, own.items())))
+        files = {file: file.read_as(layout) for file in dict.fromkeys([*self.files, *(c.file for c in self.chunks)])}
+        return Table([files[file] for file in self.files], [replace(c, file=files[c.file]) for c in self.chunks])
+
+    def expecting(self, columns: Iterable[str]) -> "Table":
+        """With those of the columns that no file has yet, as None in every row."""
+        unknown = [name for name in columns if not self.has(name)]
+        return self.with_columns(dict.fromkeys(unknown, Json())) if unknown else self
+
+    def changes(self) -> dict[str, dict[Node | None, int]]:
+        """For each column that the files store in several ways, how many files have each. None stands for absent."""
+        layouts = Counter(file.metadata.layout for file in self.files)
+        changes = {}
+        for key in self.files[0].layout.nodes() if len(layouts) > 1 else ():
+            ways: Counter[Node | None] = Counter()
+            for layout, count in layouts.items():
+                node = layout.nodes().get(key)
+                ways[next((known for known in ways if _agree(known, node)), node)] += count
+            if len(ways) > 1:
+                changes[str(key)] = dict(ways)
+        return changes
+
+    def is_optional(self, column: str) -> bool:
+        return isinstance(self.layout.nodes().get(column), Optional)
 
     def __len__(self) -> int:
         return sum(chunk.rows for chunk in self.chunks)
@@ -84,6 +115,12 @@ class Table:
                 continue
             raise
         return {name: values[name] for name in chosen}
+
+
+def _agree(one: Node | None, other: Node | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    return not column_conflict(Struct((Field("", one),)), Struct((Field("", other),)))
 
 
 def _gather(layout: Layout, table: Table) -> Batch:

@@ -117,7 +117,7 @@ class Job:
         if self.keep_incomplete is not False:
             return
         self.stages("Finding episodes", 1)
-        incomplete = [s for s in summarize(self.dataset.tables) if not s.finished or s.has_holes]
+        incomplete = [s for s in summarize(self.dataset.tables, self.dataset.dropped) if not s.finished or s.has_holes]
         if incomplete:
             ids = steps.IdSet(summary.id for summary in incomplete)
             self.dataset = self.dataset.filter({steps.EPISODE: lambda column: ~ids.matches(column)})

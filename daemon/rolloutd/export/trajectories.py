@@ -72,9 +72,11 @@ def trajectories(job: Job, source: ExportSource) -> Iterator[Trajectory]:
     extras = extra_columns(job, source)
     flaws: Counter[str] = Counter()
     flawed_rows = unobserved = 0
-    for name, stored in _by_agent(job, source, [*_STRUCTURE, NEW_OBS_MISSING, *info_columns(source), *extras]):
+    for name, stored, has_dropped in _by_agent(
+        job, source, [*_STRUCTURE, NEW_OBS_MISSING, *info_columns(source), *extras]
+    ):
         columns = source.observed(stored)
-        bounds, flaw = _cuts(columns)
+        bounds, flaw = _cuts(columns, has_dropped)
         if flaw is not None:
             flaws[flaw] += 1
             flawed_rows += bounds[-1]
@@ -86,21 +88,23 @@ def trajectories(job: Job, source: ExportSource) -> Iterator[Trajectory]:
     _note(job, source, flaws, flawed_rows, unobserved)
 
 
-def _by_agent(job: Job, source: ExportSource, wanted: Collection[str]) -> Iterator[tuple[str, Columns]]:
+def _by_agent(job: Job, source: ExportSource, wanted: Collection[str]) -> Iterator[tuple[str, Columns, bool]]:
+    """Each trajectory's name and columns, and whether a writer has dropped steps of its episode."""
     job.stages("Finding episodes", 1)
     columns = windows.readable(source.dataset, wanted)
     episodes = source.dataset.episodes(columns)
     advance = job.stages("Exporting", len(source.dataset))
     for window in windows.windows(episodes, windows.steps_a_window(source.dataset, episodes, columns)):
         for episode in window:
+            has_dropped = episode.id in source.dataset.dropped
             if AGENT in episode:
-                yield from ((f"{episode.id}/{agent}", own) for agent, own in episode.agents.items())
+                yield from ((f"{episode.id}/{agent}", own, has_dropped) for agent, own in episode.agents.items())
             else:
-                yield str(episode.id), dict(episode)
+                yield str(episode.id), dict(episode), has_dropped
             advance(len(episode[EPISODE]))
 
 
-def _cuts(columns: Columns) -> tuple[list[int], str | None]:
+def _cuts(columns: Columns, has_dropped: bool) -> tuple[list[int], str | None]:
     """The bounds of the unbroken runs of steps, and what is wrong unless they are one whole episode."""
     ended = ends(columns, len(columns[EPISODE])).ended
     steps = columns[STEP].reshape(len(ended)).astype(np.int64) if STEP in columns else np.arange(len(ended))
@@ -108,7 +112,7 @@ def _cuts(columns: Columns) -> tuple[list[int], str | None]:
     differs = _differs(select(columns[NEW_OBS], slice(0, -1)), select(columns[OBS], slice(1, None)), len(jumps))
     differs &= ~any_set(columns, [NEW_OBS_MISSING], len(ended))[:-1]
     flaws = {
-        "with steps missing or repeated": jumps.any() or steps[0] > 0,
+        "with steps missing or repeated": jumps.any() or steps[0] > 0 or has_dropped,
         "with steps after the end": ended[:-1].any(),
         "with a new_obs that is not the next obs": differs.any(),
         "unfinished": not ended[-1],

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias
@@ -103,7 +103,7 @@ class Inspection:
     episodes_by_table: dict[str, Outcomes]
 
 
-def survey(tables: Mapping[str, Table], labels: Labels, stages: Stages) -> Inspection:
+def survey(tables: Mapping[str, Table], labels: Labels, dropped: Collection[int], stages: Stages) -> Inspection:
     """`tables` have their discarded episodes still in them. No observation is read."""
     files = [file for table in tables.values() for file in table.files]
     advance = stages("Reading footers", len(files))
@@ -111,8 +111,8 @@ def survey(tables: Mapping[str, Table], labels: Labels, stages: Stages) -> Inspe
     episodic = {name: table for name, table in tables.items() if has_episodes(table) and len(table)}
     advance = stages("Reading episodes", sum(map(len, episodic.values())))
     tallies = {name: tally(name, table, lambda _, got: advance(got["rows"].sum())) for name, table in episodic.items()}
-    found = {name: outcomes([part]) for name, part in tallies.items()}
-    whole = outcomes(list(tallies.values())) if len(found) > 1 else next(iter(found.values()), None)
+    found = {name: outcomes([part], dropped) for name, part in tallies.items()}
+    whole = outcomes(list(tallies.values()), dropped) if len(found) > 1 else next(iter(found.values()), None)
 
     hidden = discarded(labels)
     for table in tables.values():
