@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from rolloutd.cli.options import parsed
 from rolloutd.cli.printing import counted, print_lines, progress
-from rolloutd.cli.reading import paths_and_credentials
+from rolloutd.cli.reading import paths_and_credentials, union_flag
 from rolloutd.config import Output
 from rolloutd.config.rules import output_path
 from rolloutd.errors import DatasetError, UsageError
@@ -44,6 +44,8 @@ def _names(text: str) -> list[str]:
 )
 @click.option("--module", metavar="ID", help="Only this module of multi-agent data, as single-agent data.")
 @click.option("--columns", metavar="A,B", type=_names, help="Only these, and those that a format needs.")
+@click.option("--having", metavar="A,B", type=_names, help="Only the rows that have these columns.")
+@union_flag
 @click.option("--flatten", is_flag=True, help="Make each observation one float32 vector.")
 @click.option(
     "--incomplete",
@@ -71,6 +73,8 @@ def command(
     output: str,
     module: str | None,
     columns: list[str] | None,
+    having: list[str] | None,
+    union: bool,
     flatten: bool,
     incomplete: str | None,
     compress_columns: list[str] | None,
@@ -94,7 +98,7 @@ def command(
     target = _target(paths, Output(path=output, max_file_size=max_file_size), storage_options)
     with _exiting_on_sigterm(), progress() as stages, target.open():
         keep = None if incomplete is None else incomplete == "keep"
-        dataset = _dataset(paths, storage_options, module)
+        dataset = _dataset(paths, storage_options, module, having or [], union)
         job = Job(dataset, stages, columns, flatten, keep, compress_columns)
         write(job, target)
         if not job.rows:
@@ -129,14 +133,18 @@ def _target(paths: Sequence[str], output: Output, options: dict[str, Any]) -> "E
     return target
 
 
-def _dataset(paths: Sequence[str], options: dict[str, Any], module: str | None) -> "Dataset":
+def _dataset(
+    paths: Sequence[str], options: dict[str, Any], module: str | None, having: list[str], union: bool
+) -> "Dataset":
     from rolloutd.dataset.dataset import Dataset
 
-    dataset = Dataset(paths, options)
+    dataset = Dataset(paths, options, union=union)
     if module is not None and module not in dataset.tables:
         known = f"its modules are {dataset.modules}" if dataset.modules else "leave --module out"
         raise UsageError(f"the dataset has no module {shorten(module)}; {known}")
     dataset = dataset[module] if module is not None and dataset.modules else dataset
     if not len(dataset):
         raise DatasetError("no samples are left to export, since every episode is labelled discard=True")
+    if having and not len(dataset := dataset.having(*having)):
+        raise DatasetError(f"no samples are left to export, since no row has all of the columns {shorten(having)}")
     return dataset

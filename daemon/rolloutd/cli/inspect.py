@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rolloutd.cli.printing import print_json, print_lines, progress
-from rolloutd.cli.reading import json_flag, paths_and_credentials
+from rolloutd.cli.reading import json_flag, paths_and_credentials, union_flag
 from rolloutd.errors import DatasetError, VersionError
 
 if TYPE_CHECKING:
@@ -19,8 +19,11 @@ if TYPE_CHECKING:
 @click.command("inspect")
 @paths_and_credentials
 @json_flag
+@union_flag
 @click.option("--plot", metavar="FILE", help="Draw returns and frames into a .png, .svg or .pdf.")
-def command(paths: Sequence[str], storage_options: dict[str, Any], as_json: bool, plot: str | None) -> None:
+def command(
+    paths: Sequence[str], storage_options: dict[str, Any], as_json: bool, union: bool, plot: str | None
+) -> None:
     """Show what published files hold: columns, sizes, runs, labels and episodes.
 
     PATH is a stream's folder, a file, a glob or a URL, ours or RLlib's. Of an output path it lists the streams.
@@ -34,7 +37,7 @@ def command(paths: Sequence[str], storage_options: dict[str, Any], as_json: bool
         _check_plot(plot)
     with progress() as stages:
         sources = resolve(paths, storage_options)
-        catalog = Catalog(sources).refreshed()
+        catalog = Catalog(sources, union=union).refreshed()
         streams = [] if plot or catalog.files else _list(sources, stages)
         if not streams:
             catalog = catalog.refreshed(allow_empty=False)

@@ -102,6 +102,8 @@ def _heading(area: Any, survey: Inspection) -> None:
         facts.append(counted(episodes.count, "episode"))
         if episodes.unfinished:
             facts[-1] += f" ({episodes.unfinished:,} unfinished{', not drawn' * bool(episodes.finished)})"
+        if episodes.with_holes:
+            facts.append(f"{episodes.with_holes:,} with holes")
         if episodes.returns and episodes.returns.count:
             facts.append(f"mean return {number(episodes.returns.mean)}")
         if episodes.returns and episodes.returns.not_finite:
@@ -118,7 +120,7 @@ def _episodes(area: Any, survey: Inspection, whole: Outcomes) -> None:
     rewarded = [name for name in survey.episodes_by_table if has_rewards(survey.tables[name])]
     panels = area.subplots(2, sharex=True, height_ratios=[2.2, 1]) if rewarded else [area.subplots()]
     compared = whole.comparable()
-    ends = samples[whole.finished] if len(compared) < len(whole) else samples
+    ends = samples[whole.is_comparable]
     if len(modules) > 1 and rewarded:
         positions = {episode: position for position, episode in enumerate(whole.ids.tolist())}
         for index, name in enumerate(rewarded[:_MAX_MODULES]):

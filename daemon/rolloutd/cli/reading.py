@@ -16,6 +16,7 @@ from rolloutd.errors import DatasetError, VersionError
 from rolloutd.redaction import looks_secret
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+union_flag = click.option("--union", is_flag=True, help="Take streams whose columns differ, by the rules of evolve.")
 
 
 def paths_and_credentials(verb: Callable[..., None]) -> Callable[..., None]:

@@ -58,6 +58,8 @@ def _facts(table: TableStatistics) -> Iterator[tuple[str, str]]:
     yield "samples", f"{table.samples:,}"
     if episodes := table.episodes:
         yield "episodes", f"{episodes.count:,} ({episodes.finished:,} finished, {episodes.unfinished:,} unfinished)"
+        if episodes.with_holes:
+            yield "holes", f"in {counted(episodes.with_holes, 'episode')}, whose returns and lengths are partial"
         if episodes.discarded:
             hidden = f"{counted(episodes.discarded, 'episode')} with {counted(table.discarded_samples, 'sample')}"
             yield "discarded", f"{hidden}, not counted above"
@@ -81,6 +83,18 @@ def _details(table: TableStatistics) -> Iterator[str]:
             rows.append([clipped(column.name, 60), *sizes, ratio, clipped(column.type)])
         yield ""
         yield from aligned(rows, "<>>><")
+    if table.changed_columns:
+        yield ""
+        yield from _changes(table.changed_columns)
+
+
+def _changes(changed: dict[str, dict[str, int]]) -> Iterator[str]:
+    rows = [("CHANGED COLUMN", "FILES", "TYPE")]
+    for name, ways in changed.items():
+        for number, (kind, files) in enumerate(ways.items()):
+            rows.append(("" if number else clipped(name, 60), f"{files:,}", clipped(kind)))
+    yield from aligned(rows, "<><")
+    yield "DuckDB, Polars and pyarrow drop, round or refuse these columns without the recipes in docs/evolving.md."
 
 
 def _spread(name: str, spread: Spread) -> list[str]:

@@ -260,9 +260,14 @@ class Outcomes:
     def only(self, chosen: NDArray[Any]) -> "Outcomes":
         return Outcomes(*(values[chosen] for values in vars(self).values()))
 
-    def comparable(self) -> "Outcomes":
+    @property
+    def is_comparable(self) -> Mask:
         """The whole episodes, since a part of one would drag statistics down; or else the finished ones, or all."""
-        return next((self.only(kept) for kept in (self.finished & ~self.has_holes, self.finished) if kept.any()), self)
+        choices = (self.finished & ~self.has_holes, self.finished)
+        return next((chosen for chosen in choices if chosen.any()), np.ones(len(self), bool))
+
+    def comparable(self) -> "Outcomes":
+        return self.only(self.is_comparable)
 
 
 def outcomes(tables: Sequence[Totals], dropped: Collection[int] = ()) -> Outcomes:

@@ -195,6 +195,11 @@ class Dataset:
         added = list(map(filters.Having, columns))
         return self._with(filters.apply(added, self.tables, self.labels), *added)
 
+    @property
+    def required_columns(self) -> list[str]:
+        """The columns that were given to `having`. This is meant for rolloutd's own readers."""
+        return filters.required(self._filters or ())
+
     def read(self, columns: Names = None) -> dict[str, Any]:
         """Every row: for each column an array, or a dict or tuple of arrays."""
         result: dict[str, Any] = self._each(lambda table: table.read(columns))

@@ -22,6 +22,8 @@ from rolloutd.dataset.table import Table
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.names import shorten
 
+_IF_ABSENT = {EPISODE: "count as one episode with the id None", REWARDS: "add 0 to their episode's return"}
+
 
 @dataclass(slots=True)
 class Summary:
@@ -101,9 +103,13 @@ def tally(name: str, table: Table, on_chunk: Callable[[int, Totals], None], firs
     wanted += [column for column in (EPISODE, AGENT) if steps.holds_ids(nodes.get(column))]
     wanted += filter(steps.is_like_a_flag, table.names())
     parts: list[Totals] = []
+    unwarned = [column for column in _IF_ABSENT if column in wanted and table.is_optional(column) and table.has_evolved]
     for index, columns in enumerate(scan(table.chunks, wanted, decode)):
         if not index:
             warn_of_flags(name, columns)
+        for column in [column for column in unwarned if not steps.present(columns[column]).all()]:
+            unwarned.remove(column)
+            warn(f"some rows of {title(name)} lack {column!r}, and {_IF_ABSENT[column]}; having() leaves them out")
         parts.append(steps.agent_totals(columns, first_row))
         on_chunk(index, parts[-1])
         first_row += len(columns[EPISODE])

@@ -20,6 +20,7 @@ from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.scanning import scan, writable_columns
 from rolloutd.dataset.table import Names, Table
 from rolloutd.errors import UsageError
+from rolloutd.formats.metadata import stored_layout
 from rolloutd.table.location import MissingFileError
 from rolloutd.table.rows import RowSet
 
@@ -93,9 +94,15 @@ class Follower(Iterator[Any]):
                 warn_of_unknown(name, [table], "it is None until one does")
         return table.expecting(unknown)
 
-    def first_layout(self, table: str) -> Layout:
-        """The stored layout of the first file that was found of a module, or of the only table."""
-        return next(file.metadata.layout for file in self._catalog.files if table in ("", file.metadata.table))
+    def first_layout(self, module: str | None) -> Layout:
+        """The layout of the first file that was found of a module, or of the only table that is followed."""
+        files = (file for file in self._catalog.files if (module or self._module) in (None, file.metadata.table))
+        return stored_layout(next(files).metadata.layout, sparse=False)
+
+    @property
+    def may_change(self) -> bool:
+        """Whether the stream is known to evolve, or the dataset is a union."""
+        return self._catalog.may_change
 
     @property
     def cursor(self) -> str:

@@ -68,6 +68,11 @@ class Table:
                 changes[str(key)] = dict(ways)
         return changes
 
+    @property
+    def has_evolved(self) -> bool:
+        """Whether the rows may come from writers with different columns."""
+        return any(file.metadata.evolves for file in self.files) or bool(self.changes())
+
     def is_optional(self, column: str) -> bool:
         return isinstance(self.layout.nodes().get(column), Optional)
 

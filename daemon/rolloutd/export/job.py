@@ -44,12 +44,15 @@ class ExportSource:
         self.layout: Layout = Struct(tuple(Field(name, self.nodes[name]) for name in self.columns))
 
     def _add_standard_flags(self) -> list[str]:
-        """RLlib takes `dones` for `terminateds`, unless that follows it. Returns the flags that are not stored."""
+        """RLlib takes `dones` for `terminateds`, unless that follows it. Returns the flags that rows may lack."""
         if flags := list(filter(steps.is_like_a_flag, self.nodes)):
             warn_of_flags(self.module, self.table.only(self.table.chunks[:1]).read(flags))
-        if not set(self.columns).intersection(steps.END_FLAGS).difference(steps.STANDARD_FLAGS):
+        # Where the standard flags are optional, the rows that lack them may have others that are not to be exported.
+        chosen = set(self.columns).intersection(steps.END_FLAGS)
+        considered = set(self.nodes) if any(map(self.table.is_optional, chosen)) else chosen
+        if not considered.intersection(steps.END_FLAGS).difference(steps.STANDARD_FLAGS):
             return []
-        added = [name for name in steps.STANDARD_FLAGS if name not in self.nodes]
+        added = [name for name in steps.STANDARD_FLAGS if name not in self.nodes or self.table.is_optional(name)]
         self.nodes |= dict.fromkeys(added, Array("bool"))
         self.stored = [name for name in self.table.names() if name in self.columns or name in flags]
         self.columns = [*(name for name in self.columns if name not in steps.STANDARD_FLAGS), *steps.STANDARD_FLAGS]
@@ -73,7 +76,8 @@ class ExportSource:
         """The export's columns, made from the `stored` ones."""
         if self._added_flags:
             ends = steps.ends(columns, length_of(columns))
-            columns = dict(zip(steps.STANDARD_FLAGS, ends, strict=True)) | columns
+            flags = dict(zip(steps.STANDARD_FLAGS, ends, strict=True))
+            columns = columns | {name: flags[name] for name in self._added_flags}
         return self._encoder.batch(self.observed({name: columns[name] for name in self.columns}))
 
     @cached_property
@@ -82,8 +86,9 @@ class ExportSource:
 
     def batches(self) -> Iterator[Batch]:
         """Every row, in the stored order."""
+        is_as_stored = self._unflat is None and self.stored == self.columns and not self._added_flags
         for batch in scan(self.table.chunks, self.stored, lambda batch: batch):
-            yield batch if self._unflat is None and self.stored == self.columns else self.encode(decode(batch))
+            yield batch if is_as_stored else self.encode(decode(batch))
 
 
 def _never_stored(path: str, value: object) -> None:
@@ -126,6 +131,10 @@ class Job:
 
     def sources(self) -> list[ExportSource]:
         parts = {module: self.dataset[module] for module in self.dataset.modules} or {names.MAIN: self.dataset}
+        # `having` leaves a module that lacks one of its columns with no rows.
+        lacking = [module for module, part in parts.items() if not len(part) and part.required_columns]
+        self.notes += [f"No row of {title(module)} has the columns in --having." for module in lacking]
+        parts = {module: part for module, part in parts.items() if module not in lacking}
         sources = [ExportSource(part, module, self.columns, self.flatten) for module, part in parts.items()]
         for source in sources if self.flatten else ():
             self.notes.append(f"The observations of {source.title} are now {describe(source.nodes[OBS])}.")

@@ -7,7 +7,8 @@ import numpy as np
 
 from rolloutd.columns import trees
 from rolloutd.columns.decode import decode
-from rolloutd.columns.layout import Array, Json, Node, Struct, walk
+from rolloutd.columns.layout import Array, Json, Node, Optional, Struct, tree_leaves, walk
+from rolloutd.columns.steps import present
 from rolloutd.dataset.scanning import scan
 from rolloutd.export.job import ExportSource, Job
 from rolloutd.export.trajectories import INFOS, Trajectory, extra_columns, info_columns
@@ -27,6 +28,14 @@ class Infos:
     def __init__(self, job: Job, source: ExportSource) -> None:
         extras = extra_columns(job, source)
         self._columns = [name for name in extras if is_name(name) and all(map(_is_numbers, walk(source.nodes[name])))]
+        # An optional column gets a mask, as a key of the infos does.
+        self._optional = {
+            name: node.item
+            for name in extras
+            if is_name(name) and f"_{name}" not in extras and isinstance(node := source.nodes[name], Optional)
+            if all(map(_is_numbers, walk(node.item)))
+        }
+        own = [*self._columns, *self._optional, *(f"_{name}" for name in self._optional)]
         found = _survey(job, source)
         branches = {path[:depth] for path in found for depth in range(len(path))}
         masks = {_mask(path) for path in found}
@@ -34,9 +43,9 @@ class Infos:
             path: kind
             for path, kind in found.items()
             if kind is not None and path not in branches and path not in masks
-            if not {path[0], f"_{path[0]}"}.intersection(self._columns)
+            if not {path[0], f"_{path[0]}"}.intersection(own)
         }
-        left = [name for name in extras if name not in self._columns]
+        left = [name for name in extras if name not in own]
         left += [name for name in info_columns(source) if not isinstance(source.nodes[name], Json)]
         left += [".".join(map(str, (INFOS, *path))) for path in found if path not in self._keys]
         if left:
@@ -51,6 +60,14 @@ class Infos:
                 if path in arrays:
                     arrays[path][step], masks[path][step] = value, True
         result = {name: trees.map(_padded, episode.extras[name]) for name in self._columns}
+        for name, node in self._optional.items():
+            values, mask = episode.extras[name], np.r_[False, present(episode.extras[name])]
+            masks[name,] = mask
+            for leaf in tree_leaves(node):
+                assert isinstance(leaf.node, Array)
+                array = arrays[name, *leaf.path] = np.zeros((entries, *leaf.node.shape), leaf.node.dtype)
+                for step in np.flatnonzero(mask):
+                    array[step] = trees.at(values[step - 1], leaf.path)
         for path, array in (arrays | {_mask(path): mask for path, mask in masks.items()}).items():
             folder = result
             for key in path[:-1]:
@@ -76,7 +93,7 @@ def _survey(job: Job, source: ExportSource) -> dict[Path, Kind | None]:
     is_full = False
     for columns in scan(source.table.chunks if names else (), names, decode):
         for infos in columns.values():
-            for path, value in (leaf for info in infos for leaf in _leaves(info, ())):
+            for path, value in (leaf for info in infos if info is not None for leaf in _leaves(info, ())):
                 if path in found:
                     found[path] = _joined(found[path], _kind(value))
                 elif len(found) < _MAX_KEYS:

@@ -1,13 +1,14 @@
 """The spaces of an export: which ones other libraries know, flat ones, and one for data recorded without any."""
 
+import math
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from rolloutd.columns.layout import Array, Node, Struct, describe, fold, is_tree
+from rolloutd.columns.layout import Array, Node, Optional, Struct, describe, fold, is_tree
 from rolloutd.columns.spaces import NUMERIC
-from rolloutd.columns.sparse import OBS
+from rolloutd.columns.sparse import NEW_OBS, OBS
 from rolloutd.dataset.table import Table
 from rolloutd.errors import UsageError
 
@@ -20,6 +21,16 @@ def is_made_of(space: Any, leaves: tuple[type, ...]) -> bool:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return all(is_made_of(inner, leaves) for inner in (space.values() if isinstance(space, spaces.Dict) else space))
     return isinstance(space, leaves)
+
+
+def fits(space: Any, node: Node) -> bool:
+    """Whether a column has its space's keys and sizes. A writer that evolves records values that do not."""
+    node = node.item if isinstance(node, Optional) else node
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        inner = space.spaces if isinstance(space, spaces.Dict) else dict(enumerate(space.spaces))
+        nodes: Any = node.nodes() if isinstance(node, Struct) else {}
+        return inner.keys() == nodes.keys() and all(fits(part, nodes[key]) for key, part in inner.items())
+    return not isinstance(space, NUMERIC) or (isinstance(node, Array) and node.size == math.prod(space.shape or ()))
 
 
 def space_of(node: Node) -> Any:
@@ -43,10 +54,15 @@ def space_to_flatten(table: Table) -> Any:
     """The space by which a table's observations are flattened."""
     (name,) = table.names(OBS)
     node = table.layout.nodes()[name]
+    if optional := list(filter(table.is_optional, (OBS, NEW_OBS))):
+        raise UsageError(
+            "--flatten takes observations made of arrays of a fixed shape, and some rows may have none; "
+            f"leave those out with --having {','.join(optional)}"
+        )
     if (widest := space_of(node)) is None:
         raise UsageError(f"--flatten takes observations made of arrays of a fixed shape; these are {describe(node)}")
     recorded = table.space("observation")
-    return recorded if is_made_of(recorded, NUMERIC) else widest
+    return recorded if is_made_of(recorded, NUMERIC) and fits(recorded, node) else widest
 
 
 def flat_space(space: Any) -> Any:

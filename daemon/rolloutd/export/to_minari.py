@@ -18,7 +18,7 @@ from rolloutd.errors import DatasetError, UsageError
 from rolloutd.export import trajectories
 from rolloutd.export.job import ExportSource, Job
 from rolloutd.export.minari_infos import Infos, is_name
-from rolloutd.export.spaces import PORTABLE, is_made_of, space_of
+from rolloutd.export.spaces import PORTABLE, fits, is_made_of, space_of
 from rolloutd.export.target import ExportTarget
 
 try:
@@ -43,6 +43,12 @@ def write(job: Job, target: ExportTarget) -> None:
     if others:
         raise UsageError(f"a Minari dataset has one agent's spaces; choose a --module from {job.dataset.modules}")
     trajectories.check(source)
+    if optional := list(filter(source.table.is_optional, trajectories.REQUIRED)):
+        listed = ", ".join(f"{name!r} is {describe(source.nodes[name])}" for name in optional)
+        raise DatasetError(
+            f"column {listed}, and Minari takes no None; "
+            f"leave out the rows that lack a value with --having {','.join(optional)}, or use another --format"
+        )
     if not isinstance(rewards := source.nodes["rewards"], Array):
         raise DatasetError(f"Minari takes numbers as rewards, and these are {describe(rewards)}; use another --format")
     storage = MinariStorage.new(
@@ -87,7 +93,7 @@ def _storable(episode: str, column: Any) -> Any:
 def _space(job: Job, source: ExportSource, column: str, recorded: Any) -> Any:
     node = source.nodes[column]
     widest = space_of(node)
-    if all(map(_is_storable, walk(node))) and is_made_of(recorded, PORTABLE):
+    if all(map(_is_storable, walk(node))) and is_made_of(recorded, PORTABLE) and fits(recorded, node):
         return recorded
     if all(map(_is_storable, walk(node))) and widest is not None:
         job.notes.append(f"No space that Minari knows was recorded for {column}, so it is {widest}.")

@@ -10,19 +10,32 @@ from numpy.typing import NDArray
 
 from rolloutd.columns import tagged, trees
 from rolloutd.columns.decode import select
-from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, describe
+from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Field, Node, Struct, describe, fixed_arrays
 from rolloutd.columns.sparse import NEW_OBS, OBS
-from rolloutd.columns.steps import AGENT, END_FLAGS, ENV_STEP, EPISODE, NEW_OBS_MISSING, REWARDS, STEP, any_set, ends
+from rolloutd.columns.steps import (
+    AGENT,
+    END_FLAGS,
+    ENV_STEP,
+    EPISODE,
+    NEW_OBS_MISSING,
+    REWARDS,
+    STEP,
+    any_set,
+    as_ids,
+    ends,
+    present,
+)
 from rolloutd.dataset.passes import Columns
 from rolloutd.errors import DatasetError
 from rolloutd.export import windows
 from rolloutd.export.job import ExportSource, Job
+from rolloutd.table.agreement import column_conflict
 
 INFOS = "infos"
 RESET_INFOS = "reset_infos"
 
-_REQUIRED = (OBS, "actions", REWARDS, NEW_OBS)
-_STRUCTURE = (*_REQUIRED, *END_FLAGS, EPISODE, STEP, AGENT)
+REQUIRED = (OBS, "actions", REWARDS, NEW_OBS)
+_STRUCTURE = (*REQUIRED, *END_FLAGS, EPISODE, STEP, AGENT)
 _BOOKKEEPING = (RUN_ID, WRITTEN_AT, "module_id", ENV_STEP, NEW_OBS_MISSING)
 
 
@@ -39,6 +52,7 @@ class Trajectory:
         self.truncated = truncated or not self.terminated
         self.infos = [select(piece[RESET_INFOS], 0) if RESET_INFOS in piece else {}]
         self.infos += [select(piece[INFOS], step) if INFOS in piece else {} for step in range(self.steps)]
+        self.infos = [{} if info is None else info for info in self.infos]
         self.extras = {column: piece[column] for column in extras}
 
 
@@ -53,18 +67,27 @@ def extra_columns(job: Job, source: ExportSource) -> list[str]:
 
 
 def check(source: ExportSource) -> None:
-    for name in _REQUIRED:
+    for name in REQUIRED:
         if name not in source.nodes:
             raise DatasetError(
-                f"{source.title} has no column {name!r}, and an episode needs {', '.join(_REQUIRED)}; "
+                f"{source.title} has no column {name!r}, and an episode needs {', '.join(REQUIRED)}; "
                 "--format json and --format parquet take any columns"
             )
     before, after = describe(source.nodes[OBS]), describe(source.nodes[NEW_OBS])
-    if before != after:
+    if before != after and not _differ_in_width(source.nodes[OBS], source.nodes[NEW_OBS]):
+        optional = ",".join(filter(source.table.is_optional, (OBS, NEW_OBS)))
         raise DatasetError(
             f"an episode has one list of observations, and in {source.title} obs is {before} and new_obs is {after}; "
-            "--format json and --format parquet take any columns"
+            + (f"--having {optional} leaves out the rows that lack one, and " if optional else "")
+            + "--format json and --format parquet take any columns"
         )
+
+
+def _differ_in_width(one: Node, other: Node) -> bool:
+    """A stream that evolves can have widened only one of `obs` and `new_obs`. One dtype then holds both."""
+    if fixed_arrays(one) is None or fixed_arrays(other) is None:
+        return False
+    return not column_conflict(Struct((Field(OBS, one),)), Struct((Field(OBS, other),)), evolve=True)
 
 
 def trajectories(job: Job, source: ExportSource) -> Iterator[Trajectory]:
@@ -98,7 +121,8 @@ def _by_agent(job: Job, source: ExportSource, wanted: Collection[str]) -> Iterat
         for episode in window:
             has_dropped = episode.id in source.dataset.dropped
             if AGENT in episode:
-                yield from ((f"{episode.id}/{agent}", own, has_dropped) for agent, own in episode.agents.items())
+                for agent, own in episode.agents.items():
+                    yield str(episode.id) if agent is None else f"{episode.id}/{agent}", own, has_dropped
             else:
                 yield str(episode.id), dict(episode), has_dropped
             advance(len(episode[EPISODE]))
@@ -107,7 +131,8 @@ def _by_agent(job: Job, source: ExportSource, wanted: Collection[str]) -> Iterat
 def _cuts(columns: Columns, has_dropped: bool) -> tuple[list[int], str | None]:
     """The bounds of the unbroken runs of steps, and what is wrong unless they are one whole episode."""
     ended = ends(columns, len(columns[EPISODE])).ended
-    steps = columns[STEP].reshape(len(ended)).astype(np.int64) if STEP in columns else np.arange(len(ended))
+    is_numbered = STEP in columns and present(columns[STEP]).all()
+    steps = as_ids(columns[STEP]).astype(np.int64) if is_numbered else np.arange(len(ended))
     jumps = np.diff(steps) != 1
     differs = _differs(select(columns[NEW_OBS], slice(0, -1)), select(columns[OBS], slice(1, None)), len(jumps))
     differs &= ~any_set(columns, [NEW_OBS_MISSING], len(ended))[:-1]
@@ -124,10 +149,12 @@ def _cuts(columns: Columns, has_dropped: bool) -> tuple[list[int], str | None]:
 def _differs(ones: Any, others: Any, rows: int) -> NDArray[np.bool_]:
     """Bits are compared, so that NaN equals itself."""
     result = np.zeros(rows, bool)
-    for one, other in zip(trees.leaves(ones), trees.leaves(others), strict=True):
+    for path, one in trees.leaves_with_paths(ones):
+        other = trees.at(others, path)
         if one.dtype == object:
             result |= np.fromiter((tagged.dumps(a) != tagged.dumps(b) for a, b in zip(one, other, strict=True)), bool)
         elif one.size:
+            one, other = (part.astype(np.promote_types(one.dtype, other.dtype), copy=False) for part in (one, other))
             result |= (one.reshape(rows, -1).view(np.uint8) != other.reshape(rows, -1).view(np.uint8)).any(axis=1)
     return result
 

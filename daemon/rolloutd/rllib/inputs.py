@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.files import DataFile
+from rolloutd.dataset.table import Table
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.footers import open_parquet
 from rolloutd.formats.metadata import ForeignFileError
@@ -35,7 +36,27 @@ class Input:
 
     @property
     def files(self) -> Sequence[DataFile]:
-        return [file for table in self.dataset.tables.values() for file in table.files] if self.dataset else []
+        tables = self.dataset.tables.values() if self.dataset else ()
+        return list(dict.fromkeys(chunk.file for table in tables for chunk in table.chunks))
+
+    @cached_property
+    def changed(self) -> list[str]:
+        """The columns that the files store in several ways, or that some rows of an evolved stream may lack."""
+        if self.dataset is None:
+            return []
+        table = Table(self.files, ())
+        return list(dict.fromkeys([*table.changes(), *(self.optional if table.has_evolved else ())]))
+
+    @cached_property
+    def optional(self) -> list[str]:
+        """The columns that some rows of the dataset may lack. Those that none of `files` has are not among them."""
+        stored = {name for file in self.files for name in file.metadata.layout.nodes()}
+        table = Table(self.files, ())
+        return [name for name in table.names() if name in stored and table.is_optional(name)] if self.files else []
+
+    @property
+    def is_export(self) -> bool:
+        return all(_EXPORTED.fullmatch(place.name) for place in self.places)
 
     @property
     def is_local(self) -> bool:
@@ -74,10 +95,14 @@ class Input:
         whole = {folder for folder, places in by_folder.items() if set(_under(folder)) == set(places)}
         return [root for folder, places in by_folder.items() for root in ([folder] if folder in whole else places)]
 
-    def refusal(self, problem: str, *options: str) -> DatasetError:
-        """`options` are those of the export that mends it."""
+    def refusal(self, problem: str, *options: str, having: Sequence[str] = ()) -> DatasetError:
+        """`options` are those of the export that mends it, whose rows must have the columns in `having`."""
         shown = [str(place) for place in self.roots]
         paths = shlex.join(shown) if len(shown) <= 3 else "PATH..."
+        if self.dataset is not None:
+            having = [*self.dataset.required_columns, *having]
+            options += ("--having", ",".join(having)) if having else ()
+            options += ("--union",) if self.changed and len({file.metadata.stream for file in self.files}) > 1 else ()
         command = f"rolloutd export {paths} {shlex.join(options)} --output FOLDER"
         return DatasetError(f"{problem}; run `{command}` and train from FOLDER")
 

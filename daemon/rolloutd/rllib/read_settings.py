@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Sequence
 from typing import Any, TypeGuard
 
 import msgspec
@@ -10,7 +11,7 @@ import pyarrow as pa
 import pyarrow.fs
 
 from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Array, Node, walk
-from rolloutd.columns.steps import DONE_FLAGS, END_FLAGS, TERMINATEDS
+from rolloutd.columns.steps import DONE_FLAGS, END_FLAGS, STANDARD_FLAGS, TERMINATEDS
 from rolloutd.errors import DatasetError, DatasetWarning
 from rolloutd.formats.footers import open_parquet
 from rolloutd.formats.registry import JSON, PARQUET
@@ -57,11 +58,29 @@ def for_old_stack(found: Input) -> dict[str, Any]:
         advice = "" if module else ", so with several policies add --module ID"
         problem = f"RLlib trains from the SampleBatch records of a single agent, and {first} has others{advice}"
         raise found.refusal(problem, "--format", "json", *(["--module", module] if module else []))
+    if found.changed:
+        raise _changed(found, found.changed, _NEEDED, "json")
     flags = [name for file in found.files[:1] for name in file.metadata.layout.nodes() if name in END_FLAGS]
     if len(flags) > 1 and not set(flags).isdisjoint(DONE_FLAGS):
         problem = f"the data has the flags {flags}, and RLlib may take a truncation among them for a termination"
         warnings.warn(str(found.refusal(problem, "--format", "json")), DatasetWarning, stacklevel=4)
     return {"input_": [place.path for place in found.places]}
+
+
+def _changed(found: Input, changed: Sequence[str], needed: Sequence[str], kind: str) -> DatasetError:
+    """The export gives each column one type. It leaves out the optional ones, or the rows that lack a needed one."""
+    assert found.dataset is not None
+    has_other_flags = any(name in END_FLAGS and name not in STANDARD_FLAGS for name in found.dataset.columns)
+    # From other end flags, an export fills in the standard ones.
+    optional = [name for name in found.optional if not (has_other_flags and name in STANDARD_FLAGS)]
+    unneeded = [name for name in optional if name not in needed]
+    stored = {name for file in found.files for name in file.metadata.layout.nodes()}
+    kept = [name for name in found.dataset.columns if name in stored and name not in unneeded]
+    return found.refusal(
+        f"the columns {list(changed)} differ between the files, which RLlib would round, drop or fail on",
+        *("--format", kind, *(["--columns", ",".join(kept)] if unneeded else [])),
+        having=[name for name in optional if name in needed],
+    )
 
 
 def for_new_stack(config: Any, found: Input) -> dict[str, Any]:
@@ -120,6 +139,14 @@ def _read_options(config: Any, found: Input) -> dict[str, Any]:
         unread.add(needed.pop(_NEEDED.index("new_obs")))
     elif any(file.metadata.sparse for file in found.files):
         raise found.refusal("the files have a sparse new_obs, which RLlib cannot fill in", "--format", "parquet")
+    if changed := [name for name in found.changed if name in needed]:
+        raise _changed(found, changed, needed, "parquet")
+    if found.changed:
+        unread.update(found.changed)
+        problem = f"RLlib is not given the columns {found.changed}, which differ between the files. To train with them"
+        warnings.warn(
+            str(found.refusal(problem, "--format", "parquet", having=found.optional)), DatasetWarning, stacklevel=5
+        )
     missing = [name for name in needed if name not in found.schema.names]
     if missing == [TERMINATEDS] and (flags := [name for name in found.schema.names if name in END_FLAGS]):
         raise found.refusal(f"RLlib needs the column {TERMINATEDS!r}, and the data has {flags}", "--format", "parquet")
@@ -138,6 +165,9 @@ def _read_options(config: Any, found: Input) -> dict[str, Any]:
 
 def _check_column(config: Any, found: Input, name: str, node: Node | None) -> None:
     field = found.schema.field(name)
+    if found.is_export and field.nullable:
+        problem = f"column {name!r} is optional, and RLlib cannot train from None; export with --having {name}"
+        warnings.warn(problem, DatasetWarning, stacklevel=6)
     if pa.types.is_list(field.type) and not is_ray_column(field) and not has_own_preprocessing(config):
         raise DatasetError(f"column {name!r} varies in length, which no export mends; pad it in a learner connector")
     if node is not None and not _is_cell(node) and any(map(_is_cell, walk(node))):

@@ -45,6 +45,7 @@ class EpisodeStatistics:
     count: int
     finished: int
     unfinished: int
+    with_holes: int
     discarded: int
     returns: Spread | None
     lengths: Spread
@@ -71,8 +72,11 @@ class BasicStatistics:
 
 @dataclass(frozen=True)
 class TableStatistics(BasicStatistics):
+    """`changed_columns` counts the files of each type, or "absent", for the columns that files store differently."""
+
     spaces: dict[str, str]
     columns: list[ColumnStatistics]
+    changed_columns: dict[str, dict[str, int]]
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,7 @@ def survey(tables: Mapping[str, Table], labels: Labels, dropped: Collection[int]
             **vars(_totals([table], [measured[name]], found.get(name), hidden)),
             spaces=_spaces(table),
             columns=_columns(table, measured[name]),
+            changed_columns=_changes(table),
         )
         for name, table in tables.items()
     }
@@ -132,6 +137,7 @@ def survey(tables: Mapping[str, Table], labels: Labels, dropped: Collection[int]
         **vars(_totals(list(tables.values()), list(measured.values()), whole, hidden)),
         spaces=only.spaces if only else {},
         columns=only.columns if only else [],
+        changed_columns=only.changed_columns if only else {},
         streams=sorted({file.metadata.stream for file in files}),
         runs=[
             {"id": run.id, "started_at": moment(run.started_at).isoformat(timespec="seconds")}
@@ -166,9 +172,8 @@ def _totals(
         hidden_rows, finished = int(episodes.rows.sum() - kept.rows.sum()), int(kept.finished.sum())
         compared = kept.comparable()
         returns = _spread(compared.returns) if any(map(has_rewards, tables)) else None
-        figures = EpisodeStatistics(
-            len(kept), finished, len(kept) - finished, len(episodes) - len(kept), returns, _spread(compared.lengths)
-        )
+        counts = len(kept), finished, len(kept) - finished, int(kept.has_holes.sum()), len(episodes) - len(kept)
+        figures = EpisodeStatistics(*counts, returns, _spread(compared.lengths))
     stored, raw = sum(part.files for part in measured), sum(part.raw.total() for part in measured)
     files = len({file.place for table in tables for file in table.files})
     return BasicStatistics(files, sum(map(len, tables)) - hidden_rows, hidden_rows, stored, raw, raw / stored, figures)
@@ -185,6 +190,13 @@ def _spread(values: NDArray[Any]) -> Spread:
 def _columns(table: Table, measured: sizes.Sizes) -> list[ColumnStatistics]:
     nodes = {str(key): node for key, node in table.layout.nodes().items()}
     return [ColumnStatistics(n, describe(node), measured.stored[n], measured.raw[n]) for n, node in nodes.items()]
+
+
+def _changes(table: Table) -> dict[str, dict[str, int]]:
+    return {
+        name: {"absent" if node is None else describe(node): files for node, files in ways.items()}
+        for name, ways in table.changes().items()
+    }
 
 
 def _spaces(table: Table) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import json
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -21,7 +22,7 @@ from rolloutd.formats.metadata import ForeignFileError, stored_layout
 from rolloutd.formats.registry import FileReader
 from rolloutd.system import usable_cpus
 from rolloutd.table import listing
-from rolloutd.table.agreement import column_conflict, space_conflict
+from rolloutd.table.agreement import MergedLayout, column_conflict, space_conflict
 from rolloutd.table.location import Place, UnreadableError
 from rolloutd.table.names import is_module_folder
 from rolloutd.table.rows import FileRows, Gap, gaps, overlaps
@@ -58,6 +59,7 @@ class _File:
     rows: FileRows | None = None
     table: tuple[str, str] = ("", "")
     layout: Layout = LABELS_LAYOUT
+    evolves: bool = False
     # The spaces' descriptions are kept as JSON, so that equal ones share one string.
     spaces: str = "{}"
 
@@ -121,6 +123,7 @@ def _read(place: Place, then: Callable[[FileReader], None] = lambda reader: None
             metadata = reader.metadata
             file.rows = FileRows(place, metadata.ranges, metadata.previous)
             file.table, file.layout = (metadata.stream, metadata.table), metadata.layout
+            file.evolves = metadata.evolves
             file.spaces = sys.intern(json.dumps(metadata.spaces))
             then(reader)
     except UnreadableError as error:
@@ -145,13 +148,29 @@ def _disagreements(files: list[_File], home: list[_File]) -> Iterator[Finding]:
     spaces = mode([file.spaces for file in models if file.spaces != "{}"] or ["{}"])
     model = next((str(file.place) for file in models if file.spaces == spaces), "labels")
     advice = "a daemon set it aside, and Dataset leaves it out; move it away" if is_aside else "move it away"
+    evolving = set() if listing.is_labels(folder) else {file.table for file in (*home, *files) if file.evolves}
+    conflicts = _evolving_conflicts([file for file in home if file.table in evolving], files, evolving)
     for file in (file for file in files if file.rows):
         kind: Kind = "columns"
-        if not (detail := column_conflict(file.layout, layout)) and file.spaces != spaces:
+        other: object = model
+        if file.table in evolving:
+            other, detail = conflicts.get(file.place, (model, None))
+        else:
+            detail = column_conflict(file.layout, layout)
+        if not detail and file.spaces != spaces:
             kind, detail = "spaces", space_conflict(json.loads(file.spaces), json.loads(spaces))
         if detail:
-            message = f"the {kind} of {file.place} disagree with those of {model}: {detail}; {advice}"
+            message = f"the {kind} of {file.place} disagree with those of {other}: {detail}; {advice}"
             yield Finding(kind, str(file.place), message)
+
+
+def _evolving_conflicts(
+    home: list[_File], files: list[_File], evolving: set[tuple[str, str]]
+) -> dict[Place, tuple[Place, str]]:
+    """The files that no evolving reconciles with the others. The most common layouts in `home` count as right."""
+    merged, counts = MergedLayout(union=True), Counter(file.layout for file in home)
+    ordered = [*sorted(home, key=lambda file: -counts[file.layout]), *(f for f in files if f.table in evolving)]
+    return {file.place: found for file in ordered if (found := merged.add("", file.layout, file.place))}
 
 
 def _breaks(files: list[_File], coverage: Coverage) -> Iterator[tuple[Place, Finding]]:

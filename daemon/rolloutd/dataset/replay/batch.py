@@ -77,6 +77,11 @@ def windows(buffer: Buffer, starts: Slots, length: int, gamma: float) -> ReplayB
 def check_spans(buffer: Buffer) -> None:
     """Whether a transition can span several steps of this table."""
     buffer.schema.require_steps("n_step above 1")
+    if not buffer.schema.can_sum_rewards and buffer.schema.is_optional(REWARDS):
+        raise DatasetError(
+            f"the {REWARDS!r} of {buffer.schema.where} are optional, and None cannot be summed; "
+            f"make the replay of dataset.having({REWARDS!r}), draw with n_step=1, or leave them out of `columns`"
+        )
     if not buffer.schema.can_sum_rewards:
         raise DatasetError(
             f"the {REWARDS!r} of {buffer.schema.where} are not numbers of a fixed shape, so they cannot be summed; "

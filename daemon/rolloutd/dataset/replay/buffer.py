@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rolloutd.columns import steps
 from rolloutd.columns.decode import select
-from rolloutd.columns.layout import RUN_ID
+from rolloutd.columns.layout import RUN_ID, Json, Layout
 from rolloutd.columns.sparse import NEW_OBS, OBS
 from rolloutd.columns.steps import AGENT, EPISODE, NEW_OBS_MISSING, STEP, IdSet, as_ids
 from rolloutd.dataset.filters import warn_of_kept_discards
@@ -63,6 +63,25 @@ class Buffer:
             drawable = is_held & (self.terminated[:used] | ~lacks)
         return Reach(int(np.count_nonzero(is_held)), drawable, following)
 
+    def change(self, schema: Schema, example: Columns, old: Layout, new: Layout) -> None:
+        """Convert the samples from the layout `old` to `new`. They keep their ids, priorities and links."""
+        before, after, columns = old.nodes(), new.nodes(), {}
+        for name in schema.stored:
+            if name in self.columns and before[name] == after[name]:
+                columns[name] = self.columns[name]
+                continue
+            columns[name] = HeldColumn(example[name])
+            columns[name].grow(len(self.ids))
+            # A JSON column changes only where it has stood in for a column that no file had yet.
+            if name in self.columns and not isinstance(before[name], Json):
+                columns[name].fill_from(self.columns[name], self.used, before[name], after[name])
+            else:
+                columns[name].put(np.arange(self.used), np.full(self.used, None))
+        if not self.schema.has_steps:
+            self.links.add_alone(np.arange(self.used))
+        self.schema, self.columns = schema, columns
+        vars(self).pop("reach", None)
+
     def add(self, columns: Columns) -> None:
         if len(columns[RUN_ID]) > self.capacity:
             columns = select(columns, slice(-self.capacity, None))
@@ -86,8 +105,14 @@ class Buffer:
             later = slots[ids > 0]
             return (later - 1) % self.capacity, later
         self.links.cut_out(slots[ids >= self.capacity])
-        agents = as_ids(columns[AGENT]) if AGENT in self.schema.keys else None
-        return self.links.add(slots, as_ids(columns[EPISODE]), agents, as_ids(columns[STEP]), self.ended[slots])
+        keys = {name: as_ids(columns[name]) for name in self.schema.keys}
+        if partial := [name for name in self.schema.partial_keys if name in (EPISODE, STEP)]:
+            is_placed = np.all([steps.present(keys[name]) for name in partial], axis=0)
+            self.links.add_alone(slots[~is_placed])
+            slots, keys = slots[is_placed], select(keys, is_placed)
+            if not len(slots):
+                return slots, slots
+        return self.links.add(slots, keys[EPISODE], keys.get(AGENT), keys[STEP], self.ended[slots])
 
     def _put(self, slots: Slots, columns: Columns, pairs: tuple[Slots, Slots]) -> None:
         is_shared = OBS in self.columns and NEW_OBS in self.columns

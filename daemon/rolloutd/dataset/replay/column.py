@@ -3,9 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from rolloutd.columns import trees
+from rolloutd.columns.decode import decode
+from rolloutd.columns.encode import TableEncoder
+from rolloutd.columns.layout import Field, Node, Struct
 from rolloutd.dataset.replay.leaves import Leaf, Packed, leaf_for
 from rolloutd.dataset.replay.slots import Slots, grown
+
+# A column is converted this many rows at a time, since its images are held compressed.
+_ROWS_AT_ONCE = 512
 
 
 class HeldColumn:
@@ -25,6 +33,14 @@ class HeldColumn:
     def put(self, slots: Slots, values: Any) -> None:
         for leaf, array in zip(self.leaves, trees.leaves(values), strict=True):
             leaf.put(slots, array)
+
+    def fill_from(self, other: "HeldColumn", rows: int, source: Node, target: Node) -> None:
+        """Take the first rows of a column of `source`, as a reader would give them in a column of `target`."""
+        encoder = TableEncoder(Struct((Field("column", source),)), lambda path, value: None)
+        layout = Struct((Field("column", target),))
+        for start in range(0, rows, _ROWS_AT_ONCE):
+            slots = np.arange(start, min(start + _ROWS_AT_ONCE, rows))
+            self.put(slots, decode(encoder.batch({"column": other.take(slots)}).conform(layout))["column"])
 
     def put_sharing(
         self, slots: Slots, values: Any, obs: "HeldColumn", obs_values: Any, pairs: tuple[Slots, Slots]

@@ -72,6 +72,10 @@ class Links:
         self.next[earlier], self._previous[later] = later, earlier
         return earlier, later
 
+    def add_alone(self, slots: Slots) -> None:
+        """Take in rows that belong to no trajectory."""
+        self.next[slots] = self._previous[slots] = NONE
+
     def _attach(
         self, episode: Any, agent: Any, head: int, head_t: int, tail: int, tail_t: int, ended: bool
     ) -> list[tuple[int, int]]:

@@ -5,11 +5,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rolloutd.columns.layout import RUN_ID
+from rolloutd.columns.layout import RUN_ID, Json, Layout, Optional
 from rolloutd.dataset import arguments
 from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.episodes import warn_of_flags
+from rolloutd.dataset.files import warn
 from rolloutd.dataset.modules import ModuleBatch, title
+from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.replay import batch
 from rolloutd.dataset.replay.batch import ReplayBatch
 from rolloutd.dataset.replay.buffer import Buffer
@@ -57,12 +59,14 @@ class Replay:
     def refresh(self) -> int:
         """Take in newly published files, and drop the episodes discarded since. Returns how many samples came."""
         count = 0
-        for name, columns in self._feed.new_rows():
+        for name, columns, layout in self._feed.new_rows():
             if name not in self._buffers:
                 warn_of_flags(name, columns)
-                schema = Schema(title(name), columns, self._columns)
+                schema = Schema(title(name), columns, self._columns, layout, self._feed.may_change)
                 self._buffers[name] = Buffer(schema, columns, self._capacity, self._alpha)
                 self._buffers = dict(sorted(self._buffers.items()))
+            elif layout != self._buffers[name].schema.layout:
+                self._change(name, columns, layout)
             self._steps = None
             self._buffers[name].add(columns)
             count += len(columns[RUN_ID])
@@ -71,6 +75,21 @@ class Replay:
                 if buffer.discard(discarded):
                     self._steps = None
         return count
+
+    def _change(self, name: str, example: Columns, layout: Layout) -> None:
+        """The table has evolved, so the samples that are held take its new layout."""
+        buffer = self._buffers[name]
+        old = buffer.schema.layout or self._feed.first_layout(name)
+        schema = Schema(title(name), example, self._columns, layout, self._feed.may_change)
+        was_plain = [
+            column for column in buffer.schema.given if not isinstance(old.nodes().get(column), Optional | Json)
+        ]
+        if optional := list(filter(schema.is_optional, was_plain)):
+            warn(
+                f"the columns {optional} of {schema.where} have become optional, so batches now have them as arrays of "
+                "objects, with None where a row lacks one; for plain arrays, make the replay of dataset.having(...)"
+            )
+        buffer.change(schema, example, old, layout)
 
     def __len__(self) -> int:
         """The samples held, in all modules, whether or not they can be drawn."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rolloutd.columns import trees
-from rolloutd.columns.layout import RUN_ID
+from rolloutd.columns.layout import RUN_ID, Array, Layout, Node, Optional
 from rolloutd.columns.sparse import NEW_OBS, OBS
 from rolloutd.columns.steps import AGENT, ENV_STEP, EPISODE, NEW_OBS_MISSING, REWARDS, STEP, as_id, is_like_a_flag
 from rolloutd.dataset.passes import Columns
@@ -27,7 +27,7 @@ def to_read(wanted: Sequence[str], known: Sequence[str]) -> list[str]:
 
 
 class Schema:
-    """What a replay holds and gives of a table, worked out from the table's first rows.
+    """What a replay holds and gives of a table, worked out from the table's layout and first rows in it.
 
     Attributes:
         keys: Those of the columns that place a row in its episode which hold one value a row.
@@ -35,11 +35,25 @@ class Schema:
         derives_new_obs: Whether `new_obs` is to be taken from the next step.
         given: The columns of a batch.
         stored: The columns to hold.
+        partial_keys: The `keys` that an evolving table's rows may lack. Such a row is no part of a trajectory.
     """
 
-    def __init__(self, where: str, example: Columns, wanted: Sequence[str] | None) -> None:
-        self.where = where
-        self.keys = [name for name in _KEYS if _is_key(name, example.get(name))]
+    # A schema that version 1 pickled has these defaults.
+    layout: Layout | None = None
+    partial_keys: Sequence[str] = ()
+
+    def __init__(
+        self, where: str, example: Columns, wanted: Sequence[str] | None, layout: Layout, evolves: bool
+    ) -> None:
+        self.where, self.layout = where, layout
+        nodes = layout.nodes()
+        self.partial_keys = [
+            name
+            for name in (EPISODE, STEP, ENV_STEP)
+            if evolves and isinstance(node := nodes.get(name), Optional)
+            if _is_whole_number(node.item) or (name == EPISODE and _is_key(name, example.get(name)))
+        ]
+        self.keys = [name for name in _KEYS if name in self.partial_keys or _is_key(name, example.get(name))]
         self.has_steps = EPISODE in self.keys and STEP in self.keys
         can_derive = self.has_steps and OBS in example and NEW_OBS not in example
         known = list(dict.fromkeys([*example, NEW_OBS, NEW_OBS_MISSING] if can_derive else example))
@@ -58,12 +72,19 @@ class Schema:
         rewards = trees.leaves(example[REWARDS]) if REWARDS in self.given else ()
         self.can_sum_rewards = all(leaf.dtype != object for leaf in rewards)
 
+    def is_optional(self, name: str) -> bool:
+        return self.layout is not None and isinstance(self.layout.nodes().get(name), Optional)
+
     def require_steps(self, what: str) -> None:
         if not self.has_steps:
             raise DatasetError(
                 f"{what} takes the columns {EPISODE!r} and {STEP!r} (a whole number) to find a row's next step, and "
                 f"{self.where} lacks them; draw single steps, or record with rolloutd.record or writer.episode()"
             )
+
+
+def _is_whole_number(node: Node) -> bool:
+    return isinstance(node, Array) and node.size == 1 and np.dtype(node.dtype).kind in "iu"
 
 
 def _is_key(name: str, column: Any) -> bool:

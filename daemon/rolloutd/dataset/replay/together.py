@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.columns.steps import AGENT, ENV_STEP, EPISODE, STEP, concat_ids, numbered
+from rolloutd.columns.steps import AGENT, ENV_STEP, EPISODE, STEP, concat_ids, numbered, present
 from rolloutd.dataset.replay.buffer import Buffer
 from rolloutd.dataset.replay.slots import Slots
+from rolloutd.errors import DatasetError
 
 _Numbers = NDArray[np.int64]
 
@@ -26,6 +27,14 @@ class Steps:
         for buffer in buffers.values():
             buffer.schema.require_steps("drawing agents together")
         held = {name: buffer.held() for name, buffer in buffers.items()}
+        for name, buffer in buffers.items():
+            if lacking := [
+                key for key in buffer.schema.partial_keys if not present(buffer.keys(key, held[name])).all()
+            ]:
+                raise DatasetError(
+                    f"drawing agents together takes {lacking[0]!r}, which some rows of {buffer.schema.where} lack; "
+                    f"make the replay of dataset.having({lacking[0]!r})"
+                )
         episodes = numbered(concat_ids([buffers[name].keys(EPISODE, held[name]) for name in held]))
         times = np.concatenate([_times(buffers[name], held[name]) for name in held])
         keys, steps = np.unique(episodes * len(times) + numbered(times), return_inverse=True)

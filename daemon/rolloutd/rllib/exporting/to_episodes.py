@@ -14,10 +14,10 @@ from rolloutd.columns.sparse import OBS
 from rolloutd.errors import DatasetError
 from rolloutd.export import trajectories
 from rolloutd.export.job import ExportSource, Job
-from rolloutd.export.spaces import PORTABLE, is_made_of, space_of
+from rolloutd.export.spaces import PORTABLE, fits, is_made_of, space_of
 from rolloutd.export.target import ExportTarget, up_to
 from rolloutd.export.trajectories import Trajectory
-from rolloutd.rllib.exporting.advice import note_untrainable
+from rolloutd.rllib.exporting.advice import note_optional, note_untrainable
 from rolloutd.rllib.exporting.tables import write_tables
 from rolloutd.rllib.formats.spaces_to_dicts import gym_space_to_dict
 
@@ -36,6 +36,7 @@ def write(job: Job, target: ExportTarget) -> None:
         groups = _groups(_items(job, source), min(_GROUP_BYTES, target.max_file_size))
         write_tables(target, source, _LAYOUT, groups)
         note_untrainable(job, source, trajectories.extra_columns(job, source))
+        note_optional(job, source, [*trajectories.REQUIRED, *trajectories.extra_columns(job, source)])
 
 
 def _check_keys(source: ExportSource) -> None:
@@ -55,7 +56,11 @@ def _groups(items: Iterator[bytes], size: int) -> Iterator[Batch]:
 
 def _items(job: Job, source: ExportSource) -> Iterator[bytes]:
     recorded = {OBS: source.observation_space, "actions": source.action_space}
-    known = {name: space for name, space in recorded.items() if is_made_of(space, PORTABLE)}
+    known = {
+        name: space
+        for name, space in recorded.items()
+        if is_made_of(space, PORTABLE) and fits(space, source.nodes[name])
+    }
     spaces = {name: gym_space_to_dict(known.get(name)) for name in recorded}
     # Only a buffer's space tells a reader which of its lists were tuples.
     buffer_spaces = {

@@ -6,15 +6,16 @@ import numpy as np
 
 from rolloutd import names
 from rolloutd.columns.layout import Json
-from rolloutd.columns.steps import ENV_STEP, EPISODE, STEP, IdSet, as_ids, concat_ids
+from rolloutd.columns.steps import ENV_STEP, EPISODE, STEP, IdSet, as_ids, concat_ids, present
 from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.episodes import has_episodes
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.passes import Columns
+from rolloutd.dataset.table import Table
 from rolloutd.export import windows
 from rolloutd.export.job import ExportSource, Job
 from rolloutd.export.target import ExportTarget
-from rolloutd.rllib.exporting.advice import note_untrainable
+from rolloutd.rllib.exporting.advice import note_optional, note_untrainable
 from rolloutd.rllib.formats.writing import DEFAULT_PACKED, multi_agent_batch, sample_batch
 
 # Rows with no episodes are cut into records of this size. As text or lists they take many times as much.
@@ -33,6 +34,8 @@ def _lines(job: Job) -> Iterator[bytes]:
     packed = DEFAULT_PACKED if job.packed is None else job.packed
     if not packed and not job.dataset.modules:
         note_untrainable(job, sources[names.MAIN], sources[names.MAIN].columns, also=(Json,))
+    for source in sources.values():
+        note_optional(job, source, source.columns)
     records, advance = _records(job, sources), job.stages("Exporting", len(job.dataset))
     for record in records:
         if job.dataset.modules:
@@ -69,9 +72,15 @@ def _records(job: Job, sources: Mapping[str, ExportSource]) -> Iterator[Columns]
     return records()
 
 
+def _is_always_there(table: Table, column: str) -> bool:
+    return table.has(column) and (not table.is_optional(column) or bool(present(table.read(column)[column]).all()))
+
+
 def _stretches(episode: Dataset, columns: list[str] | None, length: int) -> Iterator[Columns]:
     """An episode that is too long to hold, `length` steps at a time."""
-    clocks = [name for name in (ENV_STEP, STEP) if all(table.has(name) for table in episode.tables.values())]
+    clocks = [
+        name for name in (ENV_STEP, STEP) if all(_is_always_there(table, name) for table in episode.tables.values())
+    ]
     if not episode.modules or not clocks:
         yield from episode.batches(length, columns=columns)
         return

@@ -10,7 +10,7 @@ from rolloutd.columns.layout import ARROW_DTYPES, Array, Node, Struct, rewrite
 from rolloutd.columns.sparse import OBS
 from rolloutd.export.job import ExportSource, Job
 from rolloutd.export.target import ExportTarget
-from rolloutd.rllib.exporting.advice import note_untrainable
+from rolloutd.rllib.exporting.advice import note_optional, note_untrainable
 from rolloutd.rllib.exporting.tables import write_tables
 
 
@@ -21,6 +21,7 @@ def write(job: Job, target: ExportTarget) -> None:
         layout = cast(Struct, rewrite(_without_cell, source.layout))
         write_tables(target, source, layout, _batches(job, source, layout, advance))
         note_untrainable(job, source, source.columns)
+        note_optional(job, source, source.columns, " An array in such a column is a flat list.")
         if isinstance(source.nodes.get(OBS), Struct):
             job.notes.append(f"The observations of {source.title} are nested. RLlib's default models need --flatten.")
 
