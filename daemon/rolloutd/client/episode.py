@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 import numpy as np
 
 from rolloutd.columns.encode import length_of
+from rolloutd.columns.foreign import plain
 from rolloutd.columns.numbers import is_scalar
 from rolloutd.errors import ColumnError
 
@@ -24,11 +25,11 @@ class Numbers:
         self._steps: dict[tuple[str | None, str | None], int] = {}
 
     def sample(self, sample: Mapping[str, Any], module_id: str | None) -> AbstractContextManager[dict[str, Any]]:
-        agent = _checked(sample).get("agent_id")
+        agent = (sample := _checked(sample)).get("agent_id")
         return self._numbered(sample, module_id, None if agent is None else str(agent), None)
 
     def batch(self, columns: Mapping[str, Any], module_id: str | None) -> AbstractContextManager[dict[str, Any]]:
-        given = _checked(columns).get("agent_id", ())
+        given = (columns := _checked(columns)).get("agent_id", ())
         agents = set() if is_scalar(given) else set(map(str, given))  # a scalar is for the writer to refuse
         if len(agents) > 1:
             raise ColumnError("column 'agent_id': expected one agent in a call, since its steps are numbered")
@@ -54,7 +55,7 @@ class Numbers:
 
 
 def _checked(values: Any) -> Mapping[str, Any]:
-    if not isinstance(values, Mapping) or "eps_id" in values or "t" in values:
+    if not isinstance(values := plain(values), dict) or "eps_id" in values or "t" in values:
         raise ColumnError("an episode takes a dict of columns, and adds 'eps_id' and 't' to it by itself")
     return values
 

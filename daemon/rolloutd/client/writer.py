@@ -22,7 +22,7 @@ from rolloutd.client.rows import SampleRows, TransitionRows
 from rolloutd.columns import declared, tagged
 from rolloutd.columns.batch import split
 from rolloutd.columns.encode import TableEncoder
-from rolloutd.columns.foreign import to_numpy
+from rolloutd.columns.foreign import plain, to_numpy
 from rolloutd.columns.labels import DISCARD, LABELS_LAYOUT
 from rolloutd.errors import ColumnError, LimitError, UsageError
 from rolloutd.protocol.frames import ALIGNMENT, MAX_MESSAGE_SIZE
@@ -368,7 +368,7 @@ def table_of(module_id: str | None) -> str:
 
 
 def _as_dict(columns: Any) -> Mapping[str, Any]:
-    if not isinstance(columns, Mapping):
+    if not isinstance(columns := plain(columns), dict):
         raise ColumnError(f"expected a dict that maps each column's name to its values, got {type(columns).__name__}")
     return columns
 
@@ -393,7 +393,7 @@ def _plain(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
     """A run's metadata as JSON. A config often holds classes and functions, and those become their repr."""
     if metadata is not None and not (isinstance(metadata, Mapping) and all(isinstance(k, str) for k in metadata)):
         raise UsageError(f"metadata is a dict with text keys; got {names.shorten(metadata)}")
-    plain: dict[str, Any] = tagged.to_plain(dict(metadata or {}), lambda key, value: None)
-    if (size := len(msgspec.json.encode(plain))) > MAX_METADATA_BYTES:
+    values: dict[str, Any] = tagged.to_plain(dict(metadata or {}), lambda key, value: None)
+    if (size := len(msgspec.json.encode(values))) > MAX_METADATA_BYTES:
         raise LimitError(f"metadata takes {size} bytes as JSON, and the most is {MAX_METADATA_BYTES}; leave some out")
-    return plain
+    return values

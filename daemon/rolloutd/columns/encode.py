@@ -16,6 +16,7 @@ from rolloutd.columns import layout as layouts
 from rolloutd.columns import tagged
 from rolloutd.columns.batch import Batch, flat
 from rolloutd.columns.declared import Column
+from rolloutd.columns.foreign import plain
 from rolloutd.columns.layout import Array, Bytes, Json, Layout, Node, Optional, Ragged, Struct, Text, join_path
 from rolloutd.columns.numbers import (
     EXACT_IN_FLOAT,
@@ -64,7 +65,7 @@ class _Allowances(NamedTuple):
 
 def as_column(values: object) -> Values:
     """Many values as an array, a dict of columns, a tuple of columns or a list."""
-    if isinstance(values, Mapping | tuple | list):
+    if type(values) is not np.ndarray and isinstance(values := plain(values), dict | tuple | list):
         return values
     array = as_array(values)
     if array is not None and array.ndim:
@@ -76,7 +77,7 @@ def as_column(values: object) -> Values:
 
 def length_of(columns: Any) -> int:
     """The rows of a batch, as its first column tells them."""
-    if isinstance(columns, Mapping):
+    if isinstance(columns := plain(columns), dict):
         return next((rows for rows in map(length_of, columns.values()) if rows), 0)
     if isinstance(columns, tuple) and columns and not is_scalar(columns[0]):
         return next((rows for rows in map(length_of, columns) if rows), 0)
@@ -306,7 +307,7 @@ class _StructEncoder(Encoder):
         return expected
 
     def _complete(self, value: Any) -> Mapping[Any, Any]:
-        if not isinstance(value, Mapping):
+        if not isinstance(value := plain(value), dict):
             raise self.refuse(summary(value))
         for key in value:
             if key not in self._fields:

@@ -1,6 +1,7 @@
-"""Arrays of other libraries as NumPy arrays, without importing those libraries."""
+"""Arrays of other libraries as NumPy arrays, and their mappings as dicts, without importing those libraries."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,25 @@ def to_numpy(value: object) -> NDArray[Any] | None:
             f"this {type(value).__name__} does not give its values to NumPy ({error}); "
             "convert it to a NumPy array first"
         ) from error
+
+
+def plain(value: Any) -> Any:
+    """A mapping of any class as a dict, and any other value as it is.
+
+    A `TensorDict` is a mapping whose length and iteration go by rows, so only its `items` can be trusted.
+    """
+    if type(value) is dict:
+        return value
+    tensordict = sys.modules.get("tensordict")
+    if tensordict and tensordict.is_tensor_collection(value):
+        if isinstance(value, tensordict.NonTensorData | tensordict.NonTensorStack):
+            return value.tolist()
+        if isinstance(value, tensordict.LazyStackedTensorDict) and value.batch_dims == 1:
+            # Its rows may differ in shape, and its own `items` leaves out the keys that some of them lack.
+            rows = [plain(row) for row in value.tensordicts]
+            return {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
+        return {key: plain(inner) for key, inner in value.items()}
+    return dict(value.items()) if isinstance(value, Mapping) else value
 
 
 def widen(array: NDArray[Any]) -> NDArray[Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from rolloutd.columns import layout as layouts
 from rolloutd.columns.declared import Column, is_space
 from rolloutd.columns.encode import INFO_COLUMNS, as_column
+from rolloutd.columns.foreign import plain
 from rolloutd.columns.layout import Array, Bytes, Field, Json, Layout, Node, Optional, Ragged, Struct, Text, join_path
 from rolloutd.columns.numbers import Mismatch, as_array, as_numbers, is_scalar, summary
 from rolloutd.errors import ColumnError, LimitError
@@ -60,6 +61,8 @@ def _node(values: Any, hint: Any, path: str, depth: int) -> Node:
         values = as_column([None] if values is None else values)
         if isinstance(values, tuple) and values and all(map(is_scalar, values)):
             values = list(values)  # as from zip(*samples)
+        if isinstance(values, list):
+            values = list(map(plain, values))
         declared_optional = isinstance(hint, Column) and hint.optional
         if declared_optional or (isinstance(values, list) and any(value is None for value in values)):
             return _optional(values, replace(hint, optional=False) if declared_optional else hint, path, depth)
@@ -86,8 +89,8 @@ def _optional(values: Any, hint: Any, path: str, depth: int) -> Node:
 def _declared(values: Any, hint: Column, path: str, depth: int) -> Node:
     if hint.ragged:
         return _ragged(values, replace(hint, ragged=False), path, depth)
-    if plain := hint.plain_node():
-        return plain
+    if node := hint.plain_node():
+        return node
     if hint.is_unspecified():
         return _observed(values, path, depth)
     dtype, shape = hint.dtype, hint.shape
