@@ -115,8 +115,8 @@ class AsyncWriter(BaseWriter):
     async def publish(self, timeout: float | None = None) -> None:
         await self._after_earlier_calls(partial(self._writer.publish, timeout))
 
-    async def close(self, timeout: float | None = None) -> None:
-        await self._after_earlier_calls(partial(self._writer.close, timeout))
+    async def close(self, timeout: float | None = None, *, publish: bool = False) -> None:
+        await self._after_earlier_calls(partial(self._writer.close, timeout, publish=publish))
 
     async def _after_earlier_calls(self, wait: Callable[[], None]) -> None:
         await self._call_order.acquire()

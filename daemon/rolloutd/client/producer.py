@@ -257,19 +257,21 @@ class Producer:
         deadline = clock.Deadline(timeout)
         outbox = self.outbox
         self.flush(timeout)
+        with outbox.lock:
+            self._start()
+        self._wait(lambda: outbox.offline_since is None, deadline.left(), reported=timeout)
+        self._ask_to_publish(deadline)
+
+    def _ask_to_publish(self, deadline: clock.Deadline) -> None:
+        request = messages.Publish(self.outbox.stream or self.options.stream)
         while True:
-            with outbox.lock:
-                self._start()
-            self._wait(lambda: outbox.offline_since is None, deadline.left(), reported=timeout)
             try:
-                left = max(deadline.left(), 0.1)
-                request = messages.Publish(outbox.stream or self.options.stream)
-                control.ask([outbox.address or ""], request, messages.Done, left)
+                control.ask([self.outbox.address or ""], request, messages.Done, max(deadline.left(), 0.1))
                 return
             except control.NoDaemonError:
                 if not deadline.left():
                     raise
-                time.sleep(0.02)  # the sending thread has yet to notice
+                time.sleep(clock.STEP)  # the daemon may be restarting
 
     def finish(self) -> None:
         """Take no more calls. The thread sends what is left, says goodbye and ends."""
@@ -279,11 +281,14 @@ class Producer:
             self.outbox.is_finished |= not self._is_started
             self._wake()
 
-    def close(self, timeout: float) -> None:
+    def close(self, timeout: float, publish: bool = False) -> None:
         """If this raises, the thread goes on trying for as long as the process lives."""
+        deadline = clock.Deadline(timeout)
         self.finish()
         try:
             self.flush(timeout)
+            if publish and self.outbox.resolved:
+                self._ask_to_publish(deadline)
         except UnavailableError as error:
             if not self.options.may_drop:
                 raise

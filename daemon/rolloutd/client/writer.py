@@ -92,8 +92,12 @@ class Writer(BaseWriter):
         buffer_size: int = 128 << 20,
         linger: float = 0.05,
         evolve: bool = False,
+        output: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         system.require_linux("recording")
+        if output is not None or storage_options is not None:
+            raise UsageError("output= cannot start a daemon yet; use `rolloutd run -- COMMAND`")
         if on_full not in _ON_FULL:
             raise UsageError(f'on_full is "block" or "drop" or "wait_then_drop"; got {names.shorten(on_full)}')
         if not isinstance(evolve, bool):
@@ -314,9 +318,12 @@ class Writer(BaseWriter):
         """Flush, have the stream's open files cut, and return once they are visible at the output path."""
         self._producer.publish(self._timeout(timeout))
 
-    def close(self, timeout: float | None = None) -> None:
-        """Flush and disconnect. If that times out, the samples are kept, and `close` may be called again."""
-        self._producer.close(self._timeout(timeout))
+    def close(self, timeout: float | None = None, *, publish: bool = False) -> None:
+        """Flush and disconnect. If that times out, the samples are kept, and `close` may be called again.
+
+        With `publish`, it also waits until the samples are visible at the output path.
+        """
+        self._producer.close(self._timeout(timeout), publish)
 
     def _is_ready(self, table: str) -> bool:
         """Whether a write would be queued without any wait."""
