@@ -124,6 +124,8 @@ def _is(value: Any, wanted: Any) -> bool:
     choices: list[Any] = [wanted, *wanted] if isinstance(wanted, _CHOICES) else [wanted]
     if isinstance(value, np.integer | np.ndarray) and value.size == 1 and value.dtype.kind in "iu":
         value, choices = value.item(), [steps.as_id(choice) for choice in choices]
+    if isinstance(value, np.generic) and isinstance(wanted, _CHOICES):
+        choices = list(wanted)  # NumPy would compare the number with each item of the whole list
     if isinstance(value, np.floating):  # NumPy 1 would compare a float32 with 0.1 as a float64
         with np.errstate(over="ignore"):
             choices = [type(value)(choice) if type(choice) is float else choice for choice in choices]

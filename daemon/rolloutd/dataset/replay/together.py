@@ -28,13 +28,12 @@ class Steps:
             buffer.schema.require_steps("drawing agents together")
         held = {name: buffer.held() for name, buffer in buffers.items()}
         for name, buffer in buffers.items():
-            if lacking := [
-                key for key in buffer.schema.partial_keys if not present(buffer.keys(key, held[name])).all()
-            ]:
-                raise DatasetError(
-                    f"drawing agents together takes {lacking[0]!r}, which some rows of {buffer.schema.where} lack; "
-                    f"make the replay of dataset.having({lacking[0]!r})"
-                )
+            for key in buffer.schema.partial_keys:
+                if not present(buffer.keys(key, held[name])).all():
+                    raise DatasetError(
+                        f"drawing agents together takes {key!r}, which some rows of {buffer.schema.where} lack; "
+                        f"make the replay of dataset.having({key!r})"
+                    )
         episodes = numbered(concat_ids([buffers[name].keys(EPISODE, held[name]) for name in held]))
         times = np.concatenate([_times(buffers[name], held[name]) for name in held])
         keys, steps = np.unique(episodes * len(times) + numbered(times), return_inverse=True)
