@@ -14,6 +14,7 @@ from rolloutd.cli import cli, plot
 from rolloutd.dataset.inspect import images
 from rolloutd.formats.parquet import ParquetReader
 from tests.cli.conftest import Terminal
+from tests.support.evolved import publish_evolved
 
 
 def run(*arguments):
@@ -229,3 +230,26 @@ def test_progress_goes_to_the_terminal_and_leaves_piped_json_clean(publish, spaw
     finally:
         os.close(ours)
         os.close(theirs)
+
+
+def test_changed_columns_are_listed_with_the_need_for_a_recipe(daemon, stream, tmp_path):
+    def before_change():
+        assert "docs/evolving.md" not in run(daemon.output / stream).stdout
+
+    folder = publish_evolved(daemon, stream, before_change=before_change)
+    got = figures(folder)
+    assert (got["samples"], got["episodes"]["finished"], got["episodes"]["with_holes"]) == (48, 4, 0)
+    assert list(got["changed_columns"]) == ["obs", "new_obs", "logp", "value"]
+    assert got["changed_columns"]["obs"] == {"float32[2]": 1, "float64[2]": 1}
+    assert got["changed_columns"]["value"]["absent"] == 1
+    assert "without the recipes in docs/evolving.md" in run(folder, "--plot", tmp_path / "plot.png").stdout
+
+
+def test_streams_whose_columns_differ_take_union(daemon, stream):
+    for name in "ab":
+        with daemon.writer(f"{stream}/{name}") as writer:
+            writer.append({name: 1})
+            writer.publish()
+    folders = [daemon.output / stream / name for name in "ab"]
+    assert "--union" in run(*folders).output
+    assert list(figures(*folders, "--union")["changed_columns"]) == ["a", "b"]

@@ -13,6 +13,7 @@ from click.testing import CliRunner
 from rolloutd.cli import cli as rolloutd
 from rolloutd.formats.metadata import RowRange, from_pairs
 from tests.support.daemons import Daemon, cli
+from tests.support.evolved import publish_evolved
 from tests.support.samples import numbered
 
 
@@ -235,3 +236,19 @@ def test_progress_is_shown_on_a_terminal_only(output, terminal, monkeypatch):
     assert (piped.returncode, piped.stderr) == (0, "")
     assert shown.exit_status() == 0
     assert "Verifying" in shown.screen
+
+
+@pytest.mark.parametrize("how", ["sparse", "json"])
+def test_a_stream_that_has_evolved_is_sound(daemon, stream, how):
+    got = report(publish_evolved(daemon, f"{how}/{stream}"))
+    assert (got["findings"], [folder["rows"] for folder in got["folders"]]) == ([], [48])
+
+
+def test_a_file_that_no_evolving_explains_is_found(daemon, stream, tmp_path):
+    folder = shutil.copytree(publish_evolved(daemon, f"ten/{stream}"), tmp_path / "copy")
+    odd = sorted(folder.iterdir())[0]
+    shutil.copy(sorted(publish_evolved(daemon, f"ten/{stream}-odd", shape=(3,)).iterdir())[0], odd)
+    rewrite(odd, stream=f"ten/{stream}")
+    assert findings(folder) == [("columns", str(odd))]
+    (finding,) = report(folder)["findings"]
+    assert "'obs'" in finding["message"]

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from rolloutd.columns.decode import select
+from tests.support import evolved
 from tests.support.exports import IMAGE, NESTED, episode, export, nested, observations, publish, refusal
 from tests.support.samples import assert_same
 
@@ -104,3 +106,14 @@ def test_observations_that_minari_cannot_hold_are_refused(daemon, stream, root):
     said = refusal(publish(daemon, stream, [columns]), "--format", "minari", "--output", root / "ragged-v0")
     assert "'obs' is list of int64" in said
     assert list(root.iterdir()) == []
+
+
+@pytest.mark.parametrize("given", [{}, {"observation_space": spaces.Box(0, 400, (2,))}])
+def test_a_stream_that_has_evolved_is_exact_and_masks_what_rows_lack(daemon, stream, exported, given):
+    dataset, _ = exported(evolved.publish_evolved(daemon, f"sparse/{stream}", **given))
+    assert dataset.total_episodes == 4
+    for one in dataset:
+        own = select(evolved.expected(), one.infos["index"][1:])
+        assert_same(one.observations, observations(own))
+        for name in ("logp", "value"):
+            assert np.where(one.infos[f"_{name}"], one.infos[name], None).tolist() == [None, *own[name]]

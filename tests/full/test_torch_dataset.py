@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 import rolloutd
 from rolloutd import TorchDataset
+from tests.support.evolved import IS_NEW, expected, publish_evolved
 from tests.support.samples import assert_same, numbered
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -183,3 +184,14 @@ def test_multi_agent_batches_come_by_module(daemon, stream):
 def test_mistakes_are_named_at_once(dataset, arguments, message):
     with pytest.raises(rolloutd.UsageError, match=message):
         TorchDataset(**{"dataset": dataset, "batch_size": 8, **arguments})
+
+
+def test_a_stream_that_has_evolved_gives_tensors_and_objects(daemon, stream):
+    dataset, truth = rolloutd.Dataset(publish_evolved(daemon, f"sparse/{stream}")), expected()
+    batches = list(DataLoader(TorchDataset(dataset, 7, shuffle=True), batch_size=None, num_workers=2))
+    assert sorted(indices(batches)) == truth["index"].tolist()
+    for batch in batches:
+        assert_same(batch["new_obs"].numpy(), truth["new_obs"][batch["index"].numpy()])
+        assert_same(batch["value"], truth["value"][batch["index"].numpy()])
+    (batch,) = TorchDataset(dataset.having("value"), 100)
+    assert_same(batch["value"].numpy(), np.flatnonzero(IS_NEW) / 10)

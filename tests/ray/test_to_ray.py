@@ -6,6 +6,7 @@ import pytest
 import ray
 
 import rolloutd
+from tests.support import evolved
 from tests.support.samples import assert_numbered, assert_same, numbered
 
 
@@ -101,3 +102,11 @@ def test_mistakes_are_named_before_anything_runs(hundred, daemon, stream):
         writer.append({"obs": {"x": 1}, "obs.x": 2})
     with pytest.raises(rolloutd.UsageError, match=r"both be 'obs\.x'"):
         daemon.dataset(stream).to_ray()
+
+
+def test_a_stream_that_has_evolved_comes_whole(daemon, stream):
+    dataset = rolloutd.Dataset(evolved.publish_evolved(daemon, f"sparse/{stream}"))
+    got = whole(dataset.to_ray())
+    for name, values in evolved.expected().items():
+        assert got[name].tolist() == values.tolist(), name
+    assert_same(whole(dataset.having("value").to_ray(["index", "value"]))["value"], np.flatnonzero(evolved.IS_NEW) / 10)

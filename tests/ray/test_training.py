@@ -16,6 +16,7 @@ import rolloutd
 from rolloutd.rllib.training import train_from
 from tests.rllib.truth import SAMPLES
 from tests.support.daemons import cli
+from tests.support.evolved import expected, publish_evolved, written
 from tests.support.exports import episode, export, publish
 
 no_cluster = pytest.mark.no_cluster
@@ -239,3 +240,29 @@ def test_a_second_call_keeps_nothing_of_the_first_data(lamps, cartpole):
 def test_rllibs_own_rows_are_taken_as_they_are(sample):
     config = train_from(BCConfig().environment("CartPole-v1"), SAMPLES / sample)
     assert {"obs", "new_obs"} <= set(config.input_read_method_kwargs["columns"])
+
+
+@no_cluster
+@pytest.mark.parametrize("how", ["ten", "json"])
+def test_columns_that_differ_between_files_reach_rllib_only_through_an_export(daemon, stream, tmp_path, how):
+    given = {"observation_space": spaces.Box(0, 400, (2,)), "action_space": spaces.Discrete(2)}
+    source = publish_evolved(daemon, f"{how}/{stream}", **given)
+    config = old_stack(BCConfig()) if how == "json" else BCConfig()
+    folder = exported(config, source, "differ between the files", tmp_path / "export")
+    assert train_from(config.environment(**given), folder).input_ != "sampler"
+    got = rolloutd.Dataset(folder).read()
+    assert not {"logp", "value"} & set(got)
+    assert got["obs"][np.argsort(got["index"])].tolist() == expected()["obs"].tolist()
+
+
+@no_cluster
+def test_an_added_column_that_training_does_not_need_is_left_out(daemon, stream):
+    with daemon.writer(stream, observation_space=spaces.Box(0, 400, (2,)), action_space=spaces.Discrete(2)) as writer:
+        writer.write(written(0, 12))
+        writer.publish()
+    with daemon.writer(stream, evolve=True) as writer:
+        writer.write(written(24, 36) | {"value": np.ones(12)})
+        writer.publish()
+    with pytest.warns(rolloutd.DatasetWarning, match=r"\['value'\] differ between the files.* --having value"):
+        config = train_from(BCConfig(), daemon.output / stream)
+    assert "value" not in config.input_read_method_kwargs["columns"]

@@ -51,4 +51,9 @@ def _lines(folders: list["Folder"]) -> list[str]:
     findings = [f"{finding.kind}: {finding.message}" for folder in folders for finding in folder.findings]
     files = counted(sum(folder.files for folder in folders), "file")
     verdict = f"{counted(len(findings), 'finding') if findings else 'No findings'} in {files}."
-    return [*aligned(rows, ">>><"), "", *findings, *[""] * bool(findings), verdict]
+    notes = [
+        f"note: {folder.path} marks {counted(folder.dropped_episodes, 'episode')} of which a writer has dropped steps"
+        for folder in folders
+        if folder.dropped_episodes
+    ]
+    return [*aligned(rows, ">>><"), "", *findings, *notes, *[""] * bool(findings or notes), verdict]

@@ -1,6 +1,6 @@
 """The labels of a dataset's episodes, kept up to date as their files appear."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -42,8 +42,7 @@ class LabelHistory:
             return self.extended(labels, [file.place for file in files])  # `probe` now warns of it and leaves it out
         # The files of several daemons have no order among them, so the writers' clocks decide which label holds.
         order = np.argsort(rows[WRITTEN_AT], kind="stable")
-        is_ours = rows["name"] == DROPPED
-        dropped, order = self.dropped.union(as_ids(rows[EPISODE][is_ours]).tolist()), order[~is_ours[order]]
+        order = order[rows["name"][order] != DROPPED]
         ids, names, values, written = (rows[name][order] for name in (EPISODE, "name", "value", WRITTEN_AT))
         episodes = as_ids(ids).tolist()
         labels = labels | {episode: dict(labels.get(episode, {})) for episode in dict.fromkeys(episodes)}
@@ -51,4 +50,10 @@ class LabelHistory:
         for episode, name, value, time in zip(episodes, names, values, written.tolist(), strict=True):
             if time >= times[episode].get(name, time):
                 labels[episode][name], times[episode][name] = value, time
-        return labels, LabelHistory(self.places.union(file.place for file in files), times, dropped)
+        places = self.places.union(file.place for file in files)
+        return labels, LabelHistory(places, times, self.dropped | dropped_episodes(rows))
+
+
+def dropped_episodes(rows: Mapping[str, Any]) -> frozenset[int]:
+    """The episodes to which these rows of labels give `DROPPED`."""
+    return frozenset(as_ids(rows[EPISODE][rows["name"] == DROPPED]).tolist())

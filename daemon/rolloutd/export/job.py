@@ -14,7 +14,7 @@ from rolloutd.columns.layout import Array, Field, Layout, Struct, describe
 from rolloutd.columns.spaces import flatten
 from rolloutd.columns.sparse import NEW_OBS, OBS
 from rolloutd.dataset.dataset import Dataset
-from rolloutd.dataset.episodes import summarize, warn_of_flags
+from rolloutd.dataset.episodes import has_episodes, summarize, warn_of_flags
 from rolloutd.dataset.inspect.statistics import Stages
 from rolloutd.dataset.modules import title
 from rolloutd.dataset.passes import Columns
@@ -120,6 +120,7 @@ class Job:
         It does so only on request, since a row means the same whatever has become of its episode.
         """
         if self.keep_incomplete is not False:
+            self._note_dropped()
             return
         self.stages("Finding episodes", 1)
         incomplete = [s for s in summarize(self.dataset.tables, self.dataset.dropped) if not s.finished or s.has_holes]
@@ -128,6 +129,17 @@ class Job:
             self.dataset = self.dataset.filter({steps.EPISODE: lambda column: ~ids.matches(column)})
             samples = sum(summary.rows for summary in incomplete)
             self.notes.append(f"Incomplete episodes left out: {len(incomplete):,} (samples: {samples:,}).")
+
+    def _note_dropped(self) -> None:
+        """Only a label tells that an episode has lost its last steps, and an export has no labels."""
+        dropped = self.dataset.dropped
+        tables = [table for table in self.dataset.tables.values() if has_episodes(table)] if dropped else []
+        parts = (part for table in tables for part in scan(table.chunks, [steps.EPISODE], decode))
+        if found := {episode for part in parts for episode in steps.as_ids(part[steps.EPISODE]).tolist()} & dropped:
+            self.notes.append(
+                f"Episodes of which a writer has dropped steps: {len(found):,}. "
+                "Nothing marks them in the export; --incomplete skip leaves them out."
+            )
 
     def sources(self) -> list[ExportSource]:
         parts = {module: self.dataset[module] for module in self.dataset.modules} or {names.MAIN: self.dataset}

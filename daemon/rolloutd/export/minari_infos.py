@@ -66,7 +66,7 @@ class Infos:
             for leaf in tree_leaves(node):
                 assert isinstance(leaf.node, Array)
                 array = arrays[name, *leaf.path] = np.zeros((entries, *leaf.node.shape), leaf.node.dtype)
-                for step in np.flatnonzero(mask):
+                for step in np.flatnonzero(mask).tolist():
                     array[step] = trees.at(values[step - 1], leaf.path)
         for path, array in (arrays | {_mask(path): mask for path, mask in masks.items()}).items():
             folder = result

@@ -95,9 +95,8 @@ def trajectories(job: Job, source: ExportSource) -> Iterator[Trajectory]:
     extras = extra_columns(job, source)
     flaws: Counter[str] = Counter()
     flawed_rows = unobserved = 0
-    for name, stored, has_dropped in _by_agent(
-        job, source, [*_STRUCTURE, NEW_OBS_MISSING, *info_columns(source), *extras]
-    ):
+    wanted = [*_STRUCTURE, NEW_OBS_MISSING, *info_columns(source), *extras]
+    for name, stored, has_dropped in _by_agent(job, source, wanted):
         columns = source.observed(stored)
         bounds, flaw = _cuts(columns, has_dropped)
         if flaw is not None:

@@ -143,10 +143,9 @@ def _read_options(config: Any, found: Input) -> dict[str, Any]:
         raise _changed(found, changed, needed, "parquet")
     if found.changed:
         unread.update(found.changed)
-        problem = f"RLlib is not given the columns {found.changed}, which differ between the files. To train with them"
-        warnings.warn(
-            str(found.refusal(problem, "--format", "parquet", having=found.optional)), DatasetWarning, stacklevel=5
-        )
+        problem = f"the columns {found.changed} differ between the files, so RLlib gets them only from an export"
+        advice = found.refusal(problem, "--format", "parquet", having=found.optional)
+        warnings.warn(str(advice), DatasetWarning, stacklevel=5)
     missing = [name for name in needed if name not in found.schema.names]
     if missing == [TERMINATEDS] and (flags := [name for name in found.schema.names if name in END_FLAGS]):
         raise found.refusal(f"RLlib needs the column {TERMINATEDS!r}, and the data has {flags}", "--format", "parquet")

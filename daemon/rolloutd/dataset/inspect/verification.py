@@ -12,10 +12,12 @@ from statistics import mode
 from typing import Literal, TypeAlias
 
 from rolloutd import names
+from rolloutd.columns.decode import decode
 from rolloutd.columns.labels import LABELS_LAYOUT
 from rolloutd.columns.layout import Layout
 from rolloutd.dataset.files import grouped
 from rolloutd.dataset.inspect.coverage import Coverage
+from rolloutd.dataset.labels import dropped_episodes
 from rolloutd.dataset.scanning import MAX_THREADS
 from rolloutd.errors import DatasetError, VersionError
 from rolloutd.formats.metadata import ForeignFileError, stored_layout
@@ -42,11 +44,16 @@ class Finding:
 
 @dataclass
 class Folder:
-    """A table's folder. `rows` counts those of files whose footers could be read."""
+    """A table's folder. `rows` counts those of files whose footers could be read.
+
+    In a folder of labels, `dropped_episodes` counts the episodes of which a writer has dropped steps. That is no
+    finding, since those steps were never acknowledged and nothing can be mended.
+    """
 
     path: str
     files: int = 0
     rows: int = 0
+    dropped_episodes: int = 0
     findings: list[Finding] = field(default_factory=list)
 
 
@@ -62,6 +69,7 @@ class _File:
     evolves: bool = False
     # The spaces' descriptions are kept as JSON, so that equal ones share one string.
     spaces: str = "{}"
+    dropped: frozenset[int] = frozenset()
 
 
 def verify(coverage: Coverage, advance: Callable[[float], None]) -> list[Folder]:
@@ -78,6 +86,7 @@ def verify(coverage: Coverage, advance: Callable[[float], None]) -> list[Folder]
         folder = folder_at(place)
         folder.files = len(own)
         folder.rows = sum(span.stop - span.start for file in own if file.rows for span in file.rows.ranges)
+        folder.dropped_episodes = len({episode for file in own for episode in file.dropped})
         folder.findings += [file.finding for file in own if file.finding]
         home = place if listing.is_labels(place) else homes.get(listing.home(place.target()), place)
         folder.findings += _disagreements(own, by_folder[home])
@@ -102,11 +111,14 @@ def _read_all(places: Sequence[Place], advance: Callable[[float], None]) -> list
     is_over = threading.Event()
     pool = ThreadPoolExecutor(min(MAX_THREADS, usable_cpus()), "rolloutd verify")
 
-    def read_pages(reader: FileReader) -> None:
+    def read_pages(reader: FileReader, file: _File) -> None:
+        has_labels = reader.metadata.table == names.LABELS and not column_conflict(file.layout, LABELS_LAYOUT)
         columns = [str(field.key) for field in stored_layout(reader.metadata.layout, sparse=False).fields]
         for group in range(len(reader.group_rows)):
             if not is_over.is_set():
-                reader.read(group, columns)
+                batch = reader.read(group, columns)
+                if has_labels:
+                    file.dropped |= dropped_episodes(decode(batch))
                 advance(1 / len(reader.group_rows))
 
     try:
@@ -116,7 +128,7 @@ def _read_all(places: Sequence[Place], advance: Callable[[float], None]) -> list
         pool.shutdown(cancel_futures=True)
 
 
-def _read(place: Place, then: Callable[[FileReader], None] = lambda reader: None) -> _File:
+def _read(place: Place, then: Callable[[FileReader, _File], None] = lambda reader, file: None) -> _File:
     file, name = _File(place), str(place)
     try:
         with place.reader() as reader:
@@ -125,7 +137,7 @@ def _read(place: Place, then: Callable[[FileReader], None] = lambda reader: None
             file.table, file.layout = (metadata.stream, metadata.table), metadata.layout
             file.evolves = metadata.evolves
             file.spaces = sys.intern(json.dumps(metadata.spaces))
-            then(reader)
+            then(reader, file)
     except UnreadableError as error:
         file.finding = Finding("unreadable", name, str(error))
     except ForeignFileError as error:
