@@ -4,7 +4,6 @@ Each node has an encoder with two methods. `row` copies one value into `bytes`. 
 step, so its common cases come first. `column` takes many values, and may give views of the caller's arrays.
 """
 
-import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -35,7 +34,7 @@ from rolloutd.names import shorten
 
 # In these columns an object that cannot be stored becomes its repr, so that it never stops a run.
 INFO_COLUMNS = ("infos", "reset_infos")
-# In these columns, loops give one number now bare and now in an array.
+# In these columns, loops add and drop dimensions of size one: a number comes now bare and now in an array.
 _LOOSE_COLUMNS = ("obs", "new_obs", "actions", "rewards", "terminateds", "truncateds")
 
 Values: TypeAlias = NDArray[Any] | Mapping[Any, Any] | tuple[Any, ...] | list[Any]
@@ -129,7 +128,7 @@ class _ArrayEncoder(Encoder):
     def __init__(self, node: Array, path: str, allowed: _Allowances) -> None:
         super().__init__(node, path)
         self._cast = rounded if isinstance(allowed.declared, Column) and allowed.declared.round else cast
-        self._reshapes = allowed.is_lenient and node.size == 1 and path.partition(".")[0] in _LOOSE_COLUMNS
+        self._reshapes = allowed.is_lenient and path.partition(".")[0] in _LOOSE_COLUMNS
         self._dtype = np.dtype(node.dtype)
         self._shape = node.shape
         self._scalars: dict[type, Callable[[Any], bytes | None]] = {}
@@ -162,11 +161,15 @@ class _ArrayEncoder(Encoder):
         return len(values)
 
     def _fit(self, values: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
-        if shape != self._shape and not (self._reshapes and math.prod(shape) == 1):
+        if shape != self._shape and not (self._reshapes and _squeezed(shape) == _squeezed(self._shape)):
             ragged = len(shape) == len(self._shape) and shape[1:] == self._shape[1:]
             hint = "; if its length varies, declare it ragged with columns= on a new stream" if ragged else ""
             raise Mismatch(f"{values.dtype.name} of shape {shape} where each sample has {self._shape}{hint}")
         return values if values.dtype is self._dtype else self._cast(values, self._dtype)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 _bool_bytes = {True: b"\1", False: b"\0"}.get
@@ -364,7 +367,7 @@ class TableEncoder:
     """Turns the caller's samples into buffers, or raises `ColumnError`.
 
     `declared` is the caller's `columns=`, which says what may be rounded. A writer that may evolve its table is
-    *lenient*: it may leave its infos out, and give a transition's single number in any shape.
+    *lenient*: it may leave its infos out, and add or drop dimensions of size one in a transition's arrays.
     """
 
     def __init__(

@@ -65,9 +65,11 @@ def _promoted(layout: Layout, path: str, dtype: np.dtype[Any]) -> Layout:
 
 def fitting_hint(name: str, values: Any, hint: Any, make_encoder: MakeEncoder) -> Any:
     """The hint for a column's first values. It differs from a space where the values disagree with that."""
+    # Under another name, values are held to the very shape of their space, so that a first one keeps its own.
+    key = "value" if is_space(hint) else name
     for candidate in _candidates(name, hint):
         try:
-            make_encoder(infer({name: values}, {name: candidate})).batch({name: values})
+            make_encoder(infer({key: values}, {key: candidate})).batch({key: values})
         except ColumnError:
             continue
         return candidate
