@@ -119,3 +119,27 @@ def test_a_gymnasium_vector_environment_may_speak_in_other_arrays(record, read, 
     columns = read(env)
     assert_logged(columns, inner.get_attr("log"), ignore=INFO_COLUMNS)
     assert len(episodes_of(columns)) == 11
+
+
+def test_with_on_error_warn_refused_steps_are_counted_and_marked(daemon, stream, record):
+    env = record(vec_env.DummyVecEnv([lambda: Counting(length=9)] * 2), on_error="warn")
+    play(env, 2)
+    env.add(surprise=1)
+    with pytest.warns(rolloutd.RecordingWarning, match="surprise"):
+        env.step(np.array([0, 0]))
+    with pytest.raises(RuntimeError, match="illegal"):
+        env.step(np.array([0, 99]))
+    with pytest.warns(rolloutd.RecordingWarning, match="2 samples were dropped in all"):
+        env.close(publish=True)
+    dataset = rolloutd.Dataset(daemon.output / stream)
+    assert (len(dataset), [episode.has_holes for episode in dataset.episodes()]) == (4, [True, True])
+
+
+def test_a_terminal_observation_in_mid_episode_stays_in_the_info(record, read):
+    class Lives(Counting):
+        def step(self, action):
+            return *super().step(action)[:4], {"terminal_observation": 7}
+
+    env = record(vec_env.DummyVecEnv([Lives]))
+    play(env, 3)
+    assert list(read(env)["infos"]) == [{"terminal_observation": 7}] * 2 + [{}]

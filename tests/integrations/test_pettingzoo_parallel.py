@@ -162,11 +162,36 @@ def test_an_agent_that_sits_a_step_out_keeps_its_reward(record, rows):
     env = record(Field({"a": (0, 9)}))
     env.reset()
     act(env)
-    env.step({"a": None})
+    with pytest.warns(RecordingWarning, match="'a' .* got an info with no action"):
+        env.step({"a": None})
     act(env)
 
     a = rows(env)["a"]
     assert (a["t"], a["env_t"], a["obs"], a["rewards"]) == ([0, 1], [0, 2], [0, 2], [1, 2 + 3])
+
+
+def test_an_observation_that_no_row_can_hold_is_warned_of(record):
+    with record(Field({"a": (0, 9)}), infos=False) as env:
+        env.reset()
+        act(env)
+        env.step({})
+        with pytest.warns(RecordingWarning, match="got an observation that it did not act on"):
+            env.step({})
+        act(env)
+
+
+@pytest.mark.parametrize("part", [0, 4], ids=["observation", "info"])
+def test_what_is_given_to_no_agent_is_warned_of(record, part):
+    class Refereed(Field):
+        def step(self, actions):
+            result = super().step(actions)
+            result[part].update({"__common__": {"score": 1}} if actions else {})
+            return result
+
+    with record(Refereed({"a": (0, 9)})) as env:
+        env.reset()
+        with pytest.warns(RecordingWarning, match="'__common__' .* is not a live agent"):
+            act(env)
 
 
 def test_an_end_that_no_row_can_hold_is_warned_of(record):

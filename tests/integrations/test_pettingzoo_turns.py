@@ -103,9 +103,17 @@ def test_rewards_before_an_agents_first_action_are_in_its_first_row(record, rows
 def test_the_reward_of_an_agent_that_never_acts_is_warned_of(record, rows):
     env = record(Table("aa", dies={"b": 1}))
     env.reset()
-    with pytest.warns(RecordingWarning, match="'b' .* got a reward"):
+    with pytest.warns(RecordingWarning, match="'b' .* (ended before its first action|got a reward)") as caught:
         play(env)
-    assert list(rows(env)) == ["a"]
+    assert (list(rows(env)), len(caught)) == (["a"], 2)
+
+
+def test_an_info_for_no_agent_is_warned_of(record):
+    with record(Table("aa")) as env:
+        env.reset()
+        env.infos["__common__"] = {"pot": 3}
+        with pytest.warns(RecordingWarning, match="'__common__' .* is not a live agent"):
+            env.step(0)
 
 
 def test_the_recorder_keeps_the_callers_observations_and_makes_none_of_its_own(record, rows):

@@ -131,3 +131,43 @@ def assert_logged(columns, logs, ignore=()):
     expected = ordered(rows for log in logs for rows in log if rows)
     assert expected
     assert_same(ordered(episodes_of(columns)), expected)
+
+
+class Fleet(gymnasium.Env):
+    """`Counting` environments in a simulator's own batch. `reset` takes indices under `option`.
+
+    It writes each result into the array that it gave the last time, as simulators do with their tensors.
+    """
+
+    single_observation_space, single_action_space = Counting.observation_space, Counting.action_space
+
+    def __init__(self, lengths=(2, 3, 5), option="env_idx", convert=np.asarray):
+        self.members = [Logged(Counting(name, length)) for name, length in enumerate(lengths, 1)]
+        self.num_envs, self.option, self.convert = len(lengths), option, convert
+        self.observation_space = gymnasium.vector.utils.batch_space(Counting.observation_space, self.num_envs)
+        self.action_space = gymnasium.vector.utils.batch_space(Counting.action_space, self.num_envs)
+        self.cells = np.zeros((self.num_envs, 3), np.float32)
+
+    @property
+    def logs(self):
+        return [member.log for member in self.members]
+
+    def counts(self):
+        return self.convert(self.cells[:, 2].astype(int))
+
+    def restart(self, indices):
+        for index in range(self.num_envs) if indices is None else indices:
+            self.cells[int(index)] = self.members[int(index)].reset()[0]
+
+    def advance(self, actions):
+        results = [member.step(int(action)) for member, action in zip(self.members, actions, strict=True)]
+        self.cells[:], rewards, terminated, truncated, _ = zip(*results, strict=True)
+        return map(self.convert, (np.float32(rewards), np.array(terminated), np.array(truncated)))
+
+    def reset(self, *, seed=None, options=None):
+        self.restart((options or {}).get(self.option))
+        return self.convert(self.cells), {}
+
+    def step(self, actions):
+        results = self.advance(actions)
+        return self.convert(self.cells), *results, {"count": self.counts()}

@@ -5,6 +5,7 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from rolloutd.errors import UsageError
+from rolloutd.integrations.simulators import known_mode
 from rolloutd.names import shorten
 
 _CHOICES = (
@@ -32,6 +33,8 @@ def _declared(env: VectorEnv[Any, Any, Any]) -> Any:
     mode = env.metadata.get("autoreset_mode")
     if mode != base.metadata.get("autoreset_mode"):
         return mode  # a wrapper has changed it
+    if known := known_mode(env):
+        return known
     # gymnasium 1.2 and ale-py write the mode into a class's metadata, where it is that of the last one made.
     return getattr(base, "autoreset_mode", None if env.metadata is VectorEnv.metadata else mode)
 

@@ -13,16 +13,17 @@ from gymnasium.vector.utils import create_empty_array
 from numpy.typing import NDArray
 
 from rolloutd.columns import trees
-from rolloutd.columns.foreign import to_numpy
+from rolloutd.columns.foreign import plain, to_numpy
 from rolloutd.columns.numbers import is_scalar
+from rolloutd.columns.steps import Mask
 from rolloutd.errors import UsageError
-from rolloutd.integrations.recording import snapshot
+from rolloutd.integrations.recording import is_nonzero, snapshot
 
 
 def copy_batch(value: Any, space: Any = None) -> Any:
     """A copy of what a vector environment gives or takes. `space` is that of one environment."""
     if isinstance(value, Mapping):
-        return {key: copy_batch(item, _subspace(space, key)) for key, item in value.items()}
+        return {key: copy_batch(item, _subspace(space, key)) for key, item in plain(value).items()}
     if isinstance(space, spaces.Tuple) and len(value) == len(space):
         return tuple(map(copy_batch, value, space.spaces))
     value = snapshot(value)
@@ -33,7 +34,7 @@ def copy_batch(value: Any, space: Any = None) -> Any:
 def spread(name: str, value: Any, count: int) -> Any:
     """The batch for an extra column, given a value for each environment or one scalar for all."""
     if isinstance(value, Mapping):
-        return {key: spread(f"{name}.{key}", item, count) for key, item in value.items()}
+        return {key: spread(f"{name}.{key}", item, count) for key, item in plain(value).items()}
     if isinstance(value, tuple) and not all(map(is_scalar, value)):
         return tuple(spread(f"{name}.{index}", item, count) for index, item in enumerate(value))
     if not isinstance(value, list | tuple):
@@ -72,6 +73,23 @@ def put(batch: Any, index: int, value: Any) -> bool:
             return False
     batch[index] = value
     return True
+
+
+def is_rounded(stored: Any, given: Any) -> bool:
+    """Whether `put` has changed a number of `given`. `stored` is the entry that it made."""
+    if isinstance(stored, dict):
+        return any(is_rounded(item, given[key]) for key, item in stored.items())
+    if isinstance(stored, tuple):
+        return stored is not given and any(map(is_rounded, stored, given))
+    is_cast = isinstance(stored, np.ndarray | np.generic) and stored.dtype != np.asarray(given).dtype
+    return is_cast and not are_equal(stored, given)
+
+
+def has_nonzero(batch: Any, which: Mask) -> bool:
+    """Whether the entry of any of these environments holds a number other than zero."""
+    if isinstance(batch, np.ndarray):
+        return bool(np.count_nonzero(batch[which]))
+    return any(is_nonzero(entry(batch, index)) for index in np.flatnonzero(which).tolist())
 
 
 def blank(value: Any, space: Any = None) -> Any:

@@ -6,8 +6,11 @@ from typing import Any
 import gymnasium
 
 from rolloutd.errors import UsageError
+from rolloutd.integrations.batched import RecordedBatchedEnv
+from rolloutd.integrations.simulators import is_batched
 from rolloutd.integrations.single import RecordedEnv
 from rolloutd.integrations.vector import RecordedVectorEnv
+from rolloutd.integrations.wrapping import derives_from
 
 
 def record(env: Any, stream: str, *, infos: bool | Collection[Any] = True, **options: Any) -> Any:
@@ -19,23 +22,24 @@ def record(env: Any, stream: str, *, infos: bool | Collection[Any] = True, **opt
     Args:
         infos: True for all of each info, False for none, or the keys to keep.
         options: Those of `Writer`. The spaces come from `env`, and its id and spec join `metadata`.
-            For a `VectorEnv` also `autoreset_mode`, which is needed where it declares none.
+            With `on_error="warn"`, recording raises nothing into the loop, and what it loses is counted and told.
+            For a `VectorEnv` or a batched `Env` also `autoreset_mode`, which is needed where it declares none, and
+            `reset_option`, the key in `reset`'s options that selects environments, where it is an unusual one.
             For PettingZoo also `module_of`, a mapping or a function from agent to module id.
     """
     if isinstance(env, gymnasium.Env):
-        return RecordedEnv(env, stream, infos, options)
+        return (RecordedBatchedEnv if is_batched(env) else RecordedEnv)(env, stream, infos, options)
     if isinstance(env, gymnasium.vector.VectorEnv):
-        autoreset_mode = options.pop("autoreset_mode", None)
-        return RecordedVectorEnv(env, stream, infos, options, autoreset_mode)
-    if _derives_from(env, "stable_baselines3", "VecEnv"):
+        return RecordedVectorEnv(env, stream, infos, options)
+    if derives_from(env, "stable_baselines3", "VecEnv"):
         from rolloutd.integrations.sb3 import RecordedVecEnv
 
         return RecordedVecEnv(env, stream, infos, options)
-    if _derives_from(env, "pettingzoo", "ParallelEnv"):
+    if derives_from(env, "pettingzoo", "ParallelEnv"):
         from rolloutd.integrations.pettingzoo.parallel import RecordedParallelEnv
 
         return RecordedParallelEnv(env, stream, infos, options)
-    if _derives_from(env, "pettingzoo", "AECEnv"):
+    if derives_from(env, "pettingzoo", "AECEnv"):
         from rolloutd.integrations.pettingzoo.turns import RecordedAECEnv
 
         return RecordedAECEnv(env, stream, infos, options)
@@ -43,8 +47,3 @@ def record(env: Any, stream: str, *, infos: bool | Collection[Any] = True, **opt
         f"cannot record a {type(env).__name__}: give a gymnasium Env or VectorEnv, a PettingZoo environment "
         "or a Stable-Baselines3 VecEnv, or write with rolloutd.Writer"
     )
-
-
-def _derives_from(env: Any, package: str, name: str) -> bool:
-    """`isinstance` for a package that may not be installed."""
-    return any(base.__module__.startswith(package) and base.__name__ == name for base in type(env).__mro__)

@@ -2,16 +2,17 @@
 
 import dataclasses
 import warnings
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Self
 
 import numpy as np
 
 from rolloutd.client.writer import Writer
 from rolloutd.columns import tagged
 from rolloutd.columns.declared import Column
-from rolloutd.columns.foreign import to_numpy
+from rolloutd.columns.foreign import plain, to_numpy
 from rolloutd.errors import ColumnError, RecordingWarning, UsageError
+from rolloutd.integrations.on_error import ErrorPolicy
 from rolloutd.names import shorten
 
 # Rows wait this long to be sent together, because an environment's images compress well only side by side.
@@ -45,7 +46,7 @@ def snapshot(value: Any, depth: int = 0) -> Any:
         return copy
     if depth < _MAX_DEPTH:
         if isinstance(value, Mapping):
-            return {key: snapshot(item, depth + 1) for key, item in value.items()}
+            return {key: snapshot(item, depth + 1) for key, item in plain(value).items()}
         if isinstance(value, list | tuple):
             items = [snapshot(item, depth + 1) for item in value]
             if isinstance(value, list):
@@ -60,8 +61,13 @@ def snapshot(value: Any, depth: int = 0) -> Any:
     return value if array is None else array.copy()
 
 
+def is_nonzero(value: Any) -> bool:
+    """Whether a reward or an end flag, bare or in any library's array, says anything."""
+    return bool(value if isinstance(value, int | float | np.generic) else np.any(snapshot(value)))
+
+
 class Recording:
-    """`spec` is the environment's spec, or only its id. `options` are those of `Writer`, and override the rest."""
+    """`spec` is the environment's spec, or only its id. `options` are `on_error` and those of `Writer`."""
 
     def __init__(
         self,
@@ -83,7 +89,11 @@ class Recording:
             "columns": {**_TYPES, **(options.get("columns") or {})},
             "metadata": {**_describe_spec(spec), **(options.get("metadata") or {})},
         }
-        self.writer = Writer(stream, **{**defaults, **options, **merged})
+        self.writer, self.errors = ErrorPolicy.open(stream, **{**defaults, **options, **merged})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Version 1's pickles have no `errors`."""
+        vars(self).update({"errors": ErrorPolicy(state["writer"])} | state)
 
     def add(self, columns: Mapping[str, Any]) -> None:
         if taken := _OWN_COLUMNS.intersection(columns):
@@ -99,6 +109,11 @@ class Recording:
         if problem not in self._warned:
             self._warned.add(problem)
             warnings.warn(f"stream {self.writer.stream!r}: {problem}", RecordingWarning, stacklevel=3)
+
+    def skip(self, problem: str, samples: int, episodes: Iterable[int] = ()) -> None:
+        """Tell of steps that make no rows. `episodes` are those that they belong to, where these have not ended."""
+        self.errors.count(samples, episodes, problem)
+        self.warn_once(problem)
 
     def keeps(self, key: Any) -> bool:
         """Whether this key of an info is to be stored."""
@@ -120,13 +135,30 @@ class EnvRecorder:
     def writer(self) -> Writer:
         return self._recording.writer
 
-    def add(self, **columns: Any) -> None:
-        """Give extra columns for the next step. Under PettingZoo's parallel API, each may be a dict by agent."""
-        self._recording.add(columns)
+    def __enter__(self) -> Self:
+        return self
 
-    def close(self, **options: Any) -> None:
+    def __exit__(self, *exception: object) -> Any:
+        self.close()
+
+    def add(self, **columns: Any) -> None:
+        """Give extra columns for the next step.
+
+        In a vector environment, each has a value for every environment, or one scalar for all. Under PettingZoo's
+        parallel API, each may be a dict by agent.
+        """
         try:
-            self.writer.close()
+            self._recording.add(self._as_extras(columns))
+        except Exception as error:  # noqa: BLE001
+            self._recording.errors.handle(error, "the columns of a call to add() are left out")
+
+    def _as_extras(self, columns: dict[str, Any]) -> dict[str, Any]:
+        return columns
+
+    def close(self, *, publish: bool = False, **options: Any) -> None:
+        """Close the writer and the environment. With `publish`, the rows are at the output path when this returns."""
+        try:
+            self._recording.errors.close(publish)
         finally:
             super().close(**options)  # type: ignore[misc]
 

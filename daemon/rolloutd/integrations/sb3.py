@@ -44,35 +44,59 @@ class RecordedVecEnv(LaneRecorder, VecEnvWrapper):  # type: ignore[misc]
         self._lanes.suspend()
         obs = self.venv.reset()
         self.reset_infos = self.venv.reset_infos
-        self._lanes.after_reset(obs, self._read_reset_infos(), np.ones(self.num_envs, bool))
+        try:
+            self._lanes.after_reset(obs, self._read_reset_infos(), np.ones(self.num_envs, bool))
+        except Exception as error:  # noqa: BLE001
+            self._lanes.abandon(error)
         return obs
 
     def step_async(self, actions: Any) -> None:
-        # No space is given, because SB3 takes a list with an action for each environment, even for tuple actions.
-        self._lanes.before_step(copy_batch(actions))
+        self._lanes.suspend()
+        try:
+            # No space is given, because SB3 takes a list with an action for each environment, even for tuple actions.
+            self._lanes.before_step(copy_batch(actions))
+        except Exception as error:  # noqa: BLE001
+            self._lanes.abandon(error)
         self.venv.step_async(actions)
 
     def step_wait(self) -> Any:
-        result = obs, rewards, dones, infos = self.venv.step_wait()
+        result = self.venv.step_wait()
         self.reset_infos = self.venv.reset_infos
+        try:
+            self._lanes.after_step(self._read_step(*result))
+        except Exception as error:  # noqa: BLE001
+            self._lanes.abandon(error, self.num_envs)
+        return result
+
+    def _read_step(self, obs: Any, rewards: Any, dones: Any, infos: Sequence[Mapping[Any, Any]]) -> Step:
         done = as_mask(dones)
         ended = np.flatnonzero(done).tolist()
         truncated = np.zeros_like(done)
         truncated[ended] = [bool(infos[index].get(_TRUNCATED)) for index in ended]
-        step = Step(obs, rewards, done & ~truncated, truncated, done, self._narrow(infos))
+        step = Step(obs, rewards, done & ~truncated, truncated, done, self._narrow(infos, done.tolist()))
         if ended:
             step.finals = {index: infos[index].get(_FINAL_OBS) for index in ended}
             step.reset_infos = self._read_reset_infos()
-        self._lanes.after_step(step)
-        return result
+        return step
 
     def _read_reset_infos(self) -> list[Any] | None:
         # Each wrapper has a `reset_infos` of its own, which stays empty.
-        return self._narrow(self.venv.unwrapped.reset_infos)
+        return self._narrow(self.venv.unwrapped.reset_infos, [False] * self.num_envs)
 
-    def _narrow(self, infos: Sequence[Mapping[Any, Any]]) -> list[Any] | None:
-        """Select the keys to store. That leaves out the two that SB3 adds, which are columns here."""
+    def _narrow(self, infos: Sequence[Mapping[Any, Any]], ended: list[bool]) -> list[Any] | None:
+        """Select the keys to store. The two that SB3 adds are left out wherever the row's columns say the same."""
         if not self._recording.has_infos:
             return None
         keeps = self._recording.keeps
-        return [{k: v for k, v in info.items() if k not in (_FINAL_OBS, _TRUNCATED) and keeps(k)} for info in infos]
+        return [
+            {
+                key: value
+                for key, value in info.items()
+                if (key not in (_FINAL_OBS, _TRUNCATED) or (not is_end and _is_given(value))) and keeps(key)
+            }
+            for info, is_end in zip(infos, ended, strict=False)
+        ]
+
+
+def _is_given(value: Any) -> bool:
+    return value is not None and value is not False and value is not np.False_

@@ -39,9 +39,9 @@ class RecordedEnv(EnvRecorder, Transparent, gymnasium.Wrapper[Any, Any, Any, Any
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         stepper = self._stepper
         stepper.suspend()
-        obs, info = self.env.reset(seed=seed, options=options)
-        stepper.begin(obs, info)
-        return obs, info
+        result = self.env.reset(seed=seed, options=options)
+        stepper.after_reset(result)
+        return result
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         result: tuple[Any, SupportsFloat, bool, bool, dict[str, Any]] = self._stepper.step(self.env, action)

@@ -1,59 +1,80 @@
-"""The recorder for a `gymnasium.vector.VectorEnv`."""
+"""The recorder for a `gymnasium.vector.VectorEnv`, and what a batched `gymnasium.Env` shares with it."""
 
+import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
 from rolloutd.columns.steps import Mask
 from rolloutd.errors import UsageError
-from rolloutd.integrations import autoreset
+from rolloutd.integrations import autoreset, simulators, vector_infos
 from rolloutd.integrations.batches import copy_batch
 from rolloutd.integrations.lanes import LaneRecorder, Lanes, Step, as_mask
-from rolloutd.integrations.recording import Recording
-from rolloutd.integrations.vector_infos import FINAL_KEYS, final_infos, final_observations, split_infos
+from rolloutd.integrations.recording import Recording, snapshot
+from rolloutd.integrations.vector_infos import FINAL_KEYS, split_infos
 from rolloutd.integrations.wrapping import Transparent, layers, printed_id
+from rolloutd.names import shorten
 
 # Some environments offer a step or a reset in two calls. The recorder has to intercept those too.
 _FIRST_HALVES = {"step_async": "_before_step", "send": "_before_step", "reset_async": "_before_reset"}
 _SECOND_HALVES = {"step_wait": "_after_step", "recv": "_after_step", "reset_wait": "_after_reset"}
 
+_UNSURE_RESET = (
+    "the recorder cannot tell which environments reset() has reset, and begins a new episode in all; "
+    "if one of its options selects environments, name that one, as in record(..., reset_option='indices')"
+)
+_UNSURE_INFO = (
+    "an environment reset itself and gave no final_info, so the info of that step may be the last of the old episode "
+    "or the first of the new; it is stored in the last row's infos"
+)
+_IDLE_INFO = "a reset of some environments also gave infos for the others, and those are in no row"
+_STRAY_FINAL = "an environment gave a final observation and no end flag; it is in no row, and the episode goes on"
 
-class RecordedVectorEnv(LaneRecorder, Transparent, VectorWrapper):
+
+class VectorRecorder(LaneRecorder, Transparent):
     """Each step is queued before it returns, so a reset or a close in mid-episode has none to lose."""
 
-    def __init__(
-        self,
-        env: VectorEnv[Any, Any, Any],
-        stream: str,
-        infos: bool | Collection[Any],
-        options: Mapping[str, Any],
-        autoreset_mode: AutoresetMode | str | None = None,
-    ) -> None:
-        super().__init__(env)
-        base, count = env.unwrapped, env.num_envs
+    env: Any
+    single_observation_space: Any
+    single_action_space: Any
+    # Version 1's pickles have none.
+    _habits = simulators.UNKNOWN
+
+    def __init__(self, env: Any, stream: str, infos: bool | Collection[Any], options: Mapping[str, Any]) -> None:
+        super().__init__(env)  # type: ignore[call-arg]
+        options = dict(options)
+        base, count = env.unwrapped, self.num_envs
         spec: Any = env.spec
         if getattr(base, "batch_size", count) != count and hasattr(base, "recv"):
             raise UsageError("cannot record an environment that steps only some of its environments; drop batch_size")
-        self._mode = autoreset.mode_of(env, autoreset_mode)
+        self._mode = autoreset.mode_of(env, options.pop("autoreset_mode", None))
+        self._habits = simulators.habits_of(env)
+        if (key := options.pop("reset_option", None)) is not None:
+            if not isinstance(key, str):
+                raise UsageError(f"reset_option is the name of one of reset's options; got {shorten(key)}")
+            self._habits = dataclasses.replace(self._habits, is_known=True, reset_keys=(key,))
         if spec is None and isinstance(base, SyncVectorEnv):
             spec = base.envs[0].spec
         elif spec is None and isinstance(base, AsyncVectorEnv):
             spec = printed_id(base.call("__str__")[0])
-        self._recording = Recording(stream, spec, infos, options, env.single_observation_space, env.single_action_space)
+        self._recording = Recording(
+            stream, spec, infos, options, self.single_observation_space, self.single_action_space
+        )
         resets_at_once = self._mode is AutoresetMode.SAME_STEP
-        self._lanes = Lanes(self._recording, count, env.single_observation_space, base if resets_at_once else None)
+        self._lanes = Lanes(self._recording, count, self.single_observation_space, base if resets_at_once else None)
         # `RecordEpisodeStatistics` puts its figures beside the next episode's reset info, not into `final_info`.
         self._statistics_keys = {vars(layer)["_stats_key"] for layer in layers(env) if "_stats_key" in vars(layer)}
         self._none = np.zeros(count, bool)
         # The environments for which the next step is a reset, and the same as it was before the call under way.
         self._due = self._was_due = self._none
-        self._reset_request: tuple[Mask, Mapping[str, Any]] = ~self._none, {}
+        # The key that selects environments for the reset under way, those that it selects, and the reset's options.
+        self._selection: tuple[str | None, Mask, Mapping[str, Any]] = None, ~self._none, {}
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        self._before_reset(seed, options)
-        return self._after_reset(self.env.reset(seed=seed, options=options))
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None, **keywords: Any) -> Any:
+        self._before_reset(seed, options, **keywords)
+        return self._after_reset(self.env.reset(seed=seed, options=options, **keywords))
 
     def step(self, actions: Any) -> Any:
         self._before_step(actions)
@@ -71,53 +92,118 @@ class RecordedVectorEnv(LaneRecorder, Transparent, VectorWrapper):
 
         return first_half if name in _FIRST_HALVES else second_half if name in _SECOND_HALVES else found
 
-    def _before_reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
-        # The mask is read before the reset, because the environment pops it from the options.
-        mask = (options or {}).get("reset_mask")
-        self._reset_request = ~self._none if mask is None else as_mask(mask), options or {}
+    def _before_reset(self, seed: Any = None, options: dict[str, Any] | None = None, **keywords: Any) -> None:
         self._lanes.suspend()
         self._was_due, self._due = self._due, self._none
+        # The selection is read before the reset, because gymnasium pops it from the options.
+        given = {**options, **keywords} if keywords and options else keywords or options or {}
+        self._selection = None, ~self._none, given
+        try:
+            if key := next((key for key in self._habits.reset_keys if given.get(key) is not None), None):
+                self._selection = key, _selected(key, given[key], self.num_envs), given
+        except Exception as error:  # noqa: BLE001
+            self._selection = None, self._none, {}
+            self._lanes.abandon(error)
 
     def _after_reset(self, result: Any) -> Any:
-        obs, infos = result
-        which, options = self._reset_request
-        # Some, such as CartPole's own vector environment, know no mask and reset all.
-        if "reset_mask" in options and self._lanes.has_moved(obs, ~which):
-            which = ~self._none
-        self._lanes.after_reset(obs, split_infos(infos, self.num_envs, self._recording.keeps), which)
-        self._due = self._was_due if autoreset.survives_reset(self.env) else self._was_due & ~which
+        try:
+            self._read_reset(*result)
+        except Exception as error:  # noqa: BLE001
+            self._lanes.abandon(error)
         return result
+
+    def _read_reset(self, obs: Any, infos: Any) -> None:
+        key, which, given = self._selection
+        is_known = self._habits.is_known
+        is_unsure = not is_known and key is None and bool(given)
+        # Some, such as CartPole's own vector environment, know no mask and reset all.
+        if key in given and (key == "reset_mask" or not is_known) and self._lanes.has_moved(obs, ~which):
+            which, is_unsure = ~self._none, key != "reset_mask"
+        is_unsure = is_unsure and bool(self._lanes.are_under_way().any())
+        split = split_infos(infos, self.num_envs, self._keeps)
+        self._lanes.after_reset(obs, split, which)
+        self._due = self._was_due if autoreset.survives_reset(self.env) else self._was_due & ~which
+        if is_unsure:
+            self._recording.warn_once(_UNSURE_RESET)
+        if split and not is_known and any(split[index] for index in np.flatnonzero(~which)):
+            self._recording.warn_once(_IDLE_INFO)
 
     def _before_step(self, actions: Any) -> None:
-        self._lanes.before_step(copy_batch(actions, self.single_action_space))
+        self._lanes.suspend()
         self._was_due, self._due = self._due, self._none
+        try:
+            self._lanes.before_step(self._copy_actions(actions))
+            if (at_start := simulators.at_start(self.env, self._habits)) is not None:
+                self._lanes.notice_resets(at_start)
+        except Exception as error:  # noqa: BLE001
+            self._lanes.abandon(error)
+
+    def _copy_actions(self, actions: Any) -> Any:
+        return copy_batch(actions, self.single_action_space)
 
     def _after_step(self, result: Any) -> Any:
-        obs, rewards, terminated, truncated, infos = result
-        step = Step(obs, rewards, as_mask(terminated), as_mask(truncated), self._none)
-        done = step.terminated | step.truncated
-        if self._mode is AutoresetMode.SAME_STEP and done.any():
-            self._read_same_step(step, infos, done)
-        else:
-            step.infos = step.reset_infos = split_infos(infos, self.num_envs, self._keeps)
-        if self._mode is AutoresetMode.NEXT_STEP:
-            step.restarted, self._due = self._was_due & ~done, done
-        self._lanes.after_step(step)
+        try:
+            self._lanes.after_step(self._read_step(*result))
+        except Exception as error:  # noqa: BLE001
+            self._lanes.abandon(error, int((~self._was_due).sum()))
         return result
 
+    def _read_step(self, obs: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> Step:
+        step = Step(obs, rewards, self._flags(terminated), self._flags(truncated), self._none)
+        done = step.terminated | step.truncated
+        if self._mode is AutoresetMode.NEXT_STEP:
+            step.restarted, self._due = self._was_due & ~done, done
+        elif self._mode is AutoresetMode.SAME_STEP:
+            if vector_infos.has_stray_finals(infos, done):
+                step.problems.append(_STRAY_FINAL)
+            if done.any():
+                self._read_same_step(step, infos, done)
+                return step
+        step.infos = step.reset_infos = split_infos(infos, self.num_envs, self._keeps)
+        return step
+
+    def _flags(self, flags: Any) -> Mask:
+        """Some simulators give one bare flag for all their environments."""
+        mask = as_mask(flags)
+        return mask.repeat(len(self._none)) if len(mask) == 1 else mask
+
     def _read_same_step(self, step: Step, infos: Any, done: Mask) -> None:
-        """Where an episode has ended, the observation and the info at the top are those of the next."""
+        """Where an episode has ended, the observation is the next one's, and by gymnasium's rule the info is too."""
         step.restarted = done
-        step.finals, step.finals_are_borrowed = final_observations(infos, done, self.single_observation_space)
+        step.finals = vector_infos.final_observations(infos, done, self.single_observation_space)
         top = split_infos(infos, self.num_envs, self._keeps)
-        last = final_infos(infos, self.num_envs, self._recording.keeps)
+        last = vector_infos.final_infos(infos, self.num_envs, self._recording.keeps) if infos is not None else None
         if top is None and last is None:
             return
-        step.reset_infos = top = top or [{}] * self.num_envs
-        step.infos = own = list(top)
-        for index in np.flatnonzero(done).tolist():
+        top, ended = top or [{}] * self.num_envs, np.flatnonzero(done).tolist()
+        if self._habits.ending_info != "reset" and not vector_infos.has_final_infos(infos):
+            step.infos = top
+            if self._habits.ending_info is None and any(top[index].keys() - self._statistics_keys for index in ended):
+                step.problems.append(_UNSURE_INFO)
+            return
+        step.reset_infos = top
+        step.infos = own = list(last if last and self._habits.has_full_final_info else top)
+        for index in ended:
             statistics = {key: top[index].pop(key) for key in self._statistics_keys if key in top[index]}
             own[index] = (last[index] if last else {}) | statistics
 
     def _keeps(self, key: Any) -> bool:
         return self._recording.keeps(key) and not (self._mode is AutoresetMode.SAME_STEP and key in FINAL_KEYS)
+
+
+class RecordedVectorEnv(VectorRecorder, VectorWrapper):
+    """The recorder for a `VectorEnv`."""
+
+
+def _selected(key: str, selection: Any, count: int) -> Mask:
+    """The mask for an option of `reset`, which is a mask already or else gives indices."""
+    if key == "reset_mask":
+        return as_mask(selection)
+    mask = np.zeros(count, bool)
+    try:
+        index = selection if isinstance(selection, slice) else np.asarray(snapshot(selection))
+        if isinstance(index, slice) or index.size:
+            mask[index] = True
+    except IndexError as error:
+        raise UsageError(f"{key} is neither a mask nor indices of {count} environments: {error}") from None
+    return mask

@@ -32,6 +32,11 @@ def layers(env: Any) -> Iterator[Any]:
         env = _inner(env)
 
 
+def derives_from(env: Any, package: str, name: str | None = None) -> bool:
+    """`isinstance` for a package that may not be installed. With no `name`, any of the package's classes will do."""
+    return any(base.__module__.startswith(package) and name in (None, base.__name__) for base in type(env).__mro__)
+
+
 def _inner(env: Any) -> Any:
     """This avoids `vars`, which makes an object's attributes slower from then on. CartPole would lose a fifth."""
     try:

@@ -1,10 +1,12 @@
 """What the recorders of both of PettingZoo's APIs share."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
 
 from rolloutd.integrations.pettingzoo.tracker import MoveTracker
 from rolloutd.integrations.recording import EnvRecorder
+
+_T = TypeVar("_T")
 
 
 class AgentRecorder(EnvRecorder):
@@ -30,10 +32,18 @@ class AgentRecorder(EnvRecorder):
 
     def close(self, **options: Any) -> None:
         try:
-            self._end_episode()
+            self._attempt(self._end_episode)
         finally:
             super().close(**options)
 
     def _end_episode(self) -> None:
         self._tracker.end()
         self._tracker.write()
+
+    def _attempt(self, work: Callable[..., _T], *arguments: Any, moves: int = 0) -> _T | None:
+        """Do a part of the recording. If it fails, the episode is lost from here on, with `moves` not yet begun."""
+        try:
+            return work(*arguments)
+        except Exception as error:  # noqa: BLE001
+            self._tracker.abandon(error, moves)
+            return None

@@ -16,7 +16,7 @@ from rolloutd.columns.declared import Column
 from rolloutd.errors import ColumnError, LimitError, RecordingWarning, UsageError
 from rolloutd.integrations.batches import blank
 from rolloutd.integrations.pettingzoo.roster import Member, Roster
-from rolloutd.integrations.recording import Recording, snapshot, transition
+from rolloutd.integrations.recording import Recording, is_nonzero, snapshot, transition
 from rolloutd.names import shorten
 
 _TYPES = {"agent_id": Column(str), "module_id": Column(str), "env_t": Column(np.int64, ())}
@@ -25,6 +25,11 @@ _NO_NEW_OBS = "acted and got no observation back; such rows have new_obs_missing
 _NO_OBS = "acted without an observation; such a step has no row, and leaves a hole in t"
 _LOST_REWARD = "got a reward with no action of its own to store it with; such rewards are not recorded"
 _LOST_END = "ended in a step in which it had no action under way; the last row of such an agent has no end flag"
+_NO_ROWS = "ended before its first action; such an agent has no row for what it was given"
+_LOST_INFO = "got an info with no action of its own to store it with; such infos are not recorded"
+_LOST_OBS = "got an observation that it did not act on, and that followed no action of its own; those are not recorded"
+_NOT_LIVE = "is not a live agent, and got an observation or an info; those are not recorded"
+_ABANDONED = "recording has failed earlier in an episode, so the rest of its steps are not recorded"
 
 
 class Feedback(NamedTuple):
@@ -55,6 +60,9 @@ class AgentState:
 
 
 class MoveTracker:
+    # Whether recording has failed in this episode, and only counts the moves that are left.
+    is_abandoned = False
+
     def __init__(self, env: Any, stream: str, infos: bool | Collection[Any], options: Mapping[str, Any]) -> None:
         self.roster = Roster(env, options)
         name = getattr(env, "metadata", {}).get("name") or type(env.unwrapped).__name__
@@ -78,7 +86,7 @@ class MoveTracker:
 
     def begin(self) -> None:
         self.episode_id, self._run_id = self.writer.new_episode_id(), self.writer.run_id
-        self._is_under_way, self._env_t = True, 0
+        self._is_under_way, self.is_abandoned, self._env_t = True, False, 0
 
     def end(self) -> None:
         """End the episode. The caller must complete any open moves first."""
@@ -86,20 +94,55 @@ class MoveTracker:
             self.finish_agent(agent)
         self._is_under_way, self._agents = False, {}
 
+    def abandon(self, error: Exception, moves: int) -> None:
+        """Raise `error`, or else give up the episode. Its open moves are lost, and so are `moves` more."""
+        lost = moves + len(self.waiting()) + len(self._rows)
+        self.recording.errors.handle(error, "an episode is recorded no further", lost, self._open_episodes())
+        self.is_abandoned, self._agents, self._rows = True, {}, []
+
+    def skip(self, moves: int) -> None:
+        """Count the moves of a step in an abandoned episode."""
+        self.recording.take_extras()
+        if moves:
+            self.recording.skip(_ABANDONED, moves, self._open_episodes())
+
+    def _open_episodes(self) -> list[int]:
+        return [self.episode_id] if self._is_under_way and self.episode_id is not None else []
+
     def admit(self, agents: Iterable[Any]) -> None:
         """Raise, before the environment steps, what would keep these agents from being recorded."""
         if not self._is_under_way:
             raise UsageError("reset the recorded environment before its first step, so that it sees the first obs")
         # The possible agents are checked here, because some environments have no spaces before their first reset.
         for agent in self._unchecked:
-            self.roster.admit(agent, self.writer)
+            self._member(agent)
         self._unchecked = []
         for agent in agents:
             if (state := self._state_of(agent)).member is None:
-                state.member = self.roster.admit(agent, self.writer)
+                state.member = self._member(agent)
         if self._run_id != self.writer.run_id:
             # A forked or unpickled copy goes on from here as an episode of its own.
             self.episode_id, self._run_id = self.writer.new_episode_id(), self.writer.run_id
+
+    def _member(self, agent: Any) -> Member | None:
+        """Under `on_error="warn"`, an agent that cannot be admitted loses its rows, and the others keep theirs."""
+        try:
+            return self.roster.admit(agent, self.writer)
+        except Exception as error:  # noqa: BLE001
+            self.recording.errors.handle(error, "an agent is not recorded")
+            return None
+
+    def note_others(self, agents: Collection[Any], observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> None:
+        """Tell of what the environment gives under any key but those of `agents`."""
+        for key in observations.keys() - agents:
+            if observations[key] is not None:
+                self._warn(key, _NOT_LIVE)
+        for key in infos.keys() - agents if self.recording.has_infos else ():
+            if not _is_empty(self.recording.narrow(infos[key])):
+                self._warn(key, _NOT_LIVE)
+
+    def note_unused_obs(self, agent: Any) -> None:
+        self._warn(agent, _LOST_OBS)
 
     def feedback(self, agent: Any, obs: Any, terminations: Any, truncations: Any, infos: Any) -> Feedback:
         """`obs` is the agent's own, and a copy already. The rest are the environment's dicts by agent."""
@@ -120,7 +163,7 @@ class MoveTracker:
         """Each reward goes to the agent's open move or, where it has none, to its next."""
         for agent, reward in rewards.items():
             state = self._state_of(agent)
-            if state.move or _is_nonzero(reward):
+            if state.move or is_nonzero(reward):
                 state.rewards.append(snapshot(reward))
 
     def begin_move(self, agent: Any, obs: Any, action: Any, extras: Mapping[str, Any]) -> None:
@@ -135,18 +178,21 @@ class MoveTracker:
     def complete_move(self, agent: Any, feedback: Feedback) -> None:
         state = self._state_of(agent)
         if state.move is None:
-            if feedback.is_end and state.t:
-                self._warn(agent, _LOST_END)
+            if feedback.is_end:
+                self._warn(agent, _LOST_END if state.t else _NO_ROWS)
+            elif feedback.info is not state.first_info and not _is_empty(feedback.info):
+                self._warn(agent, _LOST_INFO)
             return
         move, rewards, state.move, state.rewards = state.move, state.rewards, None, []
         if state.run_id != self.writer.run_id:
             return  # made before this copy was forked or pickled, and so the original's to write
-        if move["obs"] is None:
-            self._warn(agent, _NO_OBS)
+        if state.member is None or move["obs"] is None:
+            what = _NO_OBS if state.member else "could not be admitted, and has no rows"
+            self._warn(agent, what)
+            self.recording.errors.count(1, self._open_episodes(), f"an agent {what}")
             return
         if is_missing := feedback.obs is None:
             self._warn(agent, _NO_NEW_OBS)
-        assert state.member is not None
         obs, member = move["obs"], state.member
         new_obs = blank(obs, self.roster.observation_space(member)) if is_missing else feedback.obs
         flags = feedback.terminated, feedback.truncated
@@ -166,13 +212,16 @@ class MoveTracker:
     def write(self) -> None:
         """Queue the completed rows. If one is refused, the others are still queued before the error is raised."""
         rows, self._rows = self._rows, []
-        refusals = []
+        refusals: list[Exception] = []
         for member, row in rows:
             try:
                 self.writer.append(row | {"rewards": _total(row["rewards"])}, member.module_id, lane=member.lane)
-            except (ColumnError, LimitError) as error:
+            except Exception as error:  # noqa: BLE001
                 error.add_note(f"while writing the row of agent {shorten(member.agent_id)} with t={row['t']}")
-                refusals.append(error)
+                if isinstance(error, ColumnError | LimitError) and not self.recording.errors.warns:
+                    refusals.append(error)
+                else:
+                    self.recording.errors.handle(error, samples=1, episodes=[row["eps_id"]])
         if refusals:
             for other in refusals[1:]:
                 refusals[0].add_note(f"also: {other}, {other.__notes__[-1]}")
@@ -192,8 +241,8 @@ class MoveTracker:
             self._warnings.append(f"agent {shorten(agent)} of stream {self.writer.stream!r} {what}")
 
 
-def _is_nonzero(reward: Any) -> bool:
-    return bool(reward if isinstance(reward, int | float) else np.any(snapshot(reward)))
+def _is_empty(info: Any) -> bool:
+    return info is None or (isinstance(info, Mapping) and not info)
 
 
 def _total(rewards: list[Any]) -> Any:

@@ -29,18 +29,24 @@ class RecordedAECEnv(AgentRecorder, BaseWrapper[Any, Any, Any]):  # type: ignore
 
     def observe(self, agent: Any) -> Any:
         obs = self.env.observe(agent)
-        self._seen[agent] = snapshot(obs)
+        self._attempt(self._see, agent, obs)
         return obs
 
     def last(self, observe: bool = True) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.env.last(observe)
+        result: tuple[Any, float, bool, bool, dict[str, Any]] = self.env.last(observe)
         if observe:
-            self._seen[self.env.agent_selection] = snapshot(obs)
-        return obs, reward, terminated, truncated, info
+            self._attempt(self._see, self.env.agent_selection, result[0])
+        return result
+
+    def _see(self, agent: Any, obs: Any) -> None:
+        self._seen[agent] = snapshot(obs)
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
-        self._end_episode()
+        self._attempt(self._end_episode)
         self.env.reset(seed=seed, options=options)
+        self._attempt(self._after_reset)
+
+    def _after_reset(self) -> None:
         self._seen = {}
         self._tracker.begin()
         # What `last` would report to each agent, such as an ante.
@@ -48,27 +54,40 @@ class RecordedAECEnv(AgentRecorder, BaseWrapper[Any, Any, Any]):  # type: ignore
         self._tracker.admit(self.env.agents)
 
     def step(self, action: Any) -> None:
+        tracker = self._tracker
+        turn = None if tracker.is_abandoned else self._attempt(self._before_step, action)
+        self.env.step(action)
+        self._seen = {}
+        if turn:
+            self._attempt(self._after_step, *turn)
+        elif tracker.is_abandoned:
+            tracker.skip(int(action is not None))
+
+    def _before_step(self, action: Any) -> tuple[Any, Feedback, Any, bool] | None:
+        """The agent, what it is shown, a copy of its action and whether it has ended. None if no agent is left."""
         env, tracker = self.env, self._tracker
         tracker.admit(())
         if not env.agents:
-            env.step(action)
-            return
+            return None
         agent = env.agent_selection
         tracker.admit([agent])
-        is_dead = env.terminations.get(agent) or env.truncations.get(agent)
-        acts = action is not None and not is_dead
-        turn = self._feedback(agent, observe=acts or agent in tracker.waiting())
+        tracker.note_others(env.terminations, {}, env.infos)
+        is_dead = bool(env.terminations.get(agent) or env.truncations.get(agent))
         # Environments clip actions in place.
-        taken = snapshot(action)
-        env.step(action)
-        self._seen = {}
+        taken = None if is_dead else snapshot(action)
+        return agent, self._feedback(agent, observe=taken is not None or agent in tracker.waiting()), taken, is_dead
+
+    def _after_step(self, agent: Any, turn: Feedback, taken: Any, is_dead: bool) -> None:
+        env, tracker = self.env, self._tracker
         extras = tracker.recording.take_extras()
+        if taken is None and not is_dead and turn.obs is not None and agent not in tracker.waiting():
+            tracker.note_unused_obs(agent)
         tracker.note_first_info(agent, turn.info)
         tracker.complete_move(agent, turn)
         if is_dead:
             tracker.finish_agent(agent)
         else:
-            if acts:
+            if taken is not None:
                 tracker.begin_move(agent, turn.obs, taken, extras)
             tracker.advance()
         tracker.add_rewards(env.rewards)
@@ -82,7 +101,7 @@ class RecordedAECEnv(AgentRecorder, BaseWrapper[Any, Any, Any]):  # type: ignore
     def _feedback(self, agent: Any, *, observe: bool) -> Feedback:
         env = self.env
         if observe and agent not in self._seen:
-            self.observe(agent)
+            self._see(agent, env.observe(agent))
         return self._tracker.feedback(agent, self._seen.get(agent), env.terminations, env.truncations, env.infos)
 
     def _end_episode(self) -> None:
@@ -91,5 +110,8 @@ class RecordedAECEnv(AgentRecorder, BaseWrapper[Any, Any, Any]):  # type: ignore
         try:
             for agent in tracker.waiting():
                 tracker.complete_move(agent, self._feedback(agent, observe=True))
+        except Exception as error:  # noqa: BLE001
+            lost, episode = len(tracker.waiting()), tracker.episode_id
+            tracker.recording.errors.handle(error, samples=lost, episodes=[] if episode is None else [episode])
         finally:
             super()._end_episode()
