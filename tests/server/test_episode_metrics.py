@@ -110,3 +110,17 @@ def test_counting_that_hangs_holds_up_no_writer_and_says_what_it_left_out(make_d
     assert left_out > 0
     assert counted + left_out == 50_000
     assert daemon.log.count("the episode metrics cannot keep up") == 1
+
+
+def test_an_episode_is_counted_in_order_across_a_change_of_layout(daemon, stream):
+    def step(number, t, reward):
+        return {"eps_id": number, "t": t, "rewards": reward, "terminateds": t == 1}
+
+    with daemon.writer(stream, evolve=True) as late, daemon.writer(stream, evolve=True) as early:
+        late.append(step(1, 0, np.float32(1))), late.append(step(1, 1, np.float32(1))), late.flush()
+        assert counts(daemon, stream)[0] == 1
+        # Rows of the wide layout wait before and after this writer's last row of the narrow one.
+        early.append(step(2, 0, 0.1)), early.flush()
+        late.append(step(3, 0, np.float32(2))), late.flush()
+        late.append(step(3, 1, 0.1)), late.flush()
+    assert counts(daemon, stream) == [2, 2, 4, pytest.approx(4.1), 0]

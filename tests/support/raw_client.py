@@ -45,12 +45,16 @@ def frame(message, body=b"", announced=None):
     return struct.pack("<II", len(text), len(body) if announced is None else announced) + text + body
 
 
+def body(buffers):
+    return b"".join(bytes(buffer) + bytes(-len(buffer) % 8) for buffer in buffers)
+
+
 def batch(values, rows=1, squeeze=None, **fields):
     """The frame of a batch whose buffers are `values`. With a codec, `squeeze` may stand in for it."""
     sizes = [len(buffer) for buffer in values]
     message = {"type": "data", "table": "", "sequence": 1, "rows": rows, "written_at": 1, "buffers": sizes}
-    body = b"".join(buffer + bytes(-len(buffer) % 8) for buffer in values)
-    return frame(message | fields, (squeeze or lz4.frame.compress)(body) if "codec" in fields else body)
+    plain = body(values)
+    return frame(message | fields, (squeeze or lz4.frame.compress)(plain) if "codec" in fields else plain)
 
 
 class RawClient:

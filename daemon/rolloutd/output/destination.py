@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import groupby
 from logging import getLogger
-from operator import attrgetter
 
 from rolloutd import names
 from rolloutd.columns.layout import Layout, merge
@@ -229,12 +228,17 @@ def _last_footer(store: Store, folder: str, among: list[str] | None = None) -> F
 
 def _union(store: Store, folder: str, layout: Layout) -> Layout:
     """Daemons that share a folder evolve its table apart. Each log's last file holds all of that log's rows."""
-    ours = filter(None, map(FileName.parse, store.list(folder).data_files))
-    for _, files in groupby(ours, attrgetter("log")):
+    for _, files in groupby(store.list(folder).data_files, _log_of):
         with suppress(ForeignFileError, VersionError):  # these tell nothing of the table's columns
-            if there := _last_footer(store, folder, list(map(str, files))):
+            if there := _last_footer(store, folder, list(files)):
                 layout = merge(layout, there.layout, evolve=True)
     return layout
+
+
+def _log_of(name: str) -> str | None:
+    """None for a file that someone has renamed."""
+    parsed = FileName.parse(name)
+    return parsed.log if parsed else None
 
 
 def read_metadata(store: Store, url: str) -> FileMetadata:

@@ -7,15 +7,16 @@ from logging import getLogger
 from typing import TypeVar
 
 import anyio
+import numpy as np
 from anyio.abc import TaskGroup
 
 from rolloutd import names
 from rolloutd.columns import layout as layouts
 from rolloutd.columns.batch import widenings
 from rolloutd.columns.encode import INFO_COLUMNS
-from rolloutd.columns.layout import Layout, Ragged
+from rolloutd.columns.layout import Array, Layout, Ragged
 from rolloutd.config import redact_url
-from rolloutd.errors import ColumnError, InUseError, LimitError, RefusedError, StoreError
+from rolloutd.errors import ColumnError, LimitError, RefusedError, StoreError
 from rolloutd.formats.parquet import check_round_trip
 from rolloutd.output.destination import mixing_message
 from rolloutd.server.commit.entries import Declared, Spaces, StreamState, TableState
@@ -61,20 +62,26 @@ class Declarer:
         claim: Callable[[], None],
         user: str = "",
         evolve: bool = False,
+        resumes: bool = False,
     ) -> Layout | None:
         """Return the layout for the writer's batches. A new table takes that of its folder, or else the proposed one.
 
         With `evolve`, the table then changes so that it holds the proposed layout, if it can. `claim` takes the
-        stream's folder. The user who declares the stream's first table is its owner.
+        stream's folder. The user who declares the stream's first table is its owner. A writer `resumes` if it has sent
+        batches on an earlier connection.
         """
         table = self._state.tables.get(name)
+        if evolve and proposed:
+            # A table keeps its columns when a reload lowers the limit, and its writers propose them again.
+            kept = len(layouts.leaves(table.current)) if table else 0
+            layouts.check(proposed, layouts.MAX_NESTING, max(self._shared.config.limits.max_columns, kept))
         # A declaration that changes nothing does not wait behind one whose folder is slow to answer.
         if table and name != self._recorded_table and _changes_nothing(table, proposed if evolve else None, spaces):
             self._merge_spaces(name, table.spaces, spaces)
         else:
             async with self._turn:
                 table = await self._settle(name, proposed, spaces, claim, user, evolve)
-        return None if table is None else _writers_layout(table, proposed)
+        return None if table is None else _writers_layout(table, proposed, resumes)
 
     async def _settle(
         self, name: str, proposed: Layout | None, spaces: Spaces, claim: Callable[[], None], user: str, evolve: bool
@@ -86,8 +93,6 @@ class Declarer:
         spaces = self._merge_spaces(name, table.spaces, spaces)
         evolved = await self._evolved(name, table, proposed) if evolve and proposed else table.evolved
         if name not in self._state.tables or (evolved, spaces) != (table.evolved, table.spaces):
-            if evolved is not None:
-                await self._upgrade_spool()
             claim()
             # The table must reach both the log and the stream, whatever becomes of this connection.
             self._recording, self._recorded_table = anyio.Event(), name
@@ -119,7 +124,6 @@ class Declarer:
 
     async def _evolved(self, name: str, table: TableState, proposed: Layout) -> Layout:
         """A proposal that cannot be merged changes nothing. The writer may still fit its values into the result."""
-        layouts.check(proposed, layouts.MAX_NESTING, self._shared.config.limits.max_columns)
         layout = table.current
         if layouts.holds(layout, proposed):
             return layout
@@ -130,7 +134,7 @@ class Declarer:
             layout = layouts.merge(layout, proposed, evolve=True)
         if layout != table.current:
             await self._vet(layout)
-            self._check_widening(table.layout, layout)
+            self._check_widening(table, layout)
             title = names.title(self._context.stream, name)
             logger.info("%s evolves to %s", title, names.shorten(layouts.describe(layout), 1000))
         return layout
@@ -157,9 +161,13 @@ class Declarer:
             )
         await self._shared.encoders.run(partial(check_round_trip, layout))
 
-    def _check_widening(self, first: Layout, layout: Layout) -> None:
+    def _check_widening(self, table: TableState, layout: Layout) -> None:
         """The layout bounds a row's size, except for what lists hold."""
-        for at, factor in widenings(first, layout):
+        since_first = {at.path: factor for at, factor in widenings(table.layout, layout)}
+        for at, step in widenings(table.current, layout):
+            assert isinstance(at.node, Array)
+            # A column that was added later may have begun with numbers of one byte.
+            factor = since_first.get(at.path, step * np.dtype(at.node.dtype).itemsize)
             is_in_list = any(isinstance(outer.node, Ragged) for outer in at.above)
             if is_in_list and factor * self._shared.config.limits.max_frame_size > _MAX_WIDENED_ROW:
                 raise LimitError(
@@ -178,25 +186,19 @@ class Declarer:
                 )
         return given | known
 
-    async def _upgrade_spool(self) -> None:
-        """The first release would misread the batches of a table that evolves, so it must refuse this spool."""
-        spool = self._shared.spool
-        try:
-            await in_thread(self._shared.syncs, spool.upgrade)
-        except (OSError, InUseError) as error:
-            raise RefusedError(
-                f"the spool {spool.path} cannot be written ({error}); mend that, and try again"
-            ) from error
-
 
 def _changes_nothing(table: TableState, wanted: Layout | None, spaces: Spaces) -> bool:
     has_room = wanted is None or (table.evolved is not None and layouts.holds(table.evolved, wanted))
     return has_room and spaces.keys() <= table.spaces.keys()
 
 
-def _writers_layout(table: TableState, proposed: Layout | None) -> Layout:
-    """Infos that another writer has added stay out, since a writer that does not evolve must give all its infos."""
+def _writers_layout(table: TableState, proposed: Layout | None, resumes: bool) -> Layout:
     if table.evolved is None or proposed is None:
         return table.current
-    unwanted = set(INFO_COLUMNS).difference(proposed.nodes())
-    return layouts.narrow(table.evolved, frozenset(table.evolved.nodes().keys() - unwanted))
+    if resumes and proposed == table.layout:
+        # The writer would otherwise widen the batches that it holds, which could take them past the frame's limit.
+        return table.layout
+    # Infos that another writer has added stay out, since a writer that does not evolve must give all its infos.
+    nodes = table.evolved.nodes()
+    infos = {name for name in INFO_COLUMNS if name in nodes and nodes[name] == layouts.nullable(nodes[name])}
+    return layouts.narrow(table.evolved, frozenset(nodes.keys() - infos.difference(proposed.nodes())))

@@ -67,6 +67,9 @@ class Stream:
         progress = self._shared.progress if is_first else lambda: None
         try:
             await in_thread(self._shared.syncs, partial(log.recover, progress))
+            if log.state.evolves:
+                # The spool has lost its version if `spool.json` was damaged.
+                await in_thread(self._shared.syncs, self._shared.spool.upgrade)
         except OSError as error:
             self._recovery_trouble = f"its log cannot be recovered ({error})"
             self.metrics.spool_errors.add()

@@ -148,7 +148,6 @@ class Spool:
 
     def upgrade(self) -> None:
         """Give the spool the latest format version, before an entry needs it. It blocks, and any thread may call it."""
-        self.restore()
         with self._restoring:
             self._version = FORMAT_VERSION
             if self._stored is None or self._stored.version != FORMAT_VERSION:

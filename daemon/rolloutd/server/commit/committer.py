@@ -196,6 +196,9 @@ class Committer:
         if is_probe and self._has_failed:
             self._log.probe()
         self._has_failed = True
+        if any(isinstance(change, Declared) and change.evolved for change in changes):
+            # The first release would misread the batches of a table that evolves, so it must refuse this spool.
+            self._shared.spool.upgrade()
         self._log.commit(changes, arrivals)
         self._has_failed = False
 

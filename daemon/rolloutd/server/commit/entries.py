@@ -112,6 +112,12 @@ class TableState(msgspec.Struct):
     def unpack(self, packed: bytes) -> Layout:
         return _unpack_layout(packed) if packed else self.layout
 
+    def hold(self, packed: bytes) -> None:
+        """Evolve to hold the layout of an entry. That changes the table only if damage has taken a declaration."""
+        if packed:
+            current, layout = self.current, self.unpack(packed)
+            self.evolved = current if holds(current, layout) else merge(current, layout, evolve=True)
+
 
 _pack_layout = lru_cache(maxsize=1024)(msgspec.json.encode)
 _unpack_layout = lru_cache(maxsize=1024)(msgspec.json.Decoder(Layout).decode)
@@ -138,10 +144,7 @@ class StreamState(_Entry, tag="ledger"):
     def apply(self, entry: "Change") -> None:
         match entry:
             case Stored():
-                table = self.tables[entry.table]
-                table.next_row = entry.first_row + entry.rows
-                if entry.layout and not holds(table.current, layout := table.unpack(entry.layout)):
-                    table.evolved = merge(table.current, layout, evolve=True)  # damage has taken the declaration
+                self.take_rows(entry)
                 self.labelled_at = max(self.labelled_at, entry.labelled_at)
                 self._advance(entry.producer, entry.sequence)
             case Joined():
@@ -158,6 +161,18 @@ class StreamState(_Entry, tag="ledger"):
                 table.cut = entry if isinstance(entry, Cut) else None
                 if isinstance(entry, Published):
                     table.published, table.last_file = entry.stop, entry.file
+                else:
+                    table.hold(entry.layout)
+
+    def take_rows(self, entry: Stored) -> None:
+        """Give a batch's rows their place in its table, which they keep even if their payload is damaged."""
+        table = self.tables[entry.table]
+        table.next_row = entry.first_row + entry.rows
+        table.hold(entry.layout)
+
+    @property
+    def evolves(self) -> bool:
+        return any(table.evolved is not None for table in self.tables.values())
 
     def _advance(self, producer: int, sequence: int) -> ProducerState:
         state = self.producers.setdefault(producer, ProducerState(0, 0.0))
@@ -184,6 +199,9 @@ decode_checkpoint = msgspec.msgpack.Decoder(Checkpoint).decode
 def decode_entry(data: bytes) -> Entry | None:
     """None if the bytes are no entry, which is damage."""
     try:
-        return _entries.decode(data)
+        entry = _entries.decode(data)
+        if isinstance(entry, Stored | Cut) and entry.layout:
+            _unpack_layout(entry.layout)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
+    return entry

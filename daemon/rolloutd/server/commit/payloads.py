@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from rolloutd.columns import sparse
 from rolloutd.columns.batch import Batch, Flat, flat, widenings
-from rolloutd.columns.layout import Layout, buffer_count
+from rolloutd.columns.layout import Array, Layout, buffer_count
 from rolloutd.errors import Error, ProtocolError
 from rolloutd.protocol.frames import body_size, check_lz4_size, split_body
 from rolloutd.protocol.messages import Data
@@ -53,11 +53,15 @@ def encoded_size(entry: Data | Stored, layout: Layout, stays_sparse: bool = Fals
     return sum(entry.buffers) + absent + entry.rows * (elided + 16 + 2 * len(entry.buffers))
 
 
-def added_size(entry: Stored, layout: Layout, wider: Layout) -> int:
+def added_size(entry: Stored, layout: Layout, wider: Layout, stays_sparse: bool) -> int:
     """Estimate the bytes that a batch gains in a file with a wider layout than its own."""
     if layout == wider:
         return 0
-    widened = sum(entry.buffers[at.buffer] * (factor - 1) for at, factor in widenings(_form(entry, layout), wider))
+    widened = 0
+    for at, factor in widenings(_form(entry, layout), wider):
+        is_filled_in = entry.sparse and not stays_sparse and at.path[0] == sparse.NEW_OBS
+        size = entry.rows * at.node.nbytes if is_filled_in and isinstance(at.node, Array) else entry.buffers[at.buffer]
+        widened += size * (factor - 1)
     return widened + entry.rows * _ABSENT_VALUE_BYTES * (buffer_count(wider) - buffer_count(layout))
 
 

@@ -46,8 +46,8 @@ class StreamLog:
             elif isinstance(entry, StreamState):
                 self.state = entry
             elif isinstance(entry, Stored) and not is_intact:
-                # Its rows keep their numbers, and are counted as lost. Its producer may still send it again.
-                self.state.tables[entry.table].next_row = entry.first_row + entry.rows
+                # Its rows are counted as lost. Its producer may still send it again.
+                self.state.take_rows(entry)
             else:
                 self._apply(entry, record.position)
 

@@ -60,6 +60,7 @@ class Connection:
         self._stream: Stream | None = None
         self._producer = 0
         self._run = b""
+        self._resumes = False
         self._protocol = ConnectionState(needs_token=wire.uid is None)
         self._in_flight = 0
         self._stored = self._acknowledged = 0
@@ -288,7 +289,8 @@ class Connection:
         caller = await self._identify()
         run = Run(hello.producer, hello.started_at, hello.host[:255], caller.user, hello.pid, hello.metadata)
         self._run = msgspec.json.encode(run)
-        returning = hello.producer if hello.sent or hello.acknowledged else None
+        self._resumes = bool(hello.sent or hello.acknowledged)
+        returning = hello.producer if self._resumes else None
         stream = await self._streams.open(self._streams.name_for(hello.stream, caller.user, returning))
         stream.check_producer(hello.producer, caller.identity)
         self._stream, self._producer = stream, hello.producer
@@ -318,6 +320,5 @@ class Connection:
         if new := {role: space for role, space in request.spaces.items() if role not in known}:
             await in_thread(self._shared.space_checks, partial(validate.check_spaces, new))
         claim, user = partial(self._streams.claim_folder, stream), (await self._identify()).user
-        return messages.Agreed(
-            await stream.declarer.declare(table, proposed, request.spaces, claim, user, evolve), evolve
-        )
+        layout = await stream.declarer.declare(table, proposed, request.spaces, claim, user, evolve, self._resumes)
+        return messages.Agreed(layout, evolve)

@@ -82,9 +82,14 @@ class EpisodeCounter:
 
     def _next_rows(self) -> dict[tuple[StreamMetrics, str, Layout], list[_Excerpt]]:
         tables: dict[tuple[StreamMetrics, str, Layout], list[_Excerpt]] = {}
+        layouts: dict[tuple[StreamMetrics, str, int], Layout] = {}
         rows = 0
         while self._waiting and rows < _ROWS_AT_ONCE:
-            excerpt = self._waiting.popleft()
+            excerpt = self._waiting[0]
+            layout = layouts.setdefault((excerpt.metrics, excerpt.table, excerpt.producer), excerpt.batch.layout)
+            if layout != excerpt.batch.layout:
+                break  # a producer's rows in its new layout are counted after those in its old one
+            self._waiting.popleft()
             tables.setdefault((excerpt.metrics, excerpt.table, excerpt.batch.layout), []).append(excerpt)
             rows += excerpt.batch.rows
             self._counted_bytes += excerpt.batch.nbytes + _OVERHEAD

@@ -67,7 +67,7 @@ class RowGroupReader:
             start = max(0, group.cursor.row - entry.first_row)
             available = min(entry.rows, bounds.stop - entry.first_row) - start
             size = payloads.encoded_size(entry, layout, bounds.is_sparse)
-            row_size = (size + payloads.added_size(entry, layout, bounds.layout)) / entry.rows
+            row_size = (size + payloads.added_size(entry, layout, bounds.layout, bounds.is_sparse)) / entry.rows
             fitting = int((bounds.size - group.size) / row_size)
             if group.pieces and fitting < min(available, rows_left):
                 return group
