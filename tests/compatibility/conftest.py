@@ -1,0 +1,3 @@
+from tests.support.releases import first_release
+
+__all__ = ["first_release"]

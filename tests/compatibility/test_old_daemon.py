@@ -1,0 +1,94 @@
+"""The first release's daemon, with today's writers, and on spools and folders that today's daemon has left."""
+
+import shutil
+import signal
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import rolloutd
+from tests.support.samples import assert_numbered, numbered
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def old_daemon(first_release, make_daemon):
+    return make_daemon().start(command=first_release.command)
+
+
+def stored_bytes(spool):
+    return {path: path.read_bytes() for path in spool.rglob("*") if path.is_file() and path.name != "lock"}
+
+
+def test_todays_writers_work_with_the_old_daemon(old_daemon):
+    with old_daemon.writer("s") as writer:
+        # These batches are sparse, and the second is compressed.
+        for start, stop in [(0, 5), (5, 2000)]:
+            writer.write(numbered(start, stop, shape=(128,)) | {"eps_id": [7] * (stop - start)})
+        writer.label(7, score=0.25), writer.label(7, score=0.5)
+        writer.publish()
+    dataset = rolloutd.Dataset(old_daemon.output / "s")
+    assert_numbered(dataset.read(), {0: 2000}, (128,))
+    assert dataset.labels == {7: {"score": 0.5}}
+    with rolloutd.record(gym.make("CartPole-v1"), "env", address=old_daemon.address) as env:
+        env.reset(seed=0)
+        seen = [env.step(step % 2)[0].tolist() for step in range(5)]
+    assert old_daemon.dataset("env").read()["new_obs"].tolist() == seen
+
+
+@pytest.mark.parametrize("is_first_call", [False, True])
+def test_a_change_that_the_old_daemon_cannot_make_says_so_and_costs_no_other_row(old_daemon, is_first_call):
+    with old_daemon.writer("s", evolve=True) as first, old_daemon.writer("s", evolve=True) as second:
+        first.append({"x": np.float32(1)}), first.flush()
+        writer = second if is_first_call else first
+        for change in ({"x": 0.1}, {"x": np.float32(2), "value": 1}):
+            with pytest.raises(rolloutd.ColumnError, match="too old for evolve=True; upgrade it"):
+                writer.append(change)
+        writer.append({"x": np.float32(3)})
+    assert old_daemon.dataset("s").read()["x"].tolist() == [1, 3]
+
+
+def test_a_writer_evolves_once_its_daemon_is_upgraded(old_daemon):
+    with old_daemon.writer("s", evolve=True) as writer:
+        writer.append({"x": np.float32(1)}), writer.flush()
+        old_daemon.kill()
+        old_daemon.start()
+        writer.append({"x": np.float32(2)}), writer.flush()
+        writer.append({"x": 0.1, "value": 2})
+    assert old_daemon.dataset("s").read()["x"].tolist() == [1, 2, 0.1]
+
+
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "stopped"])
+def test_a_writer_outlasts_a_downgrade_and_an_upgrade_of_a_spool_that_never_evolved(first_release, make_daemon, signum):
+    daemon = make_daemon(output={"max_num_samples_per_file": 10}).start()
+    with daemon.writer("s") as writer:
+        for start, command in [(0, {"command": first_release.command}), (25, {})]:
+            writer.write(numbered(start, start + 25) | {"eps_id": [start] * 25})
+            writer.label(start, score=1), writer.label(start, score=2)
+            writer.flush()
+            daemon.stop(signum)
+            dataset = daemon.start(**command).dataset("s")
+            assert_numbered(dataset.read(), {0: start + 25})
+            assert dataset.labels[start] == {"score": 2}
+    assert "ERROR" not in daemon.log
+
+
+def test_the_old_daemon_refuses_an_evolved_spool_unharmed_and_starts_once_that_is_drained(first_release, make_daemon):
+    daemon = make_daemon().start()
+    with daemon.writer("s", evolve=True) as writer:
+        writer.append({"x": np.float32(1)})
+        writer.append({"x": 0.1, "value": 2})
+    daemon.kill()
+    before = stored_bytes(daemon.spool)
+    assert daemon.start(wait=False, command=first_release.command).process.wait(60) != 0
+    assert f"the spool {daemon.spool} has format version 2, and this rolloutd knows up to 1" in daemon.log
+    assert stored_bytes(daemon.spool) == before
+
+    # These are the steps of a downgrade in docs/operations.md.
+    assert daemon.start().stop() == 0
+    shutil.rmtree(daemon.spool)
+    with daemon.start(command=first_release.command).writer("s") as writer:
+        writer.append({"x": np.float32(3)})
+    assert daemon.dataset("s").read()["x"].tolist() == [1, 0.1, 3]
