@@ -11,7 +11,7 @@ import pytest
 
 import rolloutd
 from tests.support.daemons import wait_for
-from tests.support.producers import Producers
+from tests.support.producers import Producers, added_columns
 from tests.support.samples import assert_numbered, numbered
 
 ROUNDS = 200 if os.environ.get("ROLLOUTD_SOAK") else 5
@@ -19,15 +19,32 @@ ROUNDS = 200 if os.environ.get("ROLLOUTD_SOAK") else 5
 SHAPE = (128,)
 
 
+def assert_generations(dataset, evolving):
+    """Each row has the added columns of its own generation, with their values, and no others."""
+    common = numbered(0, 1).keys() | {"run_id", "written_at"}
+    names = [name for name in dataset.columns if name not in common]
+    generations = set()
+    for rows in dataset.batches(10_000, columns=["source", "index", *names]):
+        assert all(value is None for value in rows["generation"][~np.isin(rows["source"], evolving)])
+        for generation in set(rows["generation"].tolist()):
+            own = rows["generation"] == generation
+            expected = added_columns(generation, rows["index"][own])
+            for name in names:
+                assert rows[name][own].tolist() == (expected[name].tolist() if name in expected else [None] * own.sum())
+            generations.add(generation)
+    assert ROUNDS in generations
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(60 * ROUNDS)
-def test_kills_at_random_moments_with_other_settings_each_time(make_daemon):
+@pytest.mark.parametrize("evolving", [(), (1, 2)], ids=["one layout", "a change before each kill"])
+def test_kills_at_random_moments_with_other_settings_each_time(make_daemon, evolving):
     seed = random.randrange(1 << 32)
     print("seed", seed)
     rng, daemon = random.Random(seed), make_daemon(spool={"max_size": "32MiB"})
     outputs = [daemon.root / name for name in ("one", "two")]
-    with Producers(daemon.address, "s", 3, SHAPE) as producers:
-        for _ in range(ROUNDS):
+    with Producers(daemon.address, "s", 3, SHAPE, evolving) as producers:
+        for number in range(ROUNDS):
             settings = {
                 "path": str(rng.choice(outputs)),
                 "max_num_samples_per_file": rng.choice([97, 500, 100_000]),
@@ -38,15 +55,23 @@ def test_kills_at_random_moments_with_other_settings_each_time(make_daemon):
             daemon.configure(output=settings)
             before = list(producers.acknowledged)
             daemon.start()
-            if rng.random() < 0.8:  # otherwise it is still publishing what it has recovered
+            # The first generation must have begun the table, or it would lack columns that are not optional.
+            if not number or rng.random() < 0.8:  # otherwise it is still publishing what it has recovered
                 wait_for(lambda: producers.have_advanced_from(before), "every producer to resume")  # noqa: B023
             time.sleep(rng.uniform(0, 0.1))  # the random moment
+            producers.generation.value += 1
+            time.sleep(rng.uniform(0, 0.2) * rng.random() ** 2)  # often while the change is under way
             daemon.kill()
         daemon.start()
+        for _ in range(2):  # the first advance may be of batches from before the last change
+            before = list(producers.acknowledged)
+            wait_for(lambda: producers.have_advanced_from(before), "every producer to resume")  # noqa: B023
         counts = producers.finish()
     assert daemon.stop() == 0
-    dataset = rolloutd.Dataset([output / "s" for output in outputs if any(output.glob("s/*"))])
-    assert_numbered(dataset.read(), counts, SHAPE)
+    dataset = rolloutd.Dataset([output / "s" for output in outputs if any(output.glob("s/*"))], union=bool(evolving))
+    assert_numbered(dataset.read(list(numbered(0, 1))), counts, SHAPE)
+    if evolving:
+        assert_generations(dataset, evolving)
     assert "ERROR" not in daemon.log
     print(f"{ROUNDS} kills, {len(dataset)} samples in {len(dataset.files)} files")
 

@@ -1,11 +1,14 @@
 """Fuzzes the way of a frame: whatever is not refused with one of our errors is encoded, and read back as it came.
 
+A declaration with `evolve` may follow the batch, which must then read the same from a file of the merged layout.
+
 python -m tests.fuzz.frames -max_total_time=120
 """
 
 import json
 import struct
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -16,12 +19,13 @@ from rolloutd.columns.batch import flat
 from rolloutd.columns.decode import decode
 from rolloutd.columns.spaces import rebuild
 from rolloutd.config import Output
-from rolloutd.errors import Error
+from rolloutd.errors import Error, LimitError
 from rolloutd.formats.metadata import Run
 from rolloutd.formats.parquet import ParquetReader, check_round_trip
 from rolloutd.output.file import OpenFile, Piece
 from rolloutd.protocol import frames, messages
 from rolloutd.server.commit import payloads
+from rolloutd.server.commit.entries import TableState
 from rolloutd.server.intake import validate
 from tests.fuzz.choices import Choices, fuzz
 from tests.support import raw_client as raw
@@ -128,6 +132,20 @@ def _buffers(choices, node, count, present=None):
     return buffers
 
 
+def _changed(choices, node):
+    """Mostly a node that `node` can evolve to."""
+    match node["kind"]:
+        case _ if choices.rarely():
+            return _node(choices, 2)
+        case "array" if choices.below(2):
+            return node | {"dtype": choices.one_of(["float64", "int16", "complex128", *_DTYPES])}
+        case "optional" | "ragged":
+            return node | {"item": _changed(choices, node["item"])}
+        case "struct":
+            return node | {"fields": [field | {"node": _changed(choices, field["node"])} for field in node["fields"]]}
+    return node
+
+
 def _conversation(choices):
     """Mostly sound frames, since random bytes never get past the first check."""
     columns = {choices.one_of(_KEYS): _node(choices) for _ in range(1 + choices.below(3))}
@@ -145,6 +163,10 @@ def _conversation(choices):
     data = raw.frame({"type": "hello", "stream": "s", "producer": 1, "metadata": metadata})
     data += raw.frame({"type": "declare", "table": "", "layout": raw.record(columns), "spaces": spaces})
     data += raw.batch(buffers, rows, sparse=is_sparse, **({"codec": "lz4"} if choices.below(4) == 3 else {}))
+    if choices.below(2):
+        changed = {key: _changed(choices, node) for key, node in columns.items() if choices.below(4) < 3}
+        changed |= {choices.one_of(_KEYS): _node(choices) for _ in range(choices.below(3))}
+        data += raw.frame({"type": "declare", "table": "", "layout": raw.record(changed), "evolve": True})
     return choices.damage(data) if choices.rarely() else data
 
 
@@ -157,60 +179,67 @@ def _requests(data):
         data = data[size + body :]
 
 
+def _vet(layout):
+    layouts.check(layout, 16, 64)
+    if sum(node.nbytes for node in layouts.walk(layout) if isinstance(node, layouts.Array)) > _MAX_FRAME_SIZE:
+        raise LimitError("one sample is larger than a frame")
+    check_round_trip(layout)
+    return layout
+
+
 def _serve(data):
     """The daemon's checks in the daemon's order, with no socket and no spool."""
-    metadata, declared, arrival = {}, None, None
-    try:
+    metadata, table, arrival = {}, None, None
+    # A refusal ends the conversation, and a batch that came before it stays.
+    with suppress(Error):
         for request, body in _requests(data):
             if isinstance(request, messages.Hello):
                 validate.check_metadata(metadata := request.metadata)
-            elif isinstance(request, messages.Declare) and request.layout:
+            elif isinstance(request, messages.Declare) and request.layout and not table:
                 validate.check_spaces(request.spaces)
-                layouts.check(request.layout, 16, 64)
-                arrays = [node for node in layouts.walk(request.layout) if isinstance(node, layouts.Array)]
-                if sum(node.nbytes for node in arrays) > _MAX_FRAME_SIZE:
-                    return False
-                check_round_trip(request.layout)
-                declared = request
-            elif isinstance(request, messages.Data) and declared:
+                table = TableState(_vet(request.layout), request.spaces)
+            elif isinstance(request, messages.Declare) and request.layout and request.evolve:
+                layouts.check(request.layout, layouts.MAX_NESTING, 64)
+                table.evolved = _vet(layouts.merge(table.current, request.layout, evolve=True))
+            elif isinstance(request, messages.Data) and table and not arrival:
                 if request.codec != "none":
                     frames.plain_size(request, _MAX_FRAME_SIZE)
                 run_entry = msgspec.json.encode(Run(1, 0, "", "", 0, metadata))
-                arrival = payloads.IncomingBatch(1, run_entry, request, declared.layout, body)
-                break
-    except Error:
-        return False
+                arrival = payloads.IncomingBatch(1, run_entry, request, table.current, body)
     if arrival is None:
         return False
     arrival.prepare()
     if arrival.refusal:
         assert "could not check" not in str(arrival.refusal), arrival.refusal
         return False
-    _read_back(arrival, declared.spaces)
+    _read_back(arrival, table)
     return True
 
 
-def _read_back(arrival, spaces):
-    layout, entry = arrival.layout, arrival.entry(0)
-    assert payloads.encoded_size(entry, layout) > 0
-    batch = payloads.unpack(payloads.body_of(entry, arrival.payload.data), entry, layout)
+def _read_back(arrival, table):
+    own, layout, entry = arrival.layout, table.current, arrival.entry(0)
+    assert table.unpack(table.pack(layout)) == layout
+    assert payloads.encoded_size(entry, own) > 0
+    assert payloads.added_size(entry, own, layout, stays_sparse=False) >= 0
+    batch = payloads.unpack(payloads.body_of(entry, arrival.payload.data), entry, own)
     with tempfile.TemporaryDirectory(prefix="rolloutd-fuzz-") as folder:
         path = str(Path(folder, "file"))
         file = OpenFile(path, layout, Output(new_obs="sparse" if batch.rows % 2 else "full"))
-        file.add(file.encode([Piece(batch, "log", 0, 1, arrival.run, 1, b"")]))
-        file.finish("s", "", spaces, None)
+        file.add(file.encode([Piece(sparse.conform(batch, own, layout), "log", 0, 1, arrival.run, 1, b"")]))
+        file.finish("s", "", table.spaces, None)
         with open(path, "rb") as source:
             reader = ParquetReader(source, path)
             back = reader.read(0, list(layout.nodes()))
             for name in layout.nodes():
                 reader.read(0, [name])
-    decode(back)
+    columns = decode(back)
+    assert all(value is None for name in layout.nodes().keys() - own.nodes().keys() for value in columns[name])
     tagged.from_plain(reader.metadata.runs[0].metadata)
     for description in reader.metadata.spaces.values():
         rebuild(description)
     # Damage can make a bool's byte other than 0 or 1, and that comes back as 1.
-    if not any(isinstance(node, layouts.Array) and node.dtype == "bool" for node in layouts.walk(layout)):
-        expected = sparse.restore(batch, layout) if entry.sparse else batch
+    if not any(isinstance(node, layouts.Array) and node.dtype == "bool" for node in layouts.walk(own)):
+        expected = (sparse.restore(batch, own) if entry.sparse else batch).conform(layout)
         assert list(map(bytes, back.buffers)) == list(map(bytes, expected.buffers))
 
 

@@ -1,5 +1,7 @@
 """Fuzzes recovery: a damaged log never stops it, never yields a wrong row, and keeps each record that is intact.
 
+The log's table may evolve, so that its batches and its cut name layouts whose declarations the damage can take.
+
 python -m tests.fuzz.spool -max_total_time=120
 """
 
@@ -8,10 +10,12 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
-from rolloutd.columns.batch import flat
-from rolloutd.columns.layout import Array, Field, Struct
+from rolloutd.columns.batch import Batch, flat
+from rolloutd.columns.decode import decode
+from rolloutd.columns.layout import Array, Field, Optional, Struct, holds
 from rolloutd.protocol.messages import Data
 from rolloutd.server.commit import entries
 from rolloutd.server.commit.cache import BodyCache
@@ -22,9 +26,15 @@ from rolloutd.server.publish.row_groups import GroupBounds, RowGroupReader
 from rolloutd.spool.log import START, Log
 from rolloutd.spool.records import NO_PAYLOAD, Position, Record, SegmentReader, header
 from tests.fuzz.choices import Choices, fuzz
+from tests.support import raw_client as raw
 from tests.support.simulated_disk import UnsyncedDisk
 
-_LAYOUT = Struct((Field("row", Array("int64")),))
+# The layouts that a table has in turn, as it evolves.
+_LAYOUTS = [
+    Struct((Field("row", Array("int16")),)),
+    Struct((Field("row", Array("int32")),)),
+    Struct((Field("row", Array("int64")), Field("note", Optional(Array("uint8"))))),
+]
 
 
 def run(data):
@@ -53,15 +63,25 @@ def _open_log(folder, start):
 
 def _write(choices, folder):
     log = _open_log(folder, 1)
-    log.commit([entries.Declared("", _LAYOUT, {}), entries.Joined(1, 0)], [])
-    row = 0
+    log.commit([entries.Declared("", _LAYOUTS[0], {}), entries.Joined(1, 0)], [])
+    table, layouts = log.state.tables[""], _LAYOUTS[:1]
     for sequence in range(1, 2 + choices.below(8)):
-        count = choices.one_of([1, 3, 40])
-        body = flat(np.arange(row, row + count))
-        log.commit([], [IncomingBatch(1, b"{}", Data("", sequence, count, 1, [len(body)]), _LAYOUT, body)])
-        row += count
+        if layouts != _LAYOUTS and choices.below(3) == 2:
+            layouts = _LAYOUTS[: len(layouts) + 1]
+            log.commit([entries.Declared("", _LAYOUTS[0], {}, evolved=layouts[-1])], [])
+        count, layout = choices.one_of([1, 3, 40]), choices.one_of(layouts)
+        rows = flat(np.arange(table.next_row, table.next_row + count, dtype=np.int16))
+        buffers = Batch(_LAYOUTS[0], count, [rows]).conform(layout).buffers
+        message = Data("", sequence, count, 1, list(map(len, buffers)))
+        log.commit([], [IncomingBatch(1, b"{}", message, layout, flat(raw.body(buffers)), table.pack(layout))])
+        if choices.below(4) == 3:
+            log.commit([_cut(table.next_row, table.pack(table.current))], [])
         if choices.below(4) == 3:
             log.checkpoint({1})
+
+
+def _cut(stop, layout):
+    return entries.Cut("", stop, "root", "url", "parquet", "digest", layout=layout)
 
 
 def _damage(choices, path):
@@ -74,7 +94,9 @@ def _damage(choices, path):
             path.write_bytes(data + data[start:])
         case 7:
             # Sound checksums around what is no entry.
-            entry = choices.damage(entries.encode(entries.Declared("", _LAYOUT, {})))
+            declared = entries.Declared("", _LAYOUTS[0], {}, evolved=_LAYOUTS[-1])
+            cut = _cut(0, choices.damage(msgspec.json.encode(_LAYOUTS[-1])))
+            entry = entries.encode(cut) if choices.below(2) else choices.damage(entries.encode(declared))
             if not _is_entry(entry):
                 path.write_bytes(data + header(Position(path.name, len(data)), 0, entry, NO_PAYLOAD) + entry)
         case _:
@@ -118,6 +140,7 @@ def _recover(folder):
     log.recover()
     if (table := log.state.tables.get("")) is None:
         return [], False
+    assert table.cut is None or holds(table.current, table.unpack(table.cut.layout))
     rows, cursor, tail = [], Cursor(table.published, START), LogTail(log.wal)
     tail.follow("", cursor, has_rows=True)
     backlog = RowGroupReader(tail, "", table, BodyCache(1 << 20))
@@ -126,7 +149,7 @@ def _recover(folder):
         assert group.cursor.row > cursor.row
         cursor = group.cursor
         for piece in group.pieces:
-            values = piece.batch.buffers[0].view(np.int64).tolist()
+            values = decode(piece.batch)["row"].tolist()
             assert values == list(range(piece.first_row, piece.first_row + piece.batch.rows))
             rows += values
     return rows, True
