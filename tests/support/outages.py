@@ -2,6 +2,7 @@
 
 A story is drawn from a seed. Outputs go down, other programs fill the spool's small disk, a sync fails, and the power
 is cut or the daemon killed. Producers never let up, so they compete with the backlog for whatever room comes free.
+Their batches are of three generations, so the tables evolve during the faults.
 """
 
 import contextlib
@@ -9,7 +10,6 @@ import errno
 import io
 import os
 import random
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -20,23 +20,28 @@ from rolloutd.output.stores.local import LocalStore
 from rolloutd.server.shared import DaemonContext
 from rolloutd.server.streams import open_streams
 from rolloutd.spool.folder import Spool
-from tests.support.power_cuts import LAYOUT, World, read_output, send, steps
+from tests.support.power_cuts import World, Writers, read_output, same_files, samples, steps
 from tests.support.simulated_disk import Platter, RecordingDisk
 
 # Each stream has one producer. The output of the first is never down.
 STREAMS = {1: "healthy", 2: "sick", 3: "sicker", 4: "sickest"}
 TABLES = ("a", "b")
-BATCHES, ROWS = 30, 300
+BATCHES, ROWS = 30, 400
 # A batch takes 3 steps to store, and a file about 30 to publish. This allows more than a file for each batch.
 STEPS_A_BATCH = 60
 # The disk's size and `spool.max_size`. The sick streams' batches do not fit in the smaller of the two.
-SIZES = [(100_000, 1 << 30), (1 << 30, 100_000), (120_000, 100_000), (200_000, 1 << 30)]
+SIZES = [(300_000, 1 << 30), (1 << 30, 300_000), (360_000, 300_000), (450_000, 1 << 30)]
 # On a smaller disk, entries and footers alone can take the room that is kept for healthy streams.
-ROOMY = 200_000
+ROOMY = 450_000
 
 
 def rows_of(producer, sequence):
     return range(10**6 * producer + ROWS * sequence, 10**6 * producer + ROWS * (sequence + 1))
+
+
+def generation_of(sequence):
+    """Another generation joins every eight batches, and takes turns with the older ones."""
+    return sequence // len(TABLES) % min(3, 1 + sequence // 8)
 
 
 class SmallDisk(RecordingDisk):
@@ -119,7 +124,7 @@ class Life:
         self.finished = set()
 
     def run(self, script):
-        with _around(self.disk):
+        with _around(self.disk), same_files(self.world, self.disk):
             anyio.run(self._serve, script)
 
     async def _serve(self, script):
@@ -137,10 +142,11 @@ class Life:
     async def _produce(self, producer):
         stream, world = await self.streams.open(STREAMS[producer]), self.world
         stored = await stream.join(producer, world.acknowledged.get(producer, 0), world.sent.get(producer, 0))
+        writers = Writers(self.streams, stream, self.disk)
         for sequence in range(stored + 1, BATCHES + 1):
-            table = TABLES[sequence % len(TABLES)]
-            await stream.declarer.declare(table, LAYOUT, {}, partial(self.streams.claim_folder, stream))
-            await send(stream, self.disk, producer, sequence, table, rows_of(producer, sequence))
+            writer = TABLES[sequence % len(TABLES)], generation_of(sequence)
+            await writers.declare(*writer)
+            await writers.send(*writer, producer, sequence, rows_of(producer, sequence))
         await self.streams.publish(stream.name)
         self.finished.add(producer)
 
@@ -201,7 +207,8 @@ def tell(root, seed):
         output = read_output(root, name)
         for number, table in enumerate(TABLES):
             sequences = [sequence for sequence in range(1, BATCHES + 1) if sequence % len(TABLES) == number]
-            found = [x for _, values in output[table] for x in values]
-            assert found == [x for sequence in sequences for x in rows_of(producer, sequence)], f"{name}, {table}"
+            found = [row for _, rows in output[table] for row in rows]
+            batches = [samples(rows_of(producer, sequence), generation_of(sequence)) for sequence in sequences]
+            assert found == [row for batch in batches for row in batch], f"{name}, {table}"
     # A file whose cut is in the log may pass the limit by an eighth of it. Footers are large at this scale.
     assert max(life.disk.most_used for life in lives) < 1.25 * sizes[1]

@@ -1,23 +1,30 @@
 """The daemon's real pipeline on a simulated disk, crashed step by step and held against a model.
 
 The model is what the producers know: which batches they have sent, and which of those were acknowledged. After
-any crash they send the rest again, and then the output must hold every batch once, in order.
+any crash they send the rest again, and then the output must hold every batch once, in order. One producer changes
+the columns of a table meanwhile, and the other knows nothing of that.
 """
 
 import contextlib
 import copy
 import itertools
+import json
 import random
+import zlib
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import anyio
 import numpy as np
 
+from rolloutd.columns.batch import Batch, flat
+from rolloutd.columns.decode import decode
 from rolloutd.columns.layout import Array, Field, Struct
 from rolloutd.config import Config, Output, SpoolSettings
 from rolloutd.formats.parquet import ParquetReader
+from rolloutd.output.destination import Destination
 from rolloutd.protocol.messages import Data
 from rolloutd.server.commit.committer import Submission
 from rolloutd.server.commit.payloads import IncomingBatch
@@ -25,10 +32,16 @@ from rolloutd.server.intake.budget import Claim
 from rolloutd.server.shared import DaemonContext
 from rolloutd.server.streams import open_streams
 from rolloutd.spool.folder import Spool
+from tests.support import raw_client as raw
 from tests.support.simulated_disk import Platter, RecordingDisk
 
 STREAM = "env/v0"
-LAYOUT = Struct((Field("x", Array("int64")),))
+# The columns of three generations of writers. Each later one adds a column and widens a number, and lacks `a`.
+GENERATIONS = (
+    {"x": "int32", "a": "uint8"},
+    {"x": "int64", "b": "float32"},
+    {"x": "int64", "b": "float64", "c": "int8"},
+)
 RUN = b'{"id":1,"started_at":0,"host":"","user":"","pid":0,"metadata":{}}'
 PRODUCERS = (1, 2)
 BATCHES = 4
@@ -51,14 +64,28 @@ def rows_of(producer, sequence):
     return [1000 * producer + 10 * sequence + row for row in range(4 - producer)]
 
 
+def generation_of(producer, sequence):
+    return int(producer == 2 and sequence >= 3)
+
+
+def samples(rows, generation):
+    """Each row as a writer of this generation gives it. Its `x` tells it from all others."""
+    divisor = 7 if generation == 2 else 4  # float32 holds these quarters, and would round the sevenths
+    # The other values are noise, so that lz4 leaves a batch most of its size.
+    noise = {x: zlib.crc32(str(x).encode()) for x in rows}
+    values = ({"x": x, "a": n % 256, "b": (n >> 8) / divisor, "c": n % 255 - 128} for x, n in noise.items())
+    return [{name: row[name] for name in GENERATIONS[generation]} for row in values]
+
+
 @dataclass
 class World:
-    """A disk, and what those outside the daemon have seen of it."""
+    """A disk, and what those outside the daemon have seen of it. `cuts` has the layout that each URL was cut with."""
 
     platter: Platter
     sent: dict = field(default_factory=dict)
     acknowledged: dict = field(default_factory=dict)
     visible: frozenset = frozenset()
+    cuts: dict = field(default_factory=dict)
     story: tuple = ()
 
     def apply(self, event):
@@ -69,27 +96,60 @@ class World:
                 self.acknowledged[producer] = max(sequence, self.acknowledged.get(producer, 0))
             case ("visible", rows):
                 self.visible = rows
+            case ("cut", url, layout):
+                self.cuts[url] = layout
             case _:
                 self.platter.apply(event)
 
     def after(self, platter, what):
-        return World(platter, dict(self.sent), dict(self.acknowledged), self.visible, (*self.story, what))
+        return World(
+            platter, dict(self.sent), dict(self.acknowledged), self.visible, dict(self.cuts), (*self.story, what)
+        )
 
 
 def read_output(root, stream=STREAM):
-    """Each table's files, as (row ranges, values), in order. Every file that can be seen must be whole."""
+    """Each table's files, as (row ranges, samples), in order. Every file that can be seen must be whole."""
     tables = {}
     for path in Path(root).glob(f"output-*/{stream}/*/*"):
         with open(path, "rb") as source:
             reader = ParquetReader(source, str(path))
-            groups = [reader.read(group, ["x"]).buffers[0].view(np.int64) for group in range(len(reader.group_rows))]
+            names = list(reader.metadata.layout.nodes())
+            found = [row for group in range(len(reader.group_rows)) for row in _rows(reader.read(group, names))]
         ranges = [(span.start, span.stop) for span in reader.metadata.ranges]
-        tables.setdefault(reader.metadata.table, []).append((ranges, np.concatenate(groups).tolist()))
-    return {table: sorted(files) for table, files in tables.items()}
+        tables.setdefault(reader.metadata.table, []).append((ranges, found))
+    return {table: sorted(files, key=lambda file: file[0]) for table, files in tables.items()}
+
+
+def _rows(batch):
+    columns = decode(batch)
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    return [{name: value for name, value in zip(columns, row, strict=True) if value is not None} for row in rows]
+
+
+@contextlib.contextmanager
+def same_files(world, disk):
+    """A file that is made again for a cut must have the layout that it first had, since either one may stay."""
+    cuts, changed = dict(world.cuts), []
+    choose, publish = Destination.choose, Destination.publish
+
+    def noting(destination, file):
+        url = choose(destination, file)
+        cuts[url] = file.metadata.layout_hash
+        disk.note("cut", url, cuts[url])
+        return url
+
+    def comparing(destination, file, root, url, *arguments):
+        if cuts[url] != file.metadata.layout_hash:
+            changed.append(url)
+        return publish(destination, file, root, url, *arguments)
+
+    with mock.patch.multiple(Destination, choose=noting, publish=comparing):
+        yield
+    assert not changed, f"{changed} were made again with another layout"
 
 
 def rows_in(output):
-    return frozenset(x for files in output.values() for _, values in files for x in values)
+    return frozenset(row["x"] for files in output.values() for _, rows in files for row in rows)
 
 
 def live(root, world, batches=0, **faults):
@@ -103,20 +163,27 @@ def live(root, world, batches=0, **faults):
     totals = {producer: max(batches, world.sent.get(producer, 0)) for producer in PRODUCERS}
     try:
         assert world.visible <= rows_in(read_output(root)), "published rows have vanished"
-        anyio.run(_serve, root, config, disk, world, totals)
+        with same_files(world, disk):
+            anyio.run(_serve, root, config, disk, world, totals)
         _check(read_output(root), totals)
     except Exception as error:
         raise AssertionError(f"after {' and then '.join(world.story) or 'no crash'}: {error!r}") from error
     return disk.events
 
 
+def _version_of(spool):
+    return json.loads(Path(spool.path, "spool.json").read_bytes())["version"]
+
+
 async def _serve(root, config, disk, world, totals):
     with contextlib.closing(Spool(config.spool.path, disk)) as spool:
+        version = _version_of(spool)
         async with open_streams(DaemonContext(config, spool, disk)) as streams:
             stream = await streams.open(STREAM)
+            assert version == 2 or not stream.log.state.evolves, "the first release would misread this spool"
             for producer, sequence in world.acknowledged.items():
                 assert stream.log.state.producers[producer].sequence >= sequence, "a position has gone back"
-            stored, claim = {}, partial(streams.claim_folder, stream)
+            stored, writers = {}, Writers(streams, stream, disk)
             for producer in PRODUCERS:
                 stored[producer] = await stream.join(
                     producer, world.acknowledged.get(producer, 0), world.sent.get(producer, 0)
@@ -126,9 +193,9 @@ async def _serve(root, config, disk, world, totals):
                 async with anyio.create_task_group() as tasks:
                     for producer in PRODUCERS:
                         if stored[producer] < sequence <= totals[producer]:
-                            await stream.declarer.declare(table_of(producer, sequence), LAYOUT, {}, claim)
-                            batch = table_of(producer, sequence), rows_of(producer, sequence)
-                            tasks.start_soon(send, stream, disk, producer, sequence, *batch)
+                            writer = table_of(producer, sequence), generation_of(producer, sequence)
+                            await writers.declare(*writer)
+                            tasks.start_soon(writers.send, *writer, producer, sequence, rows_of(producer, sequence))
                 if sequence == 3 and not world.story:
                     await streams.publish(None)
                     disk.note("visible", rows_in(read_output(root)))
@@ -137,35 +204,56 @@ async def _serve(root, config, disk, world, totals):
         assert not stream.metrics.spool_damage.value, "a torn tail was taken for damage"
 
 
-async def send(stream, disk, producer, sequence, table, rows):
-    body = np.array(rows).view(np.uint8)
-    message = Data(table, sequence, len(body) // 8, 1, [len(body)])
-    outcomes = []
-    disk.note("sent", producer, sequence)
-    # A batch that is turned back has no outcome, and is sent again.
-    while not outcomes:
-        arrival, answered = IncomingBatch(producer, RUN, message, LAYOUT, body), anyio.Event()
+class Writers:
+    """A stream's writers in one life of the daemon. Each generation keeps the layout that it was first given."""
 
-        def answer(arrival, answered=answered):
-            outcomes.append(arrival)
-            answered.set()
+    def __init__(self, streams, stream, disk):
+        self._stream, self._disk, self._claim = stream, disk, partial(streams.claim_folder, stream)
+        self._agreed = {}
 
-        stream.committer.submit(Submission(arrival, Claim(0), answer, answered.set))
-        await answered.wait()
-    assert arrival.refusal is None
-    disk.note("acknowledged", producer, sequence)
+    async def declare(self, table, generation):
+        if (table, generation) not in self._agreed:
+            self._agreed[table, generation] = await self._stream.declarer.declare(
+                table, _layout(generation), {}, self._claim, evolve=generation > 0, resumes=True
+            )
+
+    async def send(self, table, generation, producer, sequence, rows):
+        rows, layout = samples(rows, generation), self._agreed[table, generation]
+        own = [flat(np.array([row[name] for row in rows], dtype)) for name, dtype in GENERATIONS[generation].items()]
+        buffers = Batch(_layout(generation), len(rows), own).conform(layout).buffers
+        body = flat(raw.body(buffers))
+        message = Data(table, sequence, len(rows), 1, list(map(len, buffers)))
+        packed, outcomes = self._stream.log.state.tables[table].pack(layout), []
+        self._disk.note("sent", producer, sequence)
+        # A batch that is turned back has no outcome, and is sent again.
+        while not outcomes:
+            arrival, answered = IncomingBatch(producer, RUN, message, layout, body, packed), anyio.Event()
+
+            def answer(arrival, answered=answered):
+                outcomes.append(arrival)
+                answered.set()
+
+            self._stream.committer.submit(Submission(arrival, Claim(0), answer, answered.set))
+            await answered.wait()
+        assert arrival.refusal is None
+        self._disk.note("acknowledged", producer, sequence)
+
+
+def _layout(generation):
+    return Struct(tuple(Field(name, Array(dtype)) for name, dtype in GENERATIONS[generation].items()))
 
 
 def _check(output, totals):
     for table in ("main", "rare"):
         files = output.get(table, [])
-        found = [x for _, values in files for x in values]
+        found = [row for _, rows in files for row in rows]
         numbers = [row for ranges, _ in files for span in ranges for row in range(*span)]
         assert numbers == list(range(len(found))), f"the rows of {table} are numbered {numbers}"
         for producer, total in totals.items():
             sequences = [sequence for sequence in range(1, total + 1) if table_of(producer, sequence) == table]
-            expected = [x for sequence in sequences for x in rows_of(producer, sequence)]
-            assert [x for x in found if x // 1000 == producer] == expected, f"{table} holds {found}"
+            batches = [samples(rows_of(producer, number), generation_of(producer, number)) for number in sequences]
+            own = [row for row in found if row["x"] // 1000 == producer]
+            assert own == [row for batch in batches for row in batch], f"{table} holds {found}"
 
 
 def steps(world, events):
