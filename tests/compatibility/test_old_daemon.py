@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import rolloutd
+from tests.support.daemons import cli
 from tests.support.samples import assert_numbered, numbered
 
 pytestmark = pytest.mark.slow
@@ -88,6 +89,7 @@ def test_the_old_daemon_refuses_an_evolved_spool_unharmed_and_starts_once_that_i
 
     # These are the steps of a downgrade in docs/operations.md.
     assert daemon.start().stop() == 0
+    assert cli("drain", "--config", daemon.config).returncode == 0
     shutil.rmtree(daemon.spool)
     with daemon.start(command=first_release.command).writer("s") as writer:
         writer.append({"x": np.float32(3)})

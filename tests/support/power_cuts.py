@@ -10,6 +10,7 @@ import copy
 import itertools
 import json
 import random
+import threading
 import zlib
 from dataclasses import dataclass, field
 from functools import partial
@@ -127,7 +128,7 @@ def _rows(batch):
 
 
 @contextlib.contextmanager
-def same_files(world, disk):
+def same_files(world, disk, before_publishing=lambda: None):
     """A file that is made again for a cut must have the layout that it first had, since either one may stay."""
     cuts, changed = dict(world.cuts), []
     choose, publish = Destination.choose, Destination.publish
@@ -141,6 +142,7 @@ def same_files(world, disk):
     def comparing(destination, file, root, url, *arguments):
         if cuts[url] != file.metadata.layout_hash:
             changed.append(url)
+        before_publishing()
         return publish(destination, file, root, url, *arguments)
 
     with mock.patch.multiple(Destination, choose=noting, publish=comparing):
@@ -161,10 +163,14 @@ def live(root, world, batches=0, **faults):
     output = Output(path=f"{root}/output-{life}", max_num_samples_per_file=7 - 2 * life, compression="none")
     config = Config(spool=SpoolSettings(path=f"{root}/spool", max_size=64 << 10), output=output)
     totals = {producer: max(batches, world.sent.get(producer, 0)) for producer in PRODUCERS}
+    # In the first life, the table changes between the cut of its first file and that file's publication.
+    may_publish = threading.Event()
+    if world.story:
+        may_publish.set()
     try:
         assert world.visible <= rows_in(read_output(root)), "published rows have vanished"
-        with same_files(world, disk):
-            anyio.run(_serve, root, config, disk, world, totals)
+        with same_files(world, disk, partial(may_publish.wait, 60)):
+            anyio.run(_serve, root, config, disk, world, totals, may_publish)
         _check(read_output(root), totals)
     except Exception as error:
         raise AssertionError(f"after {' and then '.join(world.story) or 'no crash'}: {error!r}") from error
@@ -175,7 +181,7 @@ def _version_of(spool):
     return json.loads(Path(spool.path, "spool.json").read_bytes())["version"]
 
 
-async def _serve(root, config, disk, world, totals):
+async def _serve(root, config, disk, world, totals, may_publish):
     with contextlib.closing(Spool(config.spool.path, disk)) as spool:
         version = _version_of(spool)
         async with open_streams(DaemonContext(config, spool, disk)) as streams:
@@ -196,7 +202,10 @@ async def _serve(root, config, disk, world, totals):
                             writer = table_of(producer, sequence), generation_of(producer, sequence)
                             await writers.declare(*writer)
                             tasks.start_soon(writers.send, *writer, producer, sequence, rows_of(producer, sequence))
+                while sequence == 2 and not world.story and not stream.log.state.tables["main"].cut:  # noqa: ASYNC110
+                    await anyio.sleep(0.001)
                 if sequence == 3 and not world.story:
+                    may_publish.set()
                     await streams.publish(None)
                     disk.note("visible", rows_in(read_output(root)))
             await streams.drain()
