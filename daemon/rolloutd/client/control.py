@@ -1,10 +1,12 @@
 """One request and its answer, on a connection of their own, so that no backlog of batches is in their way."""
 
+import time
+from collections.abc import Callable
 from contextlib import closing
 from typing import TypeVar
 
 from rolloutd import addresses
-from rolloutd.client.clock import Deadline
+from rolloutd.client.clock import STEP, Deadline
 from rolloutd.client.connecting import connect
 from rolloutd.errors import Error, UnavailableError
 from rolloutd.protocol.messages import Publish, Reply, Report, Request, Status
@@ -38,6 +40,20 @@ def ask(candidates: list[str], request: Request, expected: type[_R], timeout: fl
         )
     assert isinstance(reply, expected), "the channel has checked the reply against the request"
     return reply
+
+
+def ask_until(
+    address: str, request: Request, expected: type[_R], deadline: Deadline, prepare: Callable[[], None] = lambda: None
+) -> _R:
+    """Ask a daemon that may be restarting. `prepare` comes before each attempt, and may raise `ConnectionError`."""
+    while True:
+        try:
+            prepare()
+            return ask([address], request, expected, max(deadline.left(), 0.1))
+        except (NoDaemonError, ConnectionError) as error:
+            if not deadline.left():
+                raise NoDaemonError(str(error)) from None
+            time.sleep(STEP)
 
 
 def why_held_up(address: str, stream: str | None, waited: float) -> str | None:

@@ -32,13 +32,13 @@ def started(producer: Producer) -> None:
 
 
 def _close_all() -> None:
-    producers = [producer for producer in _running if not producer.outbox.is_finished or producer.outbox.late_errors]
+    producers = [producer for producer in _running if producer.needs_closing]
     began = clock.now()
     for producer in producers:
         producer.finish()
     for producer in producers:
         # The time that the daemon has already been away counts against the timeout.
-        waited = max(clock.now() - began, producer.outbox.offline_for())
+        waited = max(clock.now() - began, producer.offline_for())
         try:
             producer.close(max(producer.options.timeout - waited, min(producer.options.timeout, 0.5)))
         except Error as error:

@@ -1,7 +1,6 @@
 """A writer's thread: it connects, agrees layouts, sends batches, and resends them after any break."""
 
 import contextlib
-import math
 import os
 import select
 from collections import deque
@@ -13,7 +12,6 @@ from rolloutd import names
 from rolloutd.client import clock, losses
 from rolloutd.client.channel import Channel
 from rolloutd.client.compressing import Compressed
-from rolloutd.client.connecting import connect
 from rolloutd.client.outbox import Declaration, Outbox
 from rolloutd.client.packing import PendingBatch
 from rolloutd.columns import sparse
@@ -46,7 +44,7 @@ class Sender:
     def __init__(
         self,
         outbox: Outbox,
-        candidates: list[str],
+        connect: Callable[[], tuple[Channel, str]],
         hello: messages.Hello,
         wake_fd: int,
         make_encoder: Callable[[Layout], TableEncoder],
@@ -54,7 +52,7 @@ class Sender:
     ) -> None:
         self._evolve = evolve
         self._outbox = outbox
-        self._candidates = candidates
+        self._connect = connect
         self._hello = hello
         self._wake_fd = wake_fd
         self._make_encoder = make_encoder
@@ -112,7 +110,7 @@ class Sender:
     def _run_connection(self) -> None:
         self._unsent.clear()
         outbox = self._outbox
-        channel, address = connect([outbox.address] if outbox.address else self._candidates, math.inf)
+        channel, address = self._connect()
         self._agreed.clear()
         self._replies.clear()
         with contextlib.closing(channel) as self.channel:

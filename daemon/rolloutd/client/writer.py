@@ -15,21 +15,20 @@ from rolloutd import addresses, names, system
 from rolloutd.client import lifecycle
 from rolloutd.client.agreeing import Negotiation
 from rolloutd.client.episode import Episode
+from rolloutd.client.options import WriterOptions, check_number
 from rolloutd.client.outbox import BUFFER_OVERHEAD, Row, TableRows
 from rolloutd.client.packing import QueuedRows, copied
-from rolloutd.client.producer import Producer, WriterOptions
+from rolloutd.client.producer import Producer
 from rolloutd.client.rows import SampleRows, TransitionRows
-from rolloutd.columns import declared, tagged
+from rolloutd.columns import declared
 from rolloutd.columns.batch import split
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.foreign import plain, to_numpy
 from rolloutd.columns.labels import DISCARD, LABELS_LAYOUT
 from rolloutd.errors import ColumnError, LimitError, UsageError
 from rolloutd.protocol.frames import ALIGNMENT, MAX_MESSAGE_SIZE
-from rolloutd.protocol.messages import MAX_METADATA_BYTES
 
 _MAX_SPACES_BYTES = MAX_MESSAGE_SIZE // 2
-_ON_FULL = ("block", "drop", "wait_then_drop")
 
 
 class BaseWriter:
@@ -76,6 +75,9 @@ class Writer(BaseWriter):
         buffer_size: Bytes of unacknowledged samples to keep before a write waits, or drops.
         linger: Seconds that samples may wait for others to be sent with.
         evolve: Let this writer add columns to the stream, leave some out, and widen numbers.
+        output: A folder or URL to record to through a private daemon, in place of `address` and `$ROLLOUTD_ADDRESS`.
+            The daemon starts now, unless another writer's is there, and `close` publishes.
+        storage_options: The options of the fsspec driver for `output`.
     """
 
     def __init__(
@@ -96,24 +98,17 @@ class Writer(BaseWriter):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         system.require_linux("recording")
-        if output is not None or storage_options is not None:
-            raise UsageError("output= cannot start a daemon yet; use `rolloutd run -- COMMAND`")
-        if on_full not in _ON_FULL:
-            raise UsageError(f'on_full is "block" or "drop" or "wait_then_drop"; got {names.shorten(on_full)}')
-        if not isinstance(evolve, bool):
-            raise UsageError(f"evolve is True or False; got {names.shorten(evolve)}")
-        _check_number("timeout", timeout, least=0.001)
-        _check_number("buffer_size", buffer_size, least=1)
-        _check_number("linger", linger, least=0, most=3600)
-        self.stream = names.check_stream(stream)
+        options = WriterOptions.parse(
+            stream, address, metadata, timeout, on_full, buffer_size, linger, evolve, output, storage_options
+        )
+        self.stream = options.stream
         self._columns = declared.parse(columns or {})
         # Each table's spaces. The entry for `MAIN` also serves modules that have none.
         self._spaces: dict[str, dict[str, Any]] = {}
         self._descriptions: dict[str, dict[str, Any]] = {}
         self.set_spaces(None, observation_space, action_space)
-        candidates, drops = addresses.candidates(address), on_full == "drop"
-        options = WriterOptions(stream, candidates, _plain(metadata), timeout, drops, int(buffer_size), linger, evolve)
-        self._begin(dataclasses.replace(options, drops_late=on_full == "wait_then_drop"))
+        self._begin(options)
+        self._producer.start_private_daemon()
 
     def _begin(self, options: WriterOptions) -> None:
         self._producer = Producer(options, self._columns, lifecycle.started)
@@ -123,7 +118,7 @@ class Writer(BaseWriter):
         self._has_tried_transitions = False
         self._rollouts: dict[str, Any] = {}
         # A writer that is dropped unclosed still has its samples sent.
-        self._finalizer = weakref.finalize(self, self._producer.finish)
+        self._finalizer = weakref.finalize(self, self._producer.abandon)
         self._finalizer.atexit = False
         lifecycle.writers.add(self)
 
@@ -321,7 +316,7 @@ class Writer(BaseWriter):
     def close(self, timeout: float | None = None, *, publish: bool = False) -> None:
         """Flush and disconnect. If that times out, the samples are kept, and `close` may be called again.
 
-        With `publish`, it also waits until the samples are visible at the output path.
+        With `publish`, and always with `output=`, it also waits until the samples are visible at the output path.
         """
         self._producer.close(self._timeout(timeout), publish)
 
@@ -338,7 +333,7 @@ class Writer(BaseWriter):
     def _timeout(self, timeout: float | None) -> float:
         if timeout is None:
             return self._producer.options.timeout
-        _check_number("timeout", timeout, least=0)
+        check_number("timeout", timeout, least=0)
         return timeout
 
     def _check_size(self, size: int, buffers: int) -> None:
@@ -388,19 +383,3 @@ def _as_python(value: Any) -> Any:
     """Turn an array library's scalar into Python's, because a query can match `true` but not a tagged scalar."""
     array = to_numpy(value) if getattr(value, "ndim", None) == 0 else None
     return value if array is None else array.item()
-
-
-def _check_number(name: str, value: object, least: float, most: float = float("inf")) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most:
-        bounds = f"at least {least:g}" if most == float("inf") else f"from {least:g} to {most:g}"
-        raise UsageError(f"{name} is a number, {bounds}; got {names.shorten(value)}")
-
-
-def _plain(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A run's metadata as JSON. A config often holds classes and functions, and those become their repr."""
-    if metadata is not None and not (isinstance(metadata, Mapping) and all(isinstance(k, str) for k in metadata)):
-        raise UsageError(f"metadata is a dict with text keys; got {names.shorten(metadata)}")
-    values: dict[str, Any] = tagged.to_plain(dict(metadata or {}), lambda key, value: None)
-    if (size := len(msgspec.json.encode(values))) > MAX_METADATA_BYTES:
-        raise LimitError(f"metadata takes {size} bytes as JSON, and the most is {MAX_METADATA_BYTES}; leave some out")
-    return values

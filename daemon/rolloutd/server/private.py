@@ -33,32 +33,36 @@ class _Settings(msgspec.Struct):
 
 
 @contextlib.contextmanager
-def new_spool(config: Config) -> Iterator[Config]:
-    """Make and reserve a private spool, and give the settings for its daemon."""
+def new_spool(config: Config, resume: str | None = None) -> Iterator[Config]:
+    """Make and reserve a private spool, or go on with the one at `resume`, and give the settings for its daemon."""
     disk, runs = Disk(), os.path.join(config.spool.path, _RUNS)
     streams = {
         name: {k: v for k, v in changes.items() if k != "storage_options"} for name, changes in config.streams.items()
     }
     with contextlib.ExitStack() as stack:
         try:
-            disk.make_folder(runs)
-            path = _reserve_new(runs, stack)
+            if resume:
+                stack.enter_context(reserve(resume))
+            path = resume or _reserve_new(runs, disk, stack)
             settings = _Settings(replace(config.output, storage_options={}), streams)
             disk.replace(os.path.join(path, OUTPUT_SETTINGS), [msgspec.json.encode(settings)])
         except OSError as error:
-            raise SpoolError(f"cannot make a spool in {runs}: {error}; give access there, or set --spool") from error
+            raise SpoolError(
+                f"cannot make a spool in {runs}: {error}; give access there, or use `rolloutd run --spool FOLDER`"
+            ) from error
         yield replace(config, spool=replace(config.spool, path=path))
 
 
-def _reserve_new(runs: str, stack: contextlib.ExitStack) -> str:
+def _reserve_new(runs: str, disk: Disk, stack: contextlib.ExitStack) -> str:
     # Until a new folder is reserved, another daemon can take it for abandoned and delete it.
     for _ in range(_ATTEMPTS - 1):
         with contextlib.suppress(InUseError, FileNotFoundError):
-            return _reserve_once(runs, stack)
-    return _reserve_once(runs, stack)
+            return _reserve_once(runs, disk, stack)
+    return _reserve_once(runs, disk, stack)
 
 
-def _reserve_once(runs: str, stack: contextlib.ExitStack) -> str:
+def _reserve_once(runs: str, disk: Disk, stack: contextlib.ExitStack) -> str:
+    disk.make_folder(runs)
     path = tempfile.mkdtemp(prefix="", dir=runs)
     stack.enter_context(reserve(path))
     return path
@@ -72,6 +76,16 @@ def delete_spool(config: Config) -> None:
             spool.destroy()
     except (OSError, SpoolError, InUseError) as error:
         logger.warning("cannot delete the finished spool %s: %s", path, error)
+
+
+def remove_if_empty(config: Config) -> None:
+    """Remove the folder of private spools, unless another daemon has one there."""
+    for folder in (os.path.join(config.spool.path, _RUNS), config.spool.path):
+        try:
+            os.rmdir(folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.ENOENT):
+                logger.warning("cannot remove the folder %s: %s", folder, error)
 
 
 async def drain_abandoned(config: Config, gone_hosts: Collection[str] = ()) -> tuple[int, int]:
