@@ -6,15 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.daemons import cli
-
 ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.slow
 def test_the_examples_record_and_read(tmp_path):
     recording, reading = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert cli("run", "--", sys.executable, "-c", recording, cwd=tmp_path).returncode == 0
+    assert subprocess.check_output([sys.executable, "-c", recording], cwd=tmp_path, stderr=subprocess.STDOUT) == b""
     printed = subprocess.check_output([sys.executable, "-c", reading], cwd=tmp_path, text=True)
     assert printed.splitlines() == ["(256, 4) 1.0"] * 3 + ["(232, 4) 1.0"]
 
