@@ -10,6 +10,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import gymnasium
 import psutil
 import pytest
 
@@ -120,6 +121,17 @@ def test_writers_and_their_copies_share_a_daemon_until_the_last_has_gone(tmp_pat
     gc.collect()
     wait_for(lambda: not daemons(), "the daemon to end")
     assert_published({0: 3}, "u")
+
+
+@pytest.mark.slow
+def test_a_pickled_recorder_starts_a_daemon_of_its_own():
+    with rolloutd.record(gymnasium.make("CartPole-v1"), "s", output="out") as original:
+        pickled = pickle.dumps(original)
+    assert not daemons()
+    with pickle.loads(pickled) as env:
+        env.reset(seed=0)
+        seen = [env.step(step % 2)[0].tolist() for step in range(5)]
+    assert rolloutd.Dataset("out/s").read()["new_obs"].tolist() == seen
 
 
 @pytest.mark.anyio

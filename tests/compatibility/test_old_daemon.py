@@ -94,3 +94,10 @@ def test_the_old_daemon_refuses_an_evolved_spool_unharmed_and_starts_once_that_i
     with daemon.start(command=first_release.command).writer("s") as writer:
         writer.append({"x": np.float32(3)})
     assert daemon.dataset("s").read()["x"].tolist() == [1, 0.1, 3]
+
+
+def test_close_has_the_old_daemon_publish(old_daemon):
+    writer = old_daemon.writer("s")
+    writer.write(numbered(0, 5))
+    writer.close(publish=True)
+    assert_numbered(rolloutd.Dataset(old_daemon.output / "s").read(), {0: 5})
