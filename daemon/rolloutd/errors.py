@@ -4,6 +4,9 @@
 class Error(Exception):
     """The base of all of rolloutd's errors."""
 
+    # A writer raises the daemon's refusal of a batch at a later call. This is then the number of samples in that batch.
+    refused_samples = 0
+
 
 class UsageError(Error, ValueError):
     """An argument is wrong, or a call came at the wrong time."""

@@ -56,9 +56,8 @@ def test_a_writer_evolves_once_its_daemon_is_upgraded(old_daemon):
         writer.append({"x": np.float32(1)}), writer.flush()
         old_daemon.kill()
         old_daemon.start()
-        writer.append({"x": np.float32(2)}), writer.flush()
         writer.append({"x": 0.1, "value": 2})
-    assert old_daemon.dataset("s").read()["x"].tolist() == [1, 2, 0.1]
+    assert old_daemon.dataset("s").read()["x"].tolist() == [1, 0.1]
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "stopped"])

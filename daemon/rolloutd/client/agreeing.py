@@ -66,7 +66,7 @@ class Negotiation:
                 raise (beyond if producer.is_lenient else error) from None
             if needed == encoder.layout and producer.is_lenient:
                 return producer.use_layout(self._table, needed)
-            if not producer.outbox.evolves:
+            if not producer.is_lenient:
                 raise self._needs_evolve(error) from None
             # Another writer may have evolved the table first, and then the values must fit what that has made of it.
             agreed = producer.agree(self._table, needed, self._descriptions, is_change=True)

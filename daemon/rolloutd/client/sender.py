@@ -272,7 +272,9 @@ class Sender:
 
 def _late_error(cause: Error, samples: int) -> Error:
     if not isinstance(cause, InDoubtError):
-        return type(cause)(f"{samples} samples from earlier calls were refused, and are not stored: {cause}")
+        error = type(cause)(f"{samples} samples from earlier calls were refused, and are not stored: {cause}")
+        error.refused_samples = samples
+        return error
     return InDoubtError(
         f"{samples} samples were sent and never acknowledged, and {cause}. They may or may not be stored, so "
         "they are not sent again. The writer goes on with the samples after them",

@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from rolloutd.client.on_error import ErrorPolicy
 from rolloutd.client.writer import Writer
 from rolloutd.columns import tagged
 from rolloutd.columns.declared import Column
 from rolloutd.columns.foreign import plain, to_numpy
 from rolloutd.errors import ColumnError, RecordingWarning, UsageError
-from rolloutd.integrations.on_error import ErrorPolicy
 from rolloutd.names import shorten
 
 # Rows wait this long to be sent together, because an environment's images compress well only side by side.

@@ -1,6 +1,5 @@
 """What becomes of an error in recording: it is raised into the loop, or what it has lost is counted and told."""
 
-import re
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -10,8 +9,6 @@ from rolloutd.errors import Error, RecordingWarning, UsageError
 from rolloutd.names import shorten
 
 _MAX_CAUSES = 5
-# A writer reports a batch that the daemon has refused at a later call, in these words.
-_LATE_REFUSAL = re.compile(r"(\d+) samples from earlier calls were refused")
 
 
 class ErrorPolicy:
@@ -41,8 +38,7 @@ class ErrorPolicy:
         if not self.warns or isinstance(error, Warning):
             raise error
         cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-        if late := _LATE_REFUSAL.match(cause):
-            samples += int(late[1])
+        samples += getattr(error, "refused_samples", 0)
         if samples:
             self.count(samples, episodes, cause, type(error).__name__)
         elif (outcome, type(error)) not in self._told:
@@ -70,7 +66,7 @@ class ErrorPolicy:
             except Exception as error:  # noqa: BLE001
                 self.handle(error, "the writer did not close cleanly")
                 # Each call reports one late refusal, and publishes only once there is none.
-                if not _LATE_REFUSAL.match(str(error)):
+                if not getattr(error, "refused_samples", 0):
                     break
         if self.warns and writer.dropped and not self._is_closed:
             self._is_closed = True
