@@ -120,7 +120,7 @@ $(CORE_PYTHONS:%=.venv-core/%/.ready): .venv-core/%/.ready: pyproject.toml .venv
 
 .venv-ray/.ready: pyproject.toml tests/ray/requirements.txt
 	$(PYTHON) -m venv .venv-ray
-	.venv-ray/bin/python $(PIP) -e '.[test,ray]' -r tests/ray/requirements.txt
+	.venv-ray/bin/python $(PIP) -e '.[test,rllib]' -c tests/ray/requirements.txt
 	touch $@
 
 .venv-bench/.ready: pyproject.toml tests/bench/requirements.txt
