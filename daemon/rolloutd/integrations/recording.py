@@ -14,6 +14,7 @@ from rolloutd.columns.declared import Column
 from rolloutd.columns.foreign import plain, to_numpy
 from rolloutd.errors import ColumnError, RecordingWarning, UsageError
 from rolloutd.names import shorten
+from rolloutd.rllib.formats.action_scales import ACTIONS_NORMALIZED
 
 # Rows wait this long to be sent together, because an environment's images compress well only side by side.
 _LINGER = 1.0
@@ -87,7 +88,7 @@ class Recording:
         defaults = {"observation_space": observation_space, "action_space": action_space, "linger": _LINGER}
         merged = {
             "columns": {**_TYPES, **(options.get("columns") or {})},
-            "metadata": {**_describe_spec(spec), **(options.get("metadata") or {})},
+            "metadata": {**_describe_spec(spec), ACTIONS_NORMALIZED: False, **(options.get("metadata") or {})},
         }
         self.writer, self.errors = ErrorPolicy.open(stream, **{**defaults, **options, **merged})
 
