@@ -124,10 +124,15 @@ def test_a_class_is_built_once_a_worker(hundred):
     assert sorted(counts) == list(range(102, 122, 2))
 
 
-def test_iteration_options_reach_ray(hundred):
-    options = {"iterate": {"local_shuffle_buffer_size": 100, "local_shuffle_seed": 0}}
-    got = indices(rolloutd.Dataset(hundred).sample(5, True, shuffle=False, ray=options))
-    assert got != sorted(got) == list(range(100))
+@pytest.mark.parametrize("seed", [{}, {"local_shuffle_seed": 0}], ids=["unseeded", "seeded"])
+def test_a_local_shuffle_that_is_pickled_halfway_gives_each_row_once_a_pass(hundred, seed):
+    options = {"iterate": {"local_shuffle_buffer_size": 50, **seed}}
+    batches = rolloutd.Dataset(hundred).sample(5, True, shuffle=False, epochs=2, ray=options)
+    given = [next(batches) for _ in range(9)]
+    got = indices([*given, *ray.cloudpickle.loads(ray.cloudpickle.dumps(batches))])
+    assert got == indices([*given, *batches])
+    first, second = got[:100], got[100:]
+    assert second != first != sorted(first) == sorted(second) == list(range(100))
 
 
 @pytest.mark.parametrize(("materialize", "calls"), [("raw", 20), ("transformed", 10)])

@@ -1,6 +1,7 @@
 """`Dataset.sample` on Ray: workers read and transform, and the caller gets finished batches."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,14 +12,16 @@ import ray
 import ray.data
 
 from rolloutd.dataset.batches import Plan, ResumableBatches, build_transform, find_transform
+from rolloutd.dataset.on_ray.local_shuffle import BUFFER_SIZE, SEED, LocalShuffle, take_local_shuffle
 from rolloutd.dataset.on_ray.options import Options, parse
 from rolloutd.dataset.on_ray.source import BatchesDatasource, batches_a_pass, pack, unpack
-from rolloutd.errors import UsageError
+from rolloutd.errors import DatasetWarning, UsageError
 
 
 def shards(plan: Plan, given: Any) -> list["RayBatches"]:
     options = parse(given, plan.shards)
-    job = _Job(replace(plan, transform=find_transform(plan.transform)), options)
+    options, shuffle = take_local_shuffle(options, plan)
+    job = _Job(replace(plan, transform=find_transform(plan.transform)), options, shuffle=shuffle)
     if plan.materialize:
         job = job.materialized()
     if plan.shards == 1:
@@ -46,6 +49,12 @@ class _Job:
     plan: Plan
     options: Options
     kept: Sequence[Any] = ()
+    shuffle: LocalShuffle | None = None
+
+    @property
+    def is_shuffled_by_ray(self) -> bool:
+        """Only a job that version 1 pickled leaves the local shuffle to Ray."""
+        return bool(self.options.iterate.get(BUFFER_SIZE))
 
     def dataset(self, epoch: Callable[[], int], skip: int = 0) -> Any:
         source = BatchesDatasource(self.plan, epoch, self.options.read.get("override_num_blocks"), self.kept, skip)
@@ -60,12 +69,13 @@ class _Job:
         )
         return replace(self, kept=first.dataset(lambda: 0).materialize().to_arrow_refs())
 
-    def batches(self, rows: Any) -> Iterator[Any]:
+    def batches(self, rows: Any, epoch: int) -> Iterator[Any]:
         options = dict(self.options.iterate)
-        if samples := options.get("local_shuffle_buffer_size"):
-            options["local_shuffle_buffer_size"] = -(-samples // self.plan.batch_size)
-        for table in rows.iter_batches(batch_size=1, batch_format="pyarrow", **options):
-            yield from unpack(table)
+        if self.is_shuffled_by_ray:
+            options[BUFFER_SIZE] = -(-options[BUFFER_SIZE] // self.plan.batch_size)
+        tables = rows.iter_batches(batch_size=1, batch_format="pyarrow", **options)
+        batches = itertools.chain.from_iterable(map(unpack, tables))
+        return self.shuffle.mix(batches, epoch) if self.shuffle else batches
 
 
 def _mapped(dataset: Any, transform: Any, options: Mapping[str, Any]) -> Any:
@@ -106,9 +116,17 @@ class RayBatches(ResumableBatches):
 
     def _rest(self) -> Iterator[Any]:
         for epoch, given in self._job.plan.resume(self._position, batches_a_pass(self._job.plan)):
-            # Only a pass from the files, which Ray does not shuffle again, can leave batches out before the transform.
-            skip = 0 if self._job.kept or self._job.options.iterate.get("local_shuffle_buffer_size") else given
-            yield from itertools.islice(self._job.batches(self._pass(epoch, skip)), given - skip, None)
+            job = self._job
+            if given and job.is_shuffled_by_ray and job.options.iterate.get(SEED) is None:
+                warnings.warn(
+                    f"an earlier release made this iterator with {BUFFER_SIZE} and no {SEED}, so the rest of this "
+                    "pass repeats some rows and misses others; call sample() for an iterator that resumes exactly",
+                    DatasetWarning,
+                    stacklevel=3,
+                )
+            # Only a pass from the files that is not shuffled again can leave batches out before the transform.
+            skip = 0 if job.kept or job.shuffle or job.is_shuffled_by_ray else given
+            yield from itertools.islice(job.batches(self._pass(epoch, skip), epoch), given - skip, None)
 
     def _pass(self, epoch: int, skip: int) -> Any:
         return self._job.dataset(partial(int, epoch), skip)
