@@ -8,7 +8,7 @@ from rolloutd.columns.layout import fingerprint
 from rolloutd.dataset.files import DataFile, warn
 from rolloutd.errors import DatasetError
 from rolloutd.formats.metadata import FORMAT_VERSION, FileMetadata, RowRange, Run
-from rolloutd.rllib.formats.entries import Problem
+from rolloutd.rllib.formats.entries import OtherFormatError, Problem
 from rolloutd.rllib.formats.lines import Lines
 from rolloutd.rllib.formats.reading import Share
 from rolloutd.rllib.formats.survey import FileSurvey, Index, open_source
@@ -31,12 +31,24 @@ def index_of(
         try:
             source = open_source(file, name)
         except DatasetError as error:
-            survey.report(Problem(name, f"it{str(error).removeprefix(name)}"))
+            is_other = isinstance(error, OtherFormatError)
+            if is_other and not is_named:
+                survey.other_formats.append(str(error))
+            else:
+                survey.report(Problem(name, f"it{str(error).removeprefix(name)}", is_other_format=is_other))
             return None
         if not is_named and isinstance(source, Lines) and source.is_unrelated():
             on_skip(f"{name} holds none of RLlib's records, and is left out")
             return None
         return survey.add(source, progress)
+
+
+def tell_of_other_formats(survey: FileSurvey, has_samples: bool, on_skip: Callable[[str], None]) -> None:
+    """A file in another format is left out beside samples, and is the error where there are none."""
+    for problem in survey.other_formats:
+        if not has_samples:
+            raise DatasetError(problem)
+        on_skip(f"{problem}. It is left out")
 
 
 def run_of(place: Place, index: Index, metadata: Mapping[str, Any]) -> Run:
@@ -55,6 +67,7 @@ def load(places: Mapping[Place, bool], known: Sequence[DataFile]) -> list[DataFi
     for place, index in indexes.items():
         if index is not None and index.groups:
             files += _shares(place, index, survey, len(known) + len(files))
+    tell_of_other_formats(survey, bool(files or known), warn)
     return files
 
 
@@ -88,6 +101,8 @@ def _shares(place: Place, index: Index, survey: FileSurvey, number: int) -> list
 
 
 def _report(problem: Problem) -> None:
+    if problem.is_other_format:
+        raise DatasetError(str(problem))
     if not problem.is_torn:
         raise DatasetError(f"{problem}. `rolloutd import --skip-bad` keeps the sound records")
     warn(f"{problem}; all before it is kept")

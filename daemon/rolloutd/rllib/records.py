@@ -9,7 +9,6 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from rolloutd.columns.encode import length_of
-from rolloutd.columns.module_ids import DEFAULT_POLICY
 from rolloutd.columns.numbers import as_numbers, cast
 from rolloutd.columns.spaces import NUMERIC, flatten
 from rolloutd.errors import DatasetError, UsageError
@@ -62,7 +61,7 @@ def from_json(
     known = _policies(policies, observation_space, action_space)
     result, budget = PolicyBatches(), values.UnpackBudget()
     try:
-        parsed = _parsed(record)
+        parsed = parsing.unwrapped(_parsed(record))
         is_single = parsing.type_of(parsed) == parsing.SINGLE
         for policy, raw in _named(parsing.policies_of(parsed), known, is_single).items():
             observations, actions = _space_of(observation_space, policy), _space_of(action_space, policy)
@@ -108,7 +107,7 @@ def _named(batches: dict[str, Any], known: list[str] | None, is_single: bool) ->
             f"it is a single-agent {parsing.SINGLE}, and there are {len(known)} policies, {shorten(known)}; "
             "name only the one that it is for"
         )
-    return {known[0]: batches[DEFAULT_POLICY]}
+    return {known[0]: batches.popitem()[1]}
 
 
 def _space_of(given: _Spaces, policy: str) -> Any:

@@ -174,6 +174,8 @@ _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "numpy.core.multiarray._reconstruct": _reconstruct,
     "numpy.core.multiarray.scalar": _scalar,
     "numpy.core.numeric._frombuffer": _from_buffer,
+    # Ray had a copy of NumPy's function in 2020.
+    "ray.cloudpickle.cloudpickle_fast._numpy_frombuffer": _from_buffer,
     "collections.OrderedDict": _ordered_dict,
     "_codecs.encode": _latin1,
     "builtins.bytes": _bytes,

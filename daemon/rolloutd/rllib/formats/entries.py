@@ -1,6 +1,6 @@
 """What the readers of RLlib's files have in common: a file is a run of entries, each decoded on request."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +15,10 @@ MALFORMED = (
     *(ValueError, TypeError, LookupError, ArithmeticError, RecursionError),
     *(DatasetError, LimitError, Mismatch, msgspec.DecodeError, pa.ArrowException),
 )
+
+
+class OtherFormatError(DatasetError, ValueError):
+    """Sound data in a format that is not read. The message has the way out."""
 
 
 class EntryPosition(NamedTuple):
@@ -35,38 +39,39 @@ class RllibRecord:
 
 @dataclass(frozen=True)
 class Entry:
-    """A line, or rows up to `stop`. `where` names it in messages, and `text` is a line's own.
+    """Lines or rows up to `stop`. `where` names it in messages, and `lines` has each line's text.
 
-    `parts` gives an entry for each row, so that the bad rows among several can be found.
+    `parts` gives an entry for each line or row, to be taken in its place if it cannot be decoded as a whole.
     """
 
     start: EntryPosition
     stop: EntryPosition
     where: str
     decode: Callable[[Collection[str]], RllibRecord]
-    text: bytes = b""
+    lines: Sequence[bytes] = ()
     parts: Callable[[], Iterator["Entry"]] | None = None
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A bad record, or the torn end that a writer leaves when it is killed."""
+    """A bad record, data in another format, or the torn end that a writer leaves when it is killed."""
 
     where: str
     cause: str
     is_torn: bool = False
+    is_other_format: bool = False
 
     def __str__(self) -> str:
         return f"{self.where}: {self.cause}"
 
 
 class EntryReader(Protocol):
-    """An open file. When its contents change, so does `stamp` or the text of an entry."""
+    """An open file. When its contents change, so does `stamp` or a line of an entry."""
 
     stamp: int
 
     def digest(self) -> bytes:
-        """A digest of the contents that the entries' texts leave out."""
+        """A digest of the contents that the entries' lines leave out."""
 
     def fraction(self, reached: EntryPosition) -> float:
         """About how much of the file has been read."""

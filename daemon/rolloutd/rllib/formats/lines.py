@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from rolloutd.errors import DatasetError
-from rolloutd.rllib.formats import parsing
+from rolloutd.rllib.formats import joining, parsing
 from rolloutd.rllib.formats.entries import Entry, EntryPosition, Problem, RllibRecord
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".gz", ".zip")
@@ -113,14 +113,19 @@ class Lines:
             name = self._name + (f" ({self._members[member].filename})" if self._archive else "")
             if stop is None and self._archive and self._is_unrelated(member) and not self.is_unrelated():
                 continue  # such as a README
-            at = start if member == start.member else EntryPosition(member)
-            try:
-                for at, found in self._lines(name, at, stop):  # noqa: B007, B020 (the handlers use it)
-                    yield found
-            except EOFError:
-                yield Problem(f"{name}, line {at.number}", "the compressed data ends here, unfinished", is_torn=True)
-            except _UNREADABLE as error:
-                yield Problem(f"{name}, from line {at.number} on", f"it cannot be unpacked: {error}")
+            yield from joining.joined(
+                self._member(name, start if member == start.member else EntryPosition(member), stop)
+            )
+
+    def _member(self, name: str, start: EntryPosition, stop: EntryPosition | None) -> Iterator[Entry | Problem]:
+        at = start
+        try:
+            for at, found in self._lines(name, start, stop):  # noqa: B007 (the handlers use it)
+                yield found
+        except EOFError:
+            yield Problem(f"{name}, line {at.number}", "the compressed data ends here, unfinished", is_torn=True)
+        except _UNREADABLE as error:
+            yield Problem(f"{name}, from line {at.number} on", f"it cannot be unpacked: {error}")
 
     def _lines(
         self, name: str, at: EntryPosition, stop: EntryPosition | None
@@ -146,7 +151,7 @@ class Lines:
             if short:
                 yield short
                 short = None
-            entry = Entry(start, at, where, partial(_decode, line), line)
+            entry = Entry(start, at, where, partial(_decode, line), (line,))
             if is_long:
                 yield at, Problem(where, f"it is longer than {MAX_LINE_BYTES >> 20} MiB; write smaller batches")
             elif stop is None and not is_whole and parsing.is_cut_short(line):
@@ -158,7 +163,7 @@ class Lines:
 
 
 def _decode(line: bytes, unwanted: Collection[str]) -> RllibRecord:
-    return RllibRecord(parsing.policies_of(parsing.parse(line)))
+    return RllibRecord(parsing.policies_of(parsing.unwrapped(parsing.parse(line))))
 
 
 def _is_content(info: zipfile.ZipInfo) -> bool:

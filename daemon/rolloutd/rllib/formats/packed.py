@@ -8,7 +8,8 @@ import lz4.frame
 
 from rolloutd.errors import UsageError
 from rolloutd.rllib.formats.pickling import dumps
-from rolloutd.rllib.formats.unpickle import PickleError, loads
+from rolloutd.rllib.formats.templates import loads
+from rolloutd.rllib.formats.unpickle import PickleError
 
 # The pickle inside a packed value has at most this many bytes.
 MAX_SIZE = 1 << 30
@@ -21,6 +22,8 @@ _HEAD = 24_000
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 # A block's length, and then its bytes as they are, or the length of its first literals.
 _BLOCK_START = re.compile(rb"...[\x80-\xff]|...[\x00-\x7f](?:[\x20-\xef]|[\xf0-\xff]\xff*+.)", re.DOTALL)
+# `pyarrow.serialize` starts with its count of tensors, and then has a schema with a field for each kind of value.
+_ARROW_START = re.compile(rb"...\0.{0,4096}?\0(?:ndarray|tensor|list)\0", re.DOTALL)
 
 
 def pack(data: Any) -> str:
@@ -56,6 +59,17 @@ def is_packed(value: object) -> TypeGuard[str | bytes]:
         return False
     block = _BLOCK_START.match(head, _header_size(head[4]))
     return bool(block and _PICKLE_START.match(head, block.end()))
+
+
+def is_packed_by_arrow(value: object) -> bool:
+    """Whether this is an array as RLlib packed it in 2019, with `pyarrow.serialize` in place of pickle."""
+    if not isinstance(value, str) or not _BASE64.fullmatch(value):
+        return False
+    try:
+        serialized = _decompress(binascii.a2b_base64(value))
+    except (ValueError, RuntimeError):
+        return False
+    return bool(_ARROW_START.match(serialized))
 
 
 def _header_size(flags: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from rolloutd.columns.module_ids import DEFAULT_POLICY
+from rolloutd.columns.steps import AGENT, END_FLAGS, REWARDS, STEP
 from rolloutd.names import shorten
 
 SINGLE, MULTI = "SampleBatch", "MultiAgentBatch"
@@ -17,6 +18,9 @@ _MAX_CONTAINERS = 1 << 23
 _MAX_VALUES = 1 << 26
 # A number, a literal or an escape that is cut short consists of these characters.
 _UNFINISHED = string.ascii_letters + string.digits + "+-.\\\0"
+# The first of these sets of columns that a record has tells a step from a batch, since a step has one number in each.
+_STEP_MARKS = (frozenset({*END_FLAGS, STEP}), frozenset({REWARDS}), frozenset({"actions"}))
+_MODULE = "module_id"
 
 
 def parse(text: bytes) -> Any:
@@ -52,6 +56,12 @@ def is_cut_short(line: bytes) -> bool:
     return False
 
 
+def unwrapped(record: Any) -> Any:
+    """Ray Data wrote a record that it could not make a table of as `{"value": record}`."""
+    is_wrapped = isinstance(record, Mapping) and len(record) == 1 and isinstance(record.get("value"), Mapping)
+    return record["value"] if is_wrapped else record
+
+
 def type_of(record: object) -> str:
     """A record's type, which older files do not name."""
     if not isinstance(record, Mapping):
@@ -65,10 +75,24 @@ def type_of(record: object) -> str:
 
 
 def policies_of(record: Any) -> dict[str, Mapping[str, Any]]:
-    """Each policy's columns. A single-agent record has only `default_policy`."""
+    """Each policy's columns. A single-agent record has only `default_policy`, unless it is a module's step."""
     if type_of(record) == SINGLE:
-        return {DEFAULT_POLICY: {name: values for name, values in record.items() if name != "type"}}
+        columns = {name: values for name, values in record.items() if name != "type"}
+        return _step(columns) if _is_step(columns) else {DEFAULT_POLICY: columns}
     policies = record.get("policy_batches")
     if not isinstance(policies, Mapping) or not all(isinstance(batch, Mapping) for batch in policies.values()):
         raise ValueError(f"a {MULTI} has each policy's columns under 'policy_batches'; got {shorten(policies, 40)}")
     return {str(policy): columns for policy, columns in policies.items()}
+
+
+def _is_step(columns: Mapping[str, Any]) -> bool:
+    for marks in _STEP_MARKS:
+        if present := marks.intersection(columns):
+            return all(isinstance(columns[name], int | float) for name in present)
+    return False
+
+
+def _step(step: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """A step as a batch of one row. A single-agent step has nulls for its agent and module."""
+    columns = {name: [value] for name, value in step.items() if value is not None or name not in (AGENT, _MODULE)}
+    return {str(step[_MODULE]) if _MODULE in columns else DEFAULT_POLICY: columns}

@@ -1,7 +1,7 @@
 """Reading the groups of records that a survey has found."""
 
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,26 +31,34 @@ def read_group(
     for entry in source.entries(group.start, group.stop):
         if isinstance(entry, Problem):
             raise DatasetError(str(entry))
-        checksum = zlib.crc32(entry.text, checksum)
+        checksum = zlib.crc32(b"".join(entry.lines), checksum)
         entries.append(entry)
     if checksum != group.checksum:
         raise DatasetError(f"{name} has changed since it was first read; start again")
-    for entry in entries:
-        for policy, batch in _batches(entry, layouts, unwanted).items():
-            found[policy].append(batch)
+    for policy, batch in _batches(entries, layouts, unwanted):
+        found[policy].append(batch)
     return {policy: concat(batches) for policy, batches in found.items()}
 
 
-def _batches(entry: Entry, layouts: Mapping[str, Layout], unwanted: Collection[str]) -> dict[str, Batch]:
+def _batches(
+    entries: Iterable[Entry], layouts: Mapping[str, Layout], unwanted: Collection[str]
+) -> Iterator[tuple[str, Batch]]:
+    for entry in entries:
+        try:
+            yield from _encoded(entry, layouts, unwanted).items()
+        except MALFORMED as error:
+            if entry.parts is None:
+                raise DatasetError(f"{entry.where}: {error}") from error
+            yield from _batches(entry.parts(), layouts, unwanted)
+
+
+def _encoded(entry: Entry, layouts: Mapping[str, Layout], unwanted: Collection[str]) -> dict[str, Batch]:
     batches, budget = {}, UnpackBudget()
-    try:
-        for name, raw in entry.decode(unwanted).policies.items():
-            if (policy := module_ids.of_policy(name)) in layouts:
-                wanted = {column: values for column, values in raw.items() if column not in unwanted}
-                if columns := fitting.prepared(policy, wanted, layouts[policy], budget):
-                    batches[policy] = fitting.encode(layouts[policy], columns)
-    except MALFORMED as error:
-        raise DatasetError(f"{entry.where}: {error}") from error
+    for name, raw in entry.decode(unwanted).policies.items():
+        if (policy := module_ids.of_policy(name)) in layouts:
+            wanted = {column: values for column, values in raw.items() if column not in unwanted}
+            if columns := fitting.prepared(policy, wanted, layouts[policy], budget):
+                batches[policy] = fitting.encode(layouts[policy], columns)
     return batches
 
 

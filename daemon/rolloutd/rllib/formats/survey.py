@@ -16,11 +16,13 @@ from rolloutd.errors import UsageError
 from rolloutd.formats import parquet
 from rolloutd.formats.footers import MAGIC
 from rolloutd.rllib.formats import fitting, lines
-from rolloutd.rllib.formats.entries import MALFORMED, Entry, EntryPosition, EntryReader, Problem
+from rolloutd.rllib.formats.entries import MALFORMED, Entry, EntryPosition, EntryReader, OtherFormatError, Problem
 from rolloutd.rllib.formats.tables import Tables
 from rolloutd.rllib.formats.values import UnpackBudget
 
-SUFFIXES = (parquet.SUFFIX, *lines.SUFFIXES)
+# HDF5 files are looked for only to tell the user what they are.
+SUFFIXES = (parquet.SUFFIX, *lines.SUFFIXES, ".hdf5", ".h5")
+_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 
 # A group is as large as our own row groups. Its records are bounded too, since each costs time however small it is.
 _GROUP_BYTES = 4 << 20
@@ -29,7 +31,13 @@ _GROUP_ENTRIES = 1024
 
 def open_source(file: Any, name: str) -> Tables | lines.Lines:
     file.seek(0)
-    is_parquet = name.endswith(parquet.SUFFIX) or file.read(len(MAGIC)) == MAGIC
+    head = file.read(len(_HDF5_MAGIC))
+    if head == _HDF5_MAGIC:
+        raise OtherFormatError(
+            f"{name} is an HDF5 file, as D4RL's and Minari's datasets are, and only JSON and Parquet are read; "
+            "load its arrays with h5py or Minari, and give them to rolloutd.Writer.write"
+        )
+    is_parquet = name.endswith(parquet.SUFFIX) or head.startswith(MAGIC)
     return Tables(file, name) if is_parquet else lines.Lines(file, name)
 
 
@@ -84,6 +92,8 @@ class FileSurvey:
         self._fixed = dict(fixed)
         self._policies: dict[str, str] = {}  # each module id, and the policy that it was made from
         self.layouts = {table or DEFAULT_POLICY: layout for table, layout in fixed.items()}
+        # The files that were passed over for their format. If nothing else has samples, they are the error.
+        self.other_formats: list[str] = []
         self._origins = dict.fromkeys(self.layouts, "the stream's files")
 
     def table(self, policy: str) -> str:
@@ -108,9 +118,9 @@ class FileSurvey:
                 index.groups.append(group := Group(entry.start, entry.stop, source.stamp))
                 reached(source.fraction(entry.start))
             _count(index, group, entry, batches)
-            if entry.text:
-                digest.update(b"%d:%b" % (len(entry.text), entry.text))
-                if (so_far := digest.hexdigest()[:32]) in self._fingerprints:
+            for line in entry.lines:
+                digest.update(b"%d:%b" % (len(line), line))
+                if self._fingerprints and (so_far := digest.hexdigest()[:32]) in self._fingerprints:
                     index.earlier.append(so_far)
         index.fingerprint = digest.hexdigest()[:32]
         return index
@@ -145,7 +155,8 @@ class FileSurvey:
                     batches[policy] = fitting.encode(layouts[policy], columns)
             spaces = {policy: _described(record.spaces) for policy in batches if policy not in index.spaces}
         except MALFORMED as error:
-            return Problem(entry.where, f"it lacks {error}" if isinstance(error, KeyError) else str(error))
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+            return Problem(entry.where, cause, is_other_format=isinstance(error, OtherFormatError))
         self.layouts |= layouts
         self._origins = dict.fromkeys(layouts, entry.where) | self._origins
         index.spaces |= spaces
@@ -183,9 +194,9 @@ def _described(spaces: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _count(index: Index, group: Group, entry: Entry, batches: Mapping[str, Batch]) -> None:
-    group.stop, group.checksum = entry.stop, zlib.crc32(entry.text, group.checksum)
-    group.entries += 1
-    index.lines += bool(entry.text)
+    group.stop, group.checksum = entry.stop, zlib.crc32(b"".join(entry.lines), group.checksum)
+    group.entries += len(entry.lines) or 1
+    index.lines += len(entry.lines)
     for policy, batch in batches.items():
         group.rows[policy] += batch.rows
         group.size += batch.nbytes

@@ -19,7 +19,7 @@ from rolloutd.rllib.formats import parsing
 from rolloutd.rllib.formats.arrow_values import to_column
 from rolloutd.rllib.formats.entries import Entry, EntryPosition, Problem, RllibRecord
 from rolloutd.rllib.formats.episode_states import decode_episode
-from rolloutd.rllib.formats.export_notes import note_in
+from rolloutd.rllib.formats.export_notes import ExportNote, note_in
 from rolloutd.rllib.formats.values import MAX_RECORD_BYTES, SCALAR_COLUMNS, UnpackBudget
 
 _Decoder: TypeAlias = Callable[[Any, Collection[str]], RllibRecord]
@@ -28,6 +28,7 @@ _BLOCK = 1 << 20
 _BATCH_BYTES = 4 << 20
 # A packed observation tells nothing of its size, and a few hundred images are what a batch may take.
 _BATCH_ROWS = 256
+_EXPORT_KEYS = ExportNote().to_pairs().keys()
 
 
 class Tables:
@@ -39,7 +40,8 @@ class Tables:
             self._file = open_parquet(
                 source, footer, page_checksum_verification=True, buffer_size=_BLOCK, pre_buffer=False
             )
-            self._decoder = _decoder(self._file.schema_arrow, name)
+            is_export = (self._file.metadata.metadata or {}).keys() >= _EXPORT_KEYS
+            self._decoder = _decoder(self._file.schema_arrow, name, is_export)
             self._note = note_in(self._file.metadata.metadata)
         except (pa.ArrowException, OSError, ValueError) as error:
             raise DatasetError(f"{name} is damaged or is no Parquet file: {_cause(error)}") from error
@@ -118,10 +120,12 @@ def _cause(error: Exception) -> str:
     return str(error).strip()
 
 
-def _decoder(schema: Any, name: str) -> _Decoder:
+def _decoder(schema: Any, name: str, is_export: bool) -> _Decoder:
     columns = dict(zip(schema.names, schema.types, strict=True))
     if list(columns) == ["item"]:
         return _episode
+    if is_export:
+        return _steps
     if "policy_batches" in columns:
         return _batch
     if not {"obs", "actions", "rewards"} & columns.keys():

@@ -13,8 +13,8 @@ from rolloutd.columns.layout import Node, Struct
 from rolloutd.columns.numbers import EXACT_IN_FLOAT, NUMERIC_KINDS, Mismatch, as_numbers, summary
 from rolloutd.columns.steps import END_FLAGS, EPISODE, REWARDS, STEP, TERMINATEDS, TRUNCATEDS
 from rolloutd.names import shorten
-from rolloutd.rllib.formats.entries import MALFORMED
-from rolloutd.rllib.formats.packed import is_packed, unpack
+from rolloutd.rllib.formats.entries import MALFORMED, OtherFormatError
+from rolloutd.rllib.formats.packed import is_packed, is_packed_by_arrow, unpack
 
 _T = TypeVar("_T")
 
@@ -27,8 +27,8 @@ _BYTES_AN_OBJECT = 64
 class UnpackBudget:
     """Bounds the memory that all the unpacked values of one record take together."""
 
-    def __init__(self) -> None:
-        self._left = MAX_RECORD_BYTES
+    def __init__(self, limit: int | None = None) -> None:
+        self._left = self._limit = limit or MAX_RECORD_BYTES
 
     def charge(self, value: _T) -> _T:
         waiting: list[Any] = [value]
@@ -43,7 +43,7 @@ class UnpackBudget:
             elif isinstance(part, dict | list | tuple):
                 waiting += part.values() if isinstance(part, dict) else part
         if self._left < 0:
-            raise ValueError(f"it unpacks to over {MAX_RECORD_BYTES >> 20} MiB; write smaller batches")
+            raise ValueError(f"it unpacks to over {self._limit >> 20} MiB; write smaller batches")
         return value
 
 
@@ -53,18 +53,24 @@ def unpacked(columns: Mapping[str, Any], budget: UnpackBudget) -> dict[str, Any]
     for name, values in columns.items():
         try:
             key = TERMINATEDS if name == "dones" and TERMINATEDS not in columns else name
-            result[key] = _unpack(values, budget)
+            result[key] = unpack_column(values, budget)
             if key != name and TRUNCATEDS in columns:
                 # A step that is done and truncated has not terminated.
-                truncated = _unpack(columns[TRUNCATEDS], budget)
+                truncated = unpack_column(columns[TRUNCATEDS], budget)
                 result[key] = np.logical_and(result[key], np.logical_not(truncated))
+        except OtherFormatError:
+            raise
         except MALFORMED as error:
             raise ValueError(f"column {shorten(name)} cannot be unpacked: {error}") from error
     return result
 
 
-def _unpack(values: Any, budget: UnpackBudget) -> Any:
-    if isinstance(values, str | bytes) and is_packed(values):
+def unpack_column(values: Any, budget: UnpackBudget) -> Any:
+    """A column may be packed whole, row by row, or both."""
+    if isinstance(values, str | bytes):
+        if not is_packed(values):
+            _refuse_arrow(values)
+            return values
         values = budget.charge(unpack(values))
     is_rows = isinstance(values, list) or (isinstance(values, np.ndarray) and values.ndim == 1)
     if is_rows and len(values) and isinstance(values[0], str | bytes):
@@ -72,7 +78,17 @@ def _unpack(values: Any, budget: UnpackBudget) -> Any:
         # Text may hold a packed value by chance. A damaged one among packed rows still starts as they do.
         if all(isinstance(row, str | bytes) and row[:5] == rows[0][:5] for row in rows) and any(map(is_packed, rows)):
             return [budget.charge(unpack(row)) for row in rows]
+        _refuse_arrow(rows[0])
     return values
+
+
+def _refuse_arrow(value: object) -> None:
+    if is_packed_by_arrow(value):
+        raise OtherFormatError(
+            "its arrays are packed with pyarrow.serialize and not with pickle, as RLlib did in 2019, and only "
+            "the pyarrow of that time reads them; load the file with the Ray that wrote it, and write it again "
+            "with a JsonWriter that has compress_columns=[]"
+        )
 
 
 def arrays(columns: Mapping[str, Any], nodes: Mapping[Any, Node]) -> dict[str, Any]:
@@ -106,13 +122,18 @@ def _column(values: Any, rows: int | None, node: Node | None) -> Any:
 
 def _is_tuple(values: list[Any], rows: int | None, node: Node | None) -> bool:
     """JSON has a list for a tuple of columns too. Where that has as many parts as rows, both readings may fit."""
-    if not values or rows is None or not all(_has_rows(part, rows) for part in values):
+    if rows is None or not may_be_tuple(values, rows):
         return False
     if len(values) != rows:
         return True
     if node is not None:
         return isinstance(node, Struct) and node.form == "tuple"
     return isinstance(stacked(values), list)
+
+
+def may_be_tuple(values: list[Any], rows: int) -> bool:
+    """Whether each item of the list could be a column of this many rows."""
+    return bool(values) and all(_has_rows(part, rows) for part in values)
 
 
 def _has_rows(part: Any, rows: int) -> bool:

@@ -9,7 +9,7 @@ from functools import partial
 
 import msgspec
 
-from rolloutd.dataset.foreign import index_of, run_of
+from rolloutd.dataset.foreign import index_of, run_of, tell_of_other_formats
 from rolloutd.dataset.inspect.statistics import Stages
 from rolloutd.dataset.searching import search
 from rolloutd.errors import DatasetError, UsageError
@@ -62,7 +62,9 @@ class Importer:
             history = History(self._target.footers())
             survey = FileSurvey(self._report, history.layouts, history.versions)
             indexes = self._survey(places, survey)
-            if not any(index.groups for index in indexes.values()):
+            has_samples = any(index.groups for index in indexes.values())
+            tell_of_other_formats(survey, has_samples, self._tell)
+            if not has_samples:
                 raise DatasetError(f"there are no samples to import in {', '.join(map(str, sources[:3]))}")
             plans = [self._plan(place, index, survey, history) for place, index in indexes.items() if index.groups]
             with ExitStack() as stack:
@@ -100,7 +102,8 @@ class Importer:
             self._outcome.skipped += 1
             self._tell(f"skipped {problem}")
         else:
-            raise DatasetError(f"{problem}. Nothing was imported; --skip-bad leaves bad records out")
+            advice = "" if problem.is_other_format else "; --skip-bad leaves bad records out"
+            raise DatasetError(f"{problem}. Nothing was imported{advice}")
 
     def _plan(self, place: Place, index: Index, survey: FileSurvey, history: History) -> _SourcePlan:
         version = history.admit(redact_url(str(place)).encode(errors="backslashreplace").decode(), index)
