@@ -12,6 +12,7 @@ import lz4.frame
 import numpy as np
 
 from rolloutd.errors import UsageError
+from rolloutd.rllib.formats import templates
 from rolloutd.rllib.formats.packed import is_packed, pack, unpack
 from rolloutd.rllib.formats.unpickle import PickleError, loads
 from tests.fuzz.choices import Choices, fuzz
@@ -48,19 +49,51 @@ def _read(choices):
         return loads(b"\x80\x05" + choices.rest())
     value = _value(choices, 4)
     pickled = pickle.dumps(value, 2 + choices.below(4))
+    if choices.rarely():
+        pickled = as_in_2020(pickled)
     if mode == 0:
         try:
             return loads(pickled)
         except PickleError as error:
             raise AssertionError(f"a sound pickle was refused: {value!r}") from error
     if mode == 1:
-        return loads(choices.damage(pickled))
+        templates.loads(pickled)
+        return _read_both_ways(choices.damage(pickled))
     if mode == 2:
         text = base64.b64encode(choices.damage(lz4.frame.compress(pickled, store_size=not choices.rarely())))
         text = choices.damage(text) if choices.rarely() else text
         is_packed(text)
         return unpack(text)
     return loads(_rearranged(choices, pickled))
+
+
+def as_in_2020(pickled):
+    """With Ray's name for `_frombuffer` in place of NumPy's, and without frames, whose lengths would change."""
+    renamed = {
+        "numpy.core.numeric": b"ray.cloudpickle.cloudpickle_fast",
+        "numpy._core.numeric": b"ray.cloudpickle.cloudpickle_fast",
+        "_frombuffer": b"_numpy_frombuffer",
+    }
+    found, parts = list(pickletools.genops(pickled)), []
+    for (opcode, value, start), stop in zip(found, [*(start for _, _, start in found[1:]), None], strict=True):
+        name = renamed.get(value) if opcode.name == "SHORT_BINUNICODE" else None
+        if opcode.name != "FRAME":
+            parts.append(
+                pickled[start:stop] if name is None else opcode.code.encode("latin-1") + bytes([len(name)]) + name
+            )
+    return b"".join(parts)
+
+
+def _read_both_ways(pickled):
+    """A template accepts nothing that the interpreter refuses, and gives the same array."""
+    value = templates.loads(pickled)
+    try:
+        expected = loads(pickled)
+    except PickleError as error:
+        raise AssertionError("a template accepted a bad pickle") from error
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        assert (value.dtype, value.shape, value.tobytes()) == (expected.dtype, expected.shape, expected.tobytes())
+    return value
 
 
 def _rearranged(choices, pickled):

@@ -44,6 +44,9 @@ _REDUCERS: dict[str, np.ufunc] = {
     "has_holes": np.logical_or,
     "first_row": np.minimum,
     "last_row": np.maximum,
+    "first_steps": np.add,
+    "numbered_rows": np.add,
+    "first_end": np.minimum,
     REWARDS: np.add,
     STEP: np.maximum,
     ENV_STEP: np.maximum,
@@ -227,8 +230,20 @@ def agent_totals(columns: Mapping[str, Any], first_row: int) -> Totals:
     numbers = np.arange(first_row, first_row + rows)
     totals = {name: as_ids(columns[name]) for name in (EPISODE, AGENT) if name in columns}
     totals |= {"rows": np.ones(rows, np.int64), "first_row": numbers, "last_row": numbers}
-    merged = merge([totals | row_totals(columns, rows)])
+    totals |= row_totals(columns, rows)
+    t = totals.get(STEP, np.full(rows, -1))
+    totals |= {"first_steps": (t == 0).astype(np.int64), "numbered_rows": (t >= 0).astype(np.int64)}
+    totals["first_end"] = np.where(totals["ended"], np.where(t >= 0, t, numbers), np.iinfo(np.int64).max)
+    merged = merge([totals])
     return {name: np.full(len(merged[EPISODE]), neutral) for name, neutral in _NEUTRAL.items()} | merged
+
+
+def reused_ids(agents: Totals) -> NDArray[Any]:
+    """The ids in merged `agent_totals` that cannot be one episode's: a `t` repeats, or a step follows the end."""
+    last = np.where(agents["numbered_rows"] > 0, agents[STEP], agents["last_row"])
+    repeats = (agents["first_steps"] > 1) | (agents["numbered_rows"] > agents[STEP] + 1)
+    ids = agents[EPISODE]
+    return ids[(repeats | (agents["first_end"] < last)) & present(ids)]
 
 
 def merge(parts: Sequence[Totals]) -> Totals:

@@ -11,6 +11,7 @@ from rolloutd.dataset.files import DataFile, grouped, in_order, probe, warn
 from rolloutd.dataset.labels import LabelHistory, Labels
 from rolloutd.dataset.table import Table
 from rolloutd.errors import ColumnError, DatasetError, Error
+from rolloutd.rllib.formats.episode_ids import EpisodeIds
 from rolloutd.table import agreement, listing
 from rolloutd.table.location import Place, UnreadableError
 
@@ -32,6 +33,8 @@ class Catalog:
     union: bool = False
     # Each table's layout. It only grows, also when a file has gone.
     layouts: Mapping[str, Layout] | None = None
+    # The episodes of RLlib's files, from which those of later files are kept apart.
+    episode_ids: EpisodeIds | None = None
 
     def refreshed(self, allow_empty: bool = True) -> "Catalog":
         """With the files that have appeared since, after the known ones. Of ours, only footers are read."""
@@ -39,7 +42,10 @@ class Catalog:
         found = finding.find(self.sources, known)
         if found.empty and not allow_empty:
             raise found.empty[0].why_empty()
-        new = found.own + (foreign.load(found.foreign, [*self.files, *found.own]) if found.foreign else [])
+        new, episode_ids = found.own, self.episode_ids
+        if found.foreign:
+            episode_ids = episode_ids.fork() if episode_ids else EpisodeIds()
+            new = new + foreign.load(found.foreign, [*self.files, *found.own], episode_ids)
         if not self.files and not new and not allow_empty:
             raise DatasetError(f"{self.sources[0]} holds no data files with samples in them")
         # Once a stream has begun to evolve, the files that were left out may fit.
@@ -58,7 +64,9 @@ class Catalog:
         labels, history = self.label_history.extended(self.labels, label_files)
         left_out = self.left_out.union(aside, unmatched).difference(file.place for file in files[len(self.files) :])
         foreign_places = self.foreign_places.union(found.foreign)
-        return Catalog(self.sources, files, labels, history, folders, foreign_places, left_out, self.union, layouts)
+        return Catalog(
+            self.sources, files, labels, history, folders, foreign_places, left_out, self.union, layouts, episode_ids
+        )
 
     def _layouts_with(self, new: Sequence[DataFile]) -> dict[str, Layout]:
         layouts = dict(self._table_layouts())

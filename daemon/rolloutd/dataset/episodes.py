@@ -96,6 +96,16 @@ def warn_of_flags(module: str, columns: Columns) -> None:
         warn(f"in {title(module)}, {problem}")
 
 
+def warn_of_reused_ids(where: str, ids: Sequence[Any], effect: str) -> None:
+    """Labels and `episode()` go by the id that a writer gave, so ours are never given another."""
+    if found := list(dict.fromkeys(ids)):
+        warn(
+            f"in {where}, a step repeats or follows the end in the episodes {shorten(found, 80)}. If several share "
+            f"an {EPISODE!r}, {effect}: read one writer at a time with filter(run=...), record a new "
+            f"{EPISODE!r} for each episode and an {AGENT!r} for each agent, or import RLlib's files into a new stream"
+        )
+
+
 def tally(name: str, table: Table, on_chunk: Callable[[int, Totals], None], first_row: int = 0) -> Totals:
     """The totals of each agent's part of each episode. `on_chunk` gets each chunk's index and its own totals."""
     nodes = table.layout.nodes()
@@ -117,6 +127,8 @@ def tally(name: str, table: Table, on_chunk: Callable[[int, Totals], None], firs
         if len(parts) > 64 and sum(len(part[EPISODE]) for part in parts) > 2 * len(parts[0][EPISODE]):
             parts = [steps.merge(parts)]
     totals = steps.merge(parts)
+    if not table.has_unique_ids:
+        warn_of_reused_ids(title(name), steps.reused_ids(totals).tolist(), "each id counts as one episode")
     # A module whose rows name no agent counts as one agent.
     return {AGENT: np.array([name], object).repeat(len(totals[EPISODE]))} | totals
 

@@ -20,6 +20,9 @@ from rolloutd.table.names import FileName
 from rolloutd.table.rows import RowSet
 from rolloutd.table.storage import FOOTER_THREADS, open_reader
 
+# An import describes each source under this key of its run's metadata.
+IMPORTED = "imported"
+
 _T = TypeVar("_T")
 _Key = TypeVar("_Key")
 
@@ -44,6 +47,11 @@ class DataFile:
     def layout(self) -> Layout:
         """The layout in which the rows are read. `metadata.layout` is the one in which they are stored."""
         return self.table_layout or self.metadata.layout
+
+    @property
+    def is_from_rllib(self) -> bool:
+        """Whether it is a file of RLlib's, or was imported from some."""
+        return self.share is not None or all(IMPORTED in run.metadata for run in self.metadata.runs)
 
     def reader(self, source: Any) -> FileReader:
         name = str(self.place)

@@ -14,7 +14,7 @@ from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import decode
 from rolloutd.columns.labels import discarded
 from rolloutd.columns.layout import RUN_ID, Json, Optional
-from rolloutd.columns.steps import EPISODE, IdSet, Mask
+from rolloutd.columns.steps import AGENT, EPISODE, IdSet, Mask
 from rolloutd.dataset.files import DataFile, warn
 from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import title
@@ -46,6 +46,12 @@ def check_keys(filters: Sequence[Filter], files: Sequence[DataFile]) -> None:
 def required(filters: Sequence[Filter]) -> list[str]:
     """The columns that every row which passes the filters has."""
     return [narrow.column for narrow in filters if isinstance(narrow, Having)]
+
+
+def cutting(filters: Sequence[Filter]) -> list[str]:
+    """The columns by which the filters may leave out some of an agent's steps in an episode, and keep others."""
+    columns = (narrow.column for narrow in filters if isinstance(narrow, Having | ColumnFilter))
+    return [column for column in columns if column not in (EPISODE, AGENT, RUN_ID)]
 
 
 def readable(run: Run) -> Run:
@@ -211,6 +217,15 @@ def warn_of_unknown(column: str, tables: Iterable[Table], outcome: str) -> None:
         warn(f"no file so far has the column {shorten(column)}, so {outcome}; the files have {known}")
 
 
+@dataclass(frozen=True)
+class ColumnFilter:
+    column: str
+    narrow: Filter
+
+    def __call__(self, table: Table, labels: Labels) -> Table:
+        return self.narrow(table, labels)
+
+
 def by_column(name: str, wanted: Any) -> Filter:
     choices = list(wanted) if isinstance(wanted, _CHOICES) else [wanted]
     are_numbers = cache(lambda: np.array(choices).dtype.kind in "biufc")
@@ -247,4 +262,4 @@ def by_column(name: str, wanted: Any) -> Filter:
                 )
             raise
 
-    return narrow
+    return ColumnFilter(name, narrow)

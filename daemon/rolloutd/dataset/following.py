@@ -14,7 +14,7 @@ from rolloutd import names
 from rolloutd.columns.layout import Layout
 from rolloutd.dataset.catalog import Catalog
 from rolloutd.dataset.files import Chunk, DataFile, oldest_first, warn
-from rolloutd.dataset.filters import Filter, check_keys, required, warn_of_unknown
+from rolloutd.dataset.filters import Filter, check_keys, cutting, required, warn_of_unknown
 from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.scanning import scan, writable_columns
@@ -96,8 +96,7 @@ class Follower(Iterator[Any]):
 
     def first_layout(self, module: str | None) -> Layout:
         """The layout of the first file that was found of a module, or of the only table that is followed."""
-        files = (file for file in self._catalog.files if (module or self._module) in (None, file.metadata.table))
-        return stored_layout(next(files).metadata.layout, sparse=False)
+        return stored_layout(self.found(module).files[0].metadata.layout, sparse=False)
 
     @property
     def may_change(self) -> bool:
@@ -113,6 +112,22 @@ class Follower(Iterator[Any]):
     def labels(self) -> Labels:
         """The labels as of the last look for files."""
         return self._catalog.labels
+
+    @property
+    def dropped(self) -> frozenset[int]:
+        """The episodes of which a writer has dropped steps, as of the last look for files."""
+        return self._catalog.dropped
+
+    @property
+    def cutting_columns(self) -> list[str]:
+        """The columns by which the filters may leave holes in an episode."""
+        return cutting(self._filters)
+
+    def found(self, module: str | None) -> Table:
+        """The files that have been found of a module, or of the only table that is followed, with no rows chosen."""
+        return Table(
+            [file for file in self._catalog.files if (module or self._module) in (None, file.metadata.table)], ()
+        )
 
     def __next__(self) -> Any:
         deadline = None if self._timeout is None else time.monotonic() + self._timeout

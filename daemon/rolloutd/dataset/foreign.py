@@ -9,6 +9,7 @@ from rolloutd.dataset.files import DataFile, warn
 from rolloutd.errors import DatasetError
 from rolloutd.formats.metadata import FORMAT_VERSION, FileMetadata, RowRange, Run
 from rolloutd.rllib.formats.entries import OtherFormatError, Problem
+from rolloutd.rllib.formats.episode_ids import EpisodeIds, SourceFile, renumbering
 from rolloutd.rllib.formats.lines import Lines
 from rolloutd.rllib.formats.reading import Share
 from rolloutd.rllib.formats.survey import FileSurvey, Index, open_source
@@ -59,27 +60,39 @@ def run_of(place: Place, index: Index, metadata: Mapping[str, Any]) -> Run:
     return Run(int(index.fingerprint[:16], 16) >> 1, changed, "", "", 0, dict(metadata))
 
 
-def load(places: Mapping[Place, bool], known: Sequence[DataFile]) -> list[DataFile]:
-    """A data file for each table of each place. `places` has whether the caller named it."""
+def load(places: Mapping[Place, bool], known: Sequence[DataFile], episode_ids: EpisodeIds) -> list[DataFile]:
+    """A data file for each table of each place. `places` has whether the caller named it.
+
+    `episode_ids` has the episodes of the `known` files, and takes in the new ones.
+    """
     survey = FileSurvey(_report, {file.metadata.table: file.metadata.layout for file in reversed(known)})
     indexes = {place: index_of(place, survey, is_named, warn) for place, is_named in places.items()}
     files: list[DataFile] = []
+    digests = {file.metadata.digest for file in known}
     for place, index in indexes.items():
-        if index is not None and index.groups:
-            files += _shares(place, index, survey, len(known) + len(files))
+        if index is None or not index.groups:
+            continue
+        number, ids = len(known) + len(files), [part.id for part in index.episodes.parts]
+        # A copy of a file has the same episodes, and its rows count once.
+        if index.fingerprint not in digests:
+            ids = episode_ids.assign(index.episodes, SourceFile.named(str(place), number), survey.layouts.values(), {})
+        digests.add(index.fingerprint)
+        files += _shares(place, index, survey, number, ids)
+    if notice := episode_ids.notice():
+        warn(notice)
     tell_of_other_formats(survey, bool(files or known), warn)
     return files
 
 
-def _shares(place: Place, index: Index, survey: FileSurvey, number: int) -> list[DataFile]:
+def _shares(place: Place, index: Index, survey: FileSurvey, number: int, ids: list[Any]) -> list[DataFile]:
     run = run_of(place, index, {"source": str(place)})
     with place.reaching() as fs:
         size = int(fs.size(place.path) or 0)
-    rows = {policy: index.rows(policy) for policy in index.raw}
     files = []
-    for policy, count in rows.items():
+    for policy, count in index.rows.items():
         groups = [group for group in index.groups if group.rows[policy]]
-        share = Share(policy, groups, max(1, size * count // sum(rows.values())), index.raw[policy])
+        own_size = max(1, size * count // index.rows.total())
+        share = Share(policy, groups, own_size, index.raw[policy], renumbering(index.episodes, ids, policy))
         layout = survey.layouts[policy]
         # The file's fingerprint is its log, so a copy counts once. Followers take files in the order of `cut_at`.
         metadata = FileMetadata(

@@ -19,6 +19,7 @@ from rolloutd.dataset.modules import title
 from rolloutd.dataset.scanning import scan, scan_each
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.metadata import stored_layout
+from rolloutd.rllib.formats.episode_ids import id_bits
 from rolloutd.table.agreement import column_conflict
 from rolloutd.table.rows import RowSet
 
@@ -72,6 +73,11 @@ class Table:
     def has_evolved(self) -> bool:
         """Whether the rows may come from writers with different columns."""
         return any(file.metadata.evolves for file in self.files) or bool(self.changes())
+
+    @property
+    def has_unique_ids(self) -> bool:
+        """Whether these are RLlib's files, in which episodes that shared an id got new ones on opening."""
+        return all(file.share is not None for file in self.files) and id_bits([self.layout]) > 0
 
     def is_optional(self, column: str) -> bool:
         return isinstance(self.layout.nodes().get(column), Optional)

@@ -76,7 +76,7 @@ def windows(buffer: Buffer, starts: Slots, length: int, gamma: float) -> ReplayB
 
 def check_spans(buffer: Buffer) -> None:
     """Whether a transition can span several steps of this table."""
-    buffer.schema.require_steps("n_step above 1")
+    buffer.schema.require_links("n_step above 1")
     if not buffer.schema.can_sum_rewards and buffer.schema.is_optional(REWARDS):
         raise DatasetError(
             f"the {REWARDS!r} of {buffer.schema.where} are optional, and None cannot be summed; "

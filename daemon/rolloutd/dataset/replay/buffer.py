@@ -47,6 +47,11 @@ class Buffer:
     def used(self) -> int:
         return min(self.added, self.capacity)
 
+    @property
+    def missing(self) -> NDArray[np.bool_]:
+        """The slots that were recorded with `new_obs_missing` set."""
+        return self._missing
+
     def held(self) -> Slots:
         """The slots that hold a sample, oldest first."""
         slots: Slots = np.arange(self.added - self.used, self.added) % self.capacity
@@ -56,7 +61,7 @@ class Buffer:
     def reach(self) -> Reach:
         used = self.used
         is_held = self.ids[:used] != NONE
-        following = self.links.next[:used] if self.schema.has_steps else None
+        following = self.links.next[:used] if self.schema.has_links else None
         drawable = is_held
         if NEW_OBS in self.schema.given:
             lacks = following == NONE if self.schema.derives_new_obs else self._missing[:used]
@@ -77,7 +82,9 @@ class Buffer:
                 columns[name].fill_from(self.columns[name], self.used, before[name], after[name])
             else:
                 columns[name].put(np.arange(self.used), np.full(self.used, None))
-        if not self.schema.has_steps:
+        if not self.schema.has_steps and not (self.schema.is_in_order and schema.is_in_order):
+            self.links = Links()
+            self.links.grow(len(self.ids))
             self.links.add_alone(np.arange(self.used))
         self.schema, self.columns = schema, columns
         vars(self).pop("reach", None)
@@ -100,7 +107,7 @@ class Buffer:
         self.added += rows
 
     def _link(self, ids: NDArray[np.int64], slots: Slots, columns: Columns) -> tuple[Slots, Slots]:
-        if not self.schema.has_steps:
+        if not self.schema.has_links:
             # Each row probably follows the one before. Images are compared before they are shared.
             later = slots[ids > 0]
             return (later - 1) % self.capacity, later
@@ -112,7 +119,14 @@ class Buffer:
             slots, keys = slots[is_placed], select(keys, is_placed)
             if not len(slots):
                 return slots, slots
-        return self.links.add(slots, keys[EPISODE], keys.get(AGENT), keys[STEP], self.ended[slots])
+        episodes = keys.get(EPISODE, np.zeros(len(slots), np.int64))
+        t = keys[STEP] if self.schema.has_steps else None
+        return self.links.add(slots, episodes, keys.get(AGENT), t, self.ended[slots])
+
+    def unlink(self, slots: Slots) -> None:
+        """End spans and windows at these rows."""
+        self.links.cut_after(slots)
+        vars(self).pop("reach", None)
 
     def _put(self, slots: Slots, columns: Columns, pairs: tuple[Slots, Slots]) -> None:
         is_shared = OBS in self.columns and NEW_OBS in self.columns
@@ -147,7 +161,7 @@ class Buffer:
             return False
         vars(self).pop("reach", None)
         self.ids[slots] = NONE
-        if self.schema.has_steps:
+        if self.schema.has_links:
             self.links.cut_out(slots)
         return True
 

@@ -10,7 +10,7 @@ from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.passes import Columns
-from rolloutd.dataset.replay.schema import to_read
+from rolloutd.dataset.replay.schema import RowSource, to_read
 
 # Data that does not come by module has its only table under this key.
 ONLY = ""
@@ -36,9 +36,14 @@ class Feed:
     def first_layout(self, name: str) -> Layout:
         return self._follower.first_layout(name)
 
+    def source(self, name: str) -> RowSource:
+        table = self._follower.found(name)
+        is_from_rllib = all(file.is_from_rllib for file in table.files)
+        return RowSource(self._follower.may_change, is_from_rllib, table.has_unique_ids, self._follower.cutting_columns)
+
     @property
-    def may_change(self) -> bool:
-        return self._follower.may_change
+    def dropped(self) -> frozenset[int]:
+        return self._follower.dropped
 
     def discarded(self) -> IdSet:
         """The ids of the discarded episodes; none if no label has come since the last call."""

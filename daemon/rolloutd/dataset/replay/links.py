@@ -1,7 +1,8 @@
 """Which row is the next step of which.
 
 A row links to the row of its trajectory whose `t` is one higher, unless it ends the episode. Rows may come
-interleaved, in any number of parts and in any order. Nothing links to or from a row that has been cut out.
+interleaved, in any number of parts and in any order. With no `t`, a row links to the next that comes of its trajectory.
+Nothing links to or from a row that has been cut out.
 """
 
 from typing import Any
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from rolloutd.columns.steps import numbered
 from rolloutd.dataset.replay.slots import NONE, Slots, grown
 
-# Two consecutive rows meet at a joint: their episode, their agent, and the `t` of the later row.
+# Two consecutive rows meet at a joint: their episode, their agent, and the `t` of the later row, or else 0.
 _Joint = tuple[Any, Any, int]
 
 
@@ -48,14 +49,22 @@ class Links:
         self.next, self._previous = grown(self.next, size), grown(self._previous, size)
 
     def add(
-        self, slots: Slots, episodes: NDArray[Any], agents: NDArray[Any] | None, t: NDArray[Any], ended: NDArray[Any]
+        self,
+        slots: Slots,
+        episodes: NDArray[Any],
+        agents: NDArray[Any] | None,
+        t: NDArray[Any] | None,
+        ended: NDArray[Any],
     ) -> tuple[Slots, Slots]:
         """Link new rows to each other and to the held ones. Returns the earlier and later slot of each new link."""
         trajectories = numbered(episodes)
         if agents is not None:
             trajectories = trajectories * len(slots) + numbered(agents)
         order = np.argsort(trajectories, kind="stable")
-        slots, t, ended = slots[order], t[order].astype(np.int64), ended[order]
+        attach = self._attach_in_order if t is None else self._attach
+        # With no `t`, the rows count up from 1, so that any of them may go on with a held row.
+        t = np.arange(1, len(slots) + 1) if t is None else t[order].astype(np.int64)
+        slots, ended = slots[order], ended[order]
         joins = (np.diff(trajectories[order]) == 0) & (np.diff(t) == 1) & ~ended[:-1]
 
         # That joins rows into runs. Only the runs' open ends are looked up one by one.
@@ -64,7 +73,7 @@ class Links:
         firsts, lasts = firsts[is_open], lasts[is_open]
         names = np.zeros(len(firsts)) if agents is None else agents[order[firsts]]
         runs = (episodes[order[firsts]], names, slots[firsts], t[firsts], slots[lasts], t[lasts], ended[lasts])
-        found = [pair for run in zip(*(part.tolist() for part in runs), strict=True) for pair in self._attach(*run)]
+        found = [pair for run in zip(*(part.tolist() for part in runs), strict=True) for pair in attach(*run)]
 
         across = np.array(found, np.int64).reshape(-1, 2)
         earlier, later = np.r_[slots[:-1][joins], across[:, 0]], np.r_[slots[1:][joins], across[:, 1]]
@@ -91,6 +100,19 @@ class Links:
             else:
                 pairs.append((tail, after))
         return pairs
+
+    def _attach_in_order(
+        self, episode: Any, agent: Any, head: int, head_t: int, tail: int, tail_t: int, ended: bool
+    ) -> list[tuple[int, int]]:
+        before = self._tails.pop(joint := (episode, agent, 0))
+        if not ended:
+            self._tails.add(joint, tail)
+        return [] if before == NONE else [(before, head)]
+
+    def cut_after(self, slots: Slots) -> None:
+        """Remove the link from each of these rows to its next, for good."""
+        after = self.next[slots]
+        self.next[slots] = self._previous[after[after != NONE]] = NONE
 
     def cut_out(self, slots: Slots) -> None:
         before, after = self._previous[slots], self.next[slots]

@@ -1,6 +1,7 @@
 """`Replay`: a dataset's newest samples in memory, to draw from at random."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -15,6 +16,7 @@ from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.replay import batch
 from rolloutd.dataset.replay.batch import ReplayBatch
 from rolloutd.dataset.replay.buffer import Buffer
+from rolloutd.dataset.replay.checks import LinkChecks
 from rolloutd.dataset.replay.feed import ONLY, Feed
 from rolloutd.dataset.replay.schema import Schema
 from rolloutd.dataset.replay.together import Steps
@@ -62,7 +64,7 @@ class Replay:
         for name, columns, layout in self._feed.new_rows():
             if name not in self._buffers:
                 warn_of_flags(name, columns)
-                schema = Schema(title(name), columns, self._columns, layout, self._feed.may_change)
+                schema = Schema(title(name), columns, self._columns, layout, self._feed.source(name))
                 self._buffers[name] = Buffer(schema, columns, self._capacity, self._alpha)
                 self._buffers = dict(sorted(self._buffers.items()))
             elif layout != self._buffers[name].schema.layout:
@@ -80,7 +82,7 @@ class Replay:
         """The table has evolved, so the samples that are held take its new layout."""
         buffer = self._buffers[name]
         old = buffer.schema.layout or self._feed.first_layout(name)
-        schema = Schema(title(name), example, self._columns, layout, self._feed.may_change)
+        schema = Schema(title(name), example, self._columns, layout, self._feed.source(name))
         was_plain = [
             column for column in buffer.schema.given if not isinstance(old.nodes().get(column), Optional | Json)
         ]
@@ -140,6 +142,7 @@ class Replay:
         if n_step > 1:
             for buffer in self._buffers.values():
                 batch.check_spans(buffer)
+            self._check_links()
         if together:
             return self._sample_together(count, n_step, gamma, together)
         batches = {}
@@ -174,8 +177,10 @@ class Replay:
         """Runs of `length` steps of one agent, each as likely as any other, in the shape `[window, step, ...]`."""
         count, length = arguments.whole("num_windows", num_windows), arguments.whole("length", length)
         gamma, buffers, batches = arguments.real("gamma", gamma, 1), self._drawable(), {}
-        for buffer in buffers.values() if length > 1 else ():
-            buffer.schema.require_steps("a window")
+        if length > 1:
+            for buffer in buffers.values():
+                buffer.schema.require_links("a window")
+            self._check_links()
         for name, buffer in buffers.items():
             if len(starts := buffer.reach.window_starts(length)):
                 drawn = starts[self._rng.integers(len(starts), size=count)]
@@ -195,6 +200,16 @@ class Replay:
         ids, priorities = arguments.updates(ids, priorities, buffer.added)
         slots, is_held = buffer.find(ids)
         buffer.priorities.update(buffer.reach, slots, priorities[is_held])
+
+    @cached_property
+    def _checks(self) -> dict[str, LinkChecks]:
+        """These are made on first use, since a replay that version 1 pickled has none."""
+        return {}
+
+    def _check_links(self) -> None:
+        for name, buffer in self._buffers.items():
+            if buffer.schema.has_links:
+                self._checks.setdefault(name, LinkChecks(buffer)).run(self._feed.dropped)
 
     def _drawable(self) -> dict[str, Buffer]:
         if buffers := {name: buffer for name, buffer in self._buffers.items() if buffer.reach.count}:

@@ -1,7 +1,7 @@
 """What a table's columns mean to a replay."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,12 +26,23 @@ def to_read(wanted: Sequence[str], known: Sequence[str]) -> list[str]:
     return [name for name in known if name in needed] + unknown
 
 
+class RowSource(NamedTuple):
+    """What is known of a table's rows beside their columns. `cutting_columns` are those of filters that leave holes."""
+
+    evolves: bool = False
+    is_from_rllib: bool = False
+    has_unique_ids: bool = False
+    cutting_columns: Sequence[str] = ()
+
+
 class Schema:
     """What a replay holds and gives of a table, worked out from the table's layout and first rows in it.
 
     Attributes:
         keys: Those of the columns that place a row in its episode which hold one value a row.
-        has_steps: Whether rows can be put in order within their trajectories.
+        has_steps: Whether `t` puts rows in order within their trajectories.
+        is_in_order: Whether there is no `t`, and a trajectory's rows are taken in the order in which they are stored.
+        can_compare_observations: Whether `obs` and `new_obs` are held, as numbers of the same shapes.
         derives_new_obs: Whether `new_obs` is to be taken from the next step.
         given: The columns of a batch.
         stored: The columns to hold.
@@ -41,16 +52,18 @@ class Schema:
     # A schema that version 1 pickled has these defaults.
     layout: Layout | None = None
     partial_keys: Sequence[str] = ()
+    source = RowSource()
+    is_in_order = False
 
     def __init__(
-        self, where: str, example: Columns, wanted: Sequence[str] | None, layout: Layout, evolves: bool
+        self, where: str, example: Columns, wanted: Sequence[str] | None, layout: Layout, source: RowSource
     ) -> None:
-        self.where, self.layout = where, layout
+        self.where, self.layout, self.source = where, layout, source
         nodes = layout.nodes()
         self.partial_keys = [
             name
             for name in (EPISODE, STEP, ENV_STEP)
-            if evolves and isinstance(node := nodes.get(name), Optional)
+            if source.evolves and isinstance(node := nodes.get(name), Optional)
             if _is_whole_number(node.item) or (name == EPISODE and _is_key(name, example.get(name)))
         ]
         self.keys = [name for name in _KEYS if name in self.partial_keys or _is_key(name, example.get(name))]
@@ -71,9 +84,29 @@ class Schema:
         self.stored = [name for name in example if name in needed]
         rewards = trees.leaves(example[REWARDS]) if REWARDS in self.given else ()
         self.can_sum_rewards = all(leaf.dtype != object for leaf in rewards)
+        self.can_compare_observations = {OBS, NEW_OBS} <= set(self.stored) and _are_alike(
+            example[OBS], example[NEW_OBS]
+        )
+        # RLlib writes an episode's rows together. Our writers may interleave them, so those need an id.
+        has_trajectories = EPISODE in self.keys or (source.is_from_rllib and self.can_compare_observations)
+        self.is_in_order = has_trajectories and not self.has_steps and not source.cutting_columns
+
+    @property
+    def has_links(self) -> bool:
+        return self.has_steps or self.is_in_order
 
     def is_optional(self, name: str) -> bool:
         return self.layout is not None and isinstance(self.layout.nodes().get(name), Optional)
+
+    def require_links(self, what: str) -> None:
+        if not self.has_links and EPISODE in self.keys and self.source.cutting_columns:
+            raise DatasetError(
+                f"{what} takes the column {STEP!r} to find the steps that a filter on "
+                f"{self.source.cutting_columns[0]!r} leaves out, and {self.where} lacks it; draw single steps, or "
+                f"filter whole episodes, by {EPISODE!r}, label or run"
+            )
+        if not self.has_links:
+            self.require_steps(what)
 
     def require_steps(self, what: str) -> None:
         if not self.has_steps:
@@ -81,6 +114,12 @@ class Schema:
                 f"{what} takes the columns {EPISODE!r} and {STEP!r} (a whole number) to find a row's next step, and "
                 f"{self.where} lacks them; draw single steps, or record with rolloutd.record or writer.episode()"
             )
+
+
+def _are_alike(one: Any, other: Any) -> bool:
+    leaves = dict(trees.leaves_with_paths(one)), dict(trees.leaves_with_paths(other))
+    shapes = [{path: leaf.shape for path, leaf in each.items()} for each in leaves]
+    return shapes[0] == shapes[1] and all(leaf.dtype != object for each in leaves for leaf in each.values())
 
 
 def _is_whole_number(node: Node) -> bool:

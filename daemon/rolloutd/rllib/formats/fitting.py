@@ -24,8 +24,8 @@ _REWARDS = ("rewards", "prev_rewards")
 _FIXED_SHAPE = ("obs", "new_obs", "actions", *_REWARDS, *STANDARD_FLAGS)
 # Older files lack these columns, and their rows get these values.
 _DEFAULTS: dict[str, Any] = {TRUNCATEDS: False} | {name: {} for name in INFO_COLUMNS}
-_AGENT_INDEX = "agent_index"
-_COUNTS = (STEP, EPISODE, _AGENT_INDEX)
+AGENT_INDEX = "agent_index"
+_COUNTS = (STEP, EPISODE, AGENT_INDEX)
 
 
 def prepared(policy: str, raw: Mapping[str, Any], known: Layout | None, budget: values.UnpackBudget) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def prepared(policy: str, raw: Mapping[str, Any], known: Layout | None, budget: 
         columns[name] = _as_integers(columns[name])
     _spread_sequences(columns)
     # Episodes and replays tell agents apart by `agent_id`, and the old stack only numbers them.
-    index = columns.get(_AGENT_INDEX)
+    index = columns.get(AGENT_INDEX)
     if isinstance(index, np.ndarray) and (policy != DEFAULT_POLICY or index.any() or AGENT in nodes):
         columns.setdefault(AGENT, index)
     return columns | {
@@ -95,7 +95,7 @@ def layout_of(columns: Mapping[str, Any]) -> Layout:
     layout = _checked(infer(columns, {}))
     for name, node in layout.nodes().items():
         if name in _FIXED_SHAPE and isinstance(node, Ragged) and isinstance(columns[str(name)][0], list):
-            raise ValueError(f"the rows of column {name!r} differ in length")
+            raise ValueError(f"the rows of column {name!r} differ in length, or hold more than numbers")
     return layout
 
 
@@ -126,7 +126,7 @@ def widened(known: Layout, new: Layout) -> Layout:
     fields = []
     for name in ours | theirs:
         one, other = ours.get(name), theirs.get(name)
-        if one is None and (name in _DEFAULTS or (name == AGENT and other == ours.get(_AGENT_INDEX))):
+        if one is None and (name in _DEFAULTS or (name == AGENT and other == ours.get(AGENT_INDEX))):
             one = other
         if one is None or other is None or (node := _joined(one, other, name in _FIXED_SHAPE)) is None:
             here, there = ("absent" if node is None else layouts.describe(node) for node in (other, one))

@@ -141,7 +141,7 @@ class Lines:
                 return
             while is_long and line and not line.endswith(b"\n"):
                 line = stream.readline(_BLOCK)
-            start, at = at, EntryPosition(at.member, at.number + 1, stream.tell())
+            start, at = at, EntryPosition(at.member, at.number + 1, stream.tell() if is_long else at.offset + len(line))
             # This test spares nearly every line a second parsing.
             is_whole = line.endswith((b"}\n", b"}\r\n")) and line.count(b"{") == line.count(b"}")
             # Files that were joined have a byte order mark each.

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from rolloutd.errors import DatasetError
 from rolloutd.formats.metadata import FileMetadata, stored_layout
 from rolloutd.rllib.formats import fitting
 from rolloutd.rllib.formats.entries import MALFORMED, Entry, EntryReader, Problem
+from rolloutd.rllib.formats.episode_ids import Renumbering
 from rolloutd.rllib.formats.survey import Group, open_source
 from rolloutd.rllib.formats.values import UnpackBudget
 
@@ -64,12 +66,16 @@ def _encoded(entry: Entry, layouts: Mapping[str, Layout], unwanted: Collection[s
 
 @dataclass(frozen=True)
 class Share:
-    """One policy's part of a file. `size` is its part of the file's bytes, and `raw` its bytes by column."""
+    """One policy's part of a file. `size` is its part of the file's bytes, and `raw` its bytes by column.
+
+    Version 1 pickled this class, so a new field needs a default value.
+    """
 
     policy: str
     groups: Sequence[Group]
     size: int
     raw: Mapping[str, int]
+    renumbering: Renumbering | None = None
 
 
 class ShareReader:
@@ -81,12 +87,15 @@ class ShareReader:
         self._share = share
         self.metadata = metadata
         self.group_rows = [group.rows[share.policy] for group in share.groups]
+        self._first_rows = list(accumulate(self.group_rows, initial=0))
 
     def read(self, group: int, columns: Collection[str]) -> Batch:
         policy, layout, (run,) = self._share.policy, self.metadata.layout, self.metadata.runs
         unwanted = [name for name in _LARGE if name not in columns and "rewards" in layout.nodes()]
         wanted = narrow(layout, frozenset(layout.nodes()).difference(unwanted))
         batch = read_group(self._source, self._name, self._share.groups[group], {policy: wanted}, unwanted)[policy]
+        if self._share.renumbering:
+            batch = self._share.renumbering.applied(batch, self._first_rows[group])
         added = {RUN_ID: run.id, WRITTEN_AT: run.started_at}
         buffers = batch.columns() | {name: [flat(np.full(batch.rows, n, np.int64))] for name, n in added.items()}
         return Batch.from_columns(narrow(stored_layout(layout, sparse=False), frozenset(columns)), batch.rows, buffers)

@@ -17,6 +17,7 @@ from rolloutd.formats import parquet
 from rolloutd.formats.footers import MAGIC
 from rolloutd.rllib.formats import fitting, lines
 from rolloutd.rllib.formats.entries import MALFORMED, Entry, EntryPosition, EntryReader, OtherFormatError, Problem
+from rolloutd.rllib.formats.episode_parts import FileEpisodes, key_columns
 from rolloutd.rllib.formats.tables import Tables
 from rolloutd.rllib.formats.values import UnpackBudget
 
@@ -62,6 +63,7 @@ class Index:
         lines: How many of its valid records are lines.
         earlier: The survey's `fingerprints` that the file had when it was shorter.
         raw: Bytes by column.
+        rows: The number of rows.
     """
 
     groups: list[Group] = field(default_factory=list)
@@ -70,9 +72,8 @@ class Index:
     earlier: list[str] = field(default_factory=list)
     raw: dict[str, Counter[str]] = field(default_factory=dict)
     spaces: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
-
-    def rows(self, policy: str) -> int:
-        return sum(group.rows[policy] for group in self.groups)
+    rows: Counter[str] = field(default_factory=Counter)
+    episodes: FileEpisodes = field(default_factory=FileEpisodes)
 
 
 class FileSurvey:
@@ -157,6 +158,10 @@ class FileSurvey:
         except MALFORMED as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
             return Problem(entry.where, cause, is_other_format=isinstance(error, OtherFormatError))
+        episodes = FileEpisodes.of_record({policy: key_columns(batch) for policy, batch in batches.items()}, index.rows)
+        if len(entry.lines) > 1 and episodes.reuses_ids and episodes.has_several_agents:
+            return Problem(entry.where, "only the separate lines tell which agents were in which episode")
+        index.episodes.extend(episodes)
         self.layouts |= layouts
         self._origins = dict.fromkeys(layouts, entry.where) | self._origins
         index.spaces |= spaces
@@ -199,6 +204,7 @@ def _count(index: Index, group: Group, entry: Entry, batches: Mapping[str, Batch
     index.lines += len(entry.lines)
     for policy, batch in batches.items():
         group.rows[policy] += batch.rows
+        index.rows[policy] += batch.rows
         group.size += batch.nbytes
         sizes = {str(name): sum(map(len, buffers)) for name, buffers in batch.columns().items()}
         index.raw.setdefault(policy, Counter()).update(sizes)

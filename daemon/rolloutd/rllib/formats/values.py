@@ -15,6 +15,7 @@ from rolloutd.columns.steps import END_FLAGS, EPISODE, REWARDS, STEP, TERMINATED
 from rolloutd.names import shorten
 from rolloutd.rllib.formats.entries import MALFORMED, OtherFormatError
 from rolloutd.rllib.formats.packed import is_packed, is_packed_by_arrow, unpack
+from rolloutd.rllib.formats.unpickle import PickleError
 
 _T = TypeVar("_T")
 
@@ -68,10 +69,13 @@ def unpacked(columns: Mapping[str, Any], budget: UnpackBudget) -> dict[str, Any]
 def unpack_column(values: Any, budget: UnpackBudget) -> Any:
     """A column may be packed whole, row by row, or both."""
     if isinstance(values, str | bytes):
-        if not is_packed(values):
+        try:
+            values = budget.charge(unpack(values))
+        except PickleError:
+            if is_packed(values):
+                raise
             _refuse_arrow(values)
             return values
-        values = budget.charge(unpack(values))
     is_rows = isinstance(values, list) or (isinstance(values, np.ndarray) and values.ndim == 1)
     if is_rows and len(values) and isinstance(values[0], str | bytes):
         rows = values if isinstance(values, list) else values.tolist()

@@ -11,12 +11,12 @@ from typing import Any
 import msgspec
 
 from rolloutd.columns.layout import Layout
+from rolloutd.dataset.files import IMPORTED
 from rolloutd.errors import DatasetError
 from rolloutd.formats.metadata import FileMetadata
 from rolloutd.rllib.formats.survey import Index
 from rolloutd.table.rows import RowSet
 
-_KEY = "imported"
 # A log's id is the source's place among the stream's, since readers order files by it, and some of its fingerprint.
 _ORDER_DIGITS, _FINGERPRINT_DIGITS = 8, 12
 _SUFFIXES = (".zip", ".gz", ".jsonl", ".json")
@@ -32,13 +32,15 @@ class Version(msgspec.Struct, frozen=True):
 
     def metadata(self) -> dict[str, Any]:
         fields = msgspec.structs.asdict(self)
-        return {"source": fields.pop("source"), _KEY: fields}
+        return {"source": fields.pop("source"), IMPORTED: fields}
 
 
 class History:
     def __init__(self, files: Iterable[FileMetadata]) -> None:
         self.layouts: dict[str, Layout] = {}
         self.versions: dict[str, Version] = {}
+        # The name of each log's source.
+        self.sources: dict[str, str] = {}
         self._paths: set[str] = set()
         self._lines: dict[str, int] = {}
         self.rows = RowSet()
@@ -53,6 +55,7 @@ class History:
 
     def _note(self, version: Version) -> None:
         self.versions.setdefault(version.fingerprint, version)
+        self.sources.setdefault(version.log, version.source)
         self._paths.add(version.source)
         self._lines[version.log] = max(self._lines.get(version.log, 0), version.lines)
         self._next = max(self._next, int(version.log[:_ORDER_DIGITS], 16) + 1)
@@ -78,7 +81,7 @@ class History:
 def _version(metadata: dict[str, Any]) -> Version | None:
     """None for a writer's run, whose metadata may have any keys."""
     try:
-        version = msgspec.convert({"source": metadata["source"], **metadata[_KEY]}, Version)
+        version = msgspec.convert({"source": metadata["source"], **metadata[IMPORTED]}, Version)
         int(version.log, 16)
     except (KeyError, TypeError, ValueError, msgspec.ValidationError):
         return None

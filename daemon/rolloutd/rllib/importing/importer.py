@@ -17,16 +17,21 @@ from rolloutd.formats.metadata import RowRange, Run
 from rolloutd.output.file import FileSeries, Piece
 from rolloutd.redaction import redact_url
 from rolloutd.rllib.formats.entries import Problem
+from rolloutd.rllib.formats.episode_ids import Renumbering
 from rolloutd.rllib.formats.reading import read_group
 from rolloutd.rllib.formats.survey import FileSurvey, Group, Index, open_source
-from rolloutd.rllib.importing.history import History
+from rolloutd.rllib.importing.episodes import StreamEpisodes
+from rolloutd.rllib.importing.history import History, Version
 from rolloutd.rllib.importing.target import ImportTarget
 from rolloutd.table.location import Place
 
 
 @dataclass
 class ImportOutcome:
-    """`samples` were added, in `files`. `present` samples were in the stream already, or in two of the sources."""
+    """`samples` were added, in `files`. `present` samples were in the stream already, or in two of the sources.
+
+    `renumbered` episodes got a new id, since an earlier one had theirs.
+    """
 
     sources: int = 0
     samples: int = 0
@@ -34,6 +39,7 @@ class ImportOutcome:
     files: int = 0
     skipped: int = 0
     torn: int = 0
+    renumbered: int = 0
     modules: list[str] = field(default_factory=list)
 
 
@@ -42,12 +48,14 @@ class _SourcePlan:
     """What is new in one source. A group comes with each policy's first row number there and the ranges to add."""
 
     place: Place
+    version: Version
     run: Run
     groups: list[tuple[Group, dict[str, tuple[int, list[RowRange]]]]]
+    renumberings: dict[str, Renumbering | None] = field(default_factory=dict)
 
 
 class Importer:
-    """`tell` gets a line for each record or file that is left out."""
+    """`tell` gets a line for each record or file that is left out, and one if episodes get new ids."""
 
     def __init__(self, target: ImportTarget, skip_bad: bool, tell: Callable[[str], None], stages: Stages) -> None:
         self._target = target
@@ -67,6 +75,7 @@ class Importer:
             if not has_samples:
                 raise DatasetError(f"there are no samples to import in {', '.join(map(str, sources[:3]))}")
             plans = [self._plan(place, index, survey, history) for place, index in indexes.items() if index.groups]
+            self._keep_episodes_apart([plan for plan in plans if plan.groups], indexes, survey, history)
             with ExitStack() as stack:
                 series = {}
                 for number, policy in enumerate(dict.fromkeys(p for index in indexes.values() for p in index.raw)):
@@ -107,7 +116,7 @@ class Importer:
 
     def _plan(self, place: Place, index: Index, survey: FileSurvey, history: History) -> _SourcePlan:
         version = history.admit(redact_url(str(place)).encode(errors="backslashreplace").decode(), index)
-        plan = _SourcePlan(place, run_of(place, index, version.metadata()), [])
+        plan = _SourcePlan(place, version, run_of(place, index, version.metadata()), [])
         rows: Counter[str] = Counter()
         for group in index.groups:
             new = {}
@@ -123,6 +132,19 @@ class Importer:
         for policy, count in rows.items():
             history.rows.add(survey.table(policy), RowRange(version.log, 0, count))
         return plan
+
+    def _keep_episodes_apart(
+        self, plans: list[_SourcePlan], indexes: dict[Place, Index], survey: FileSurvey, history: History
+    ) -> None:
+        if not any(indexes[plan.place].episodes.parts for plan in plans):
+            return
+        stored = self._target.files() if history.layouts else []
+        episodes = StreamEpisodes(stored, history.sources, survey.layouts.values())
+        for plan in plans:
+            plan.renumberings.update(episodes.admit(plan.version, indexes[plan.place]))
+        self._outcome.renumbered = len(episodes.ids.renumbered)
+        if notice := episodes.ids.notice():
+            self._tell(notice)
 
     def _write(self, plans: list[_SourcePlan], survey: FileSurvey, series: dict[str, FileSeries]) -> None:
         advance = self._stages("Importing", self._outcome.samples)
@@ -156,6 +178,8 @@ def _pieces(plan: _SourcePlan, survey: FileSurvey) -> Iterator[tuple[str, Piece]
         for group, new in plan.groups:
             batches = read_group(source, name, group, {policy: survey.layouts[policy] for policy in new})
             for policy, (first, spans) in new.items():
+                if renumbering := plan.renumberings.get(policy):
+                    batches[policy] = renumbering.applied(batches[policy], first)
                 for span in spans:
                     batch = batches[policy].select(slice(span.start - first, span.stop - first))
                     yield policy, Piece(batch, span.log, span.start, run.id, entry, run.started_at, b"%d" % run.id)

@@ -13,6 +13,8 @@ from typing import Any
 from rolloutd import names
 from rolloutd.columns.layout import Layout
 from rolloutd.config import Output, redact_url
+from rolloutd.dataset.dataset import Dataset
+from rolloutd.dataset.files import DataFile
 from rolloutd.disk import Disk
 from rolloutd.errors import InUseError, StoreError
 from rolloutd.formats.metadata import FileMetadata
@@ -70,6 +72,13 @@ class ImportTarget:
     def footers(self) -> Iterator[FileMetadata]:
         with ThreadPoolExecutor(FOOTER_THREADS) as pool:
             yield from pool.map(partial(read_metadata, self._store), data_files(self._store, self.folder))
+
+    def files(self) -> list[DataFile]:
+        """The stream's files, to read rows from. It must have some."""
+        dataset = Dataset(
+            self.folder, self._output.storage_options if "://" in self.folder else None, include_discarded=True
+        )
+        return [file for table in dataset.tables.values() for file in table.files]
 
     def series(self, path: str, table: str, layout: Layout, spaces: dict[str, dict[str, Any]]) -> FileSeries:
         """A table's new files, staged at `path`. Refuses a table whose folder lies in or around another stream's."""
