@@ -25,7 +25,8 @@ _MOVED = {
     "rolloutd.formats.rllib.survey.Group": "rolloutd.rllib.formats.survey.Group",
     "rolloutd.integrations.pettingzoo.ledger.Ledger": "rolloutd.integrations.pettingzoo.tracker.MoveTracker",
     "rolloutd.integrations.pettingzoo.ledger._Account": "rolloutd.integrations.pettingzoo.tracker.AgentState",
-    "rolloutd.rllib.recorder.Target": "rolloutd.rllib.recorder.HookOptions",
+    "rolloutd.rllib.old_stack.BatchOutput": "rolloutd.rllib.recording.old_stack.BatchOutput",
+    "rolloutd.rllib.recorder.Target": "rolloutd.rllib.recording.options.HookOptions",
 }
 
 

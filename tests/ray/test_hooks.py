@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
-from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.env_to_module import FlattenObservations
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
@@ -19,24 +18,7 @@ from rolloutd.columns.module_ids import of_policy
 from rolloutd.columns.trees import leaves
 from rolloutd.rllib.hooks import RecordingCallback, output, record
 from tests.support.rllib_envs import OBSERVATIONS, Counting, Turns
-
-STACKS = pytest.mark.parametrize("stack", ["old", "new"])
-
-
-def ppo(stack, env, runners=0):
-    """Its fragments end in mid-episode."""
-    is_new = stack == "new"
-    config = (
-        PPOConfig()
-        .api_stack(enable_rl_module_and_learner=is_new, enable_env_runner_and_connector_v2=is_new)
-        .environment(env)
-        .env_runners(num_env_runners=runners, num_envs_per_env_runner=2, rollout_fragment_length=5)
-        .env_runners(sample_timeout_s=None)
-        .training(train_batch_size=60, minibatch_size=30, num_epochs=1)
-        .fault_tolerance(restart_failed_env_runners=False)
-    )
-    model = {"fcnet_hiddens": [4]}
-    return config.rl_module(model_config=model) if is_new else config.training(model=model)
+from tests.support.rllib_runners import STACKS, ppo
 
 
 def witness(folder):
@@ -99,7 +81,7 @@ def test_remote_runners_record_each_step_once_and_evaluation_stays_out(stack, da
         assert list(rows["infos"]) == [{"t": step + 1} for step in t]
         assert list(rows["reset_infos"]) == [{} if step else {"start": True} for step in t]
     else:
-        assert list(rows["infos"][t > 0]) == [{"t": step} for step in t[t > 0]]
+        assert list(rows["infos"]) == [{"t": step} if step else {"start": True} for step in t]
 
 
 @STACKS
@@ -115,7 +97,10 @@ def test_agents_that_take_turns_are_recorded_by_module(stack, daemon, stream, tm
     tables = dataset.read()
     # The old stack's batches repeat the rows of `brief` after it has left.
     sampled = counted(map(np.load, tmp_path.glob("*.npy"))).keys()
-    assert counted(rows["obs"] for rows in tables.values()) == Counter(sampled)
+    stored = counted(rows["obs"] for rows in tables.values())
+    assert set(stored.values()) == {1}
+    # The new stack's episodes can lack the last move of `slow`.
+    assert {(t, own) for _, t, own in stored.keys() ^ sampled} <= ({(9, 103)} if stack == "new" else set())
     assert dataset.observation_space == {"default_policy": OBSERVATIONS, "others": OBSERVATIONS}
     assert set(tables["others"]["agent_id"]) == {"slow", "late", "brief"}
     assert set(tables["others"]["eps_id"]) == set(tables["default_policy"]["eps_id"])
@@ -175,9 +160,11 @@ def test_agents_keep_their_steps_wherever_a_chunk_ends(daemon, stream, lookback)
     config.multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared")
     runner = MultiAgentEnvRunner(config=record(config, stream, address=daemon.address))
     chunks = [chunk for steps in [1] * 13 + [5] * 13 for chunk in runner.sample(num_timesteps=steps)]
+    # RLlib drops the last move of `slow` from an episode that is cut after that move.
+    dropped = sum(chunk.is_done and "slow" not in chunk.agent_episodes for chunk in chunks)
     dataset = daemon.dataset(stream)
     rows = dataset["shared"].read()
-    assert len(dataset) == sum(chunk.agent_steps() for chunk in chunks)
+    assert len(dataset) == sum(chunk.agent_steps() for chunk in chunks) + dropped
     np.testing.assert_array_equal(rows["env_t"], rows["obs"][:, 1])
     np.testing.assert_array_equal(rows["t"], rows["obs"][:, 2] % 100)
     np.testing.assert_array_equal(rows["new_obs_missing"], rows["terminateds"] & (rows["agent_id"] == "slow"))
