@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import rolloutd
 from tests.support.samples import numbered
 
 
@@ -33,8 +34,10 @@ def _cluster_unless_marked(request):
 
 @pytest.fixture(scope="session")
 def cluster(_no_daemon_but_ours):
-    # So that workers can import the tests' functions.
-    os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
+    # So that workers can import the tests' functions, and the same rolloutd as the tests.
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        [str(Path(__file__).parents[2]), str(Path(rolloutd.__file__).parents[1])]
+    )
     # By default the actors that read Parquet footers leave RLlib's offline training no CPU.
     os.environ["RAY_DATA_PARQUET_FOOTER_NUM_ACTORS"] = "1"
     import ray

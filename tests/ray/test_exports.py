@@ -5,6 +5,7 @@ from gymnasium import spaces
 
 import rolloutd
 from rolloutd.rllib import train_from
+from tests.ray.configs import items, train_batch
 from tests.support.exports import IMAGE, NESTED, episode, export, nested, observations, publish
 from tests.support.samples import assert_same
 
@@ -43,17 +44,6 @@ def read_episodes(folder):
         msgpack.unpackb(item, object_hook=msgpack_numpy.decode) for item in pq.read_table(folder)["item"].to_pylist()
     ]
     return sorted(map(SingleAgentEpisode.from_state, states), key=lambda one: one.id_)
-
-
-def train_batch(config, batch, observation_space, action_space):
-    """What RLlib makes for its learner of a batch that it has read."""
-    from ray.rllib.offline.offline_prelearner import OfflinePreLearner
-
-    given = observation_space, action_space
-    config = config.environment(observation_space=observation_space, action_space=action_space)
-    config = config.rl_module(rl_module_spec=config.get_multi_rl_module_spec(spaces={"default_policy": given}))
-    made = OfflinePreLearner(config=config, spaces=given)(batch)
-    return {name.removeprefix("default_policy/"): np.asarray(values) for name, values in made.items()}
 
 
 @pytest.mark.no_cluster
@@ -107,7 +97,7 @@ def test_marwil_sees_whole_returns(vectors, tmp_path):
     assert [one.get_return() for one in read_episodes(tmp_path)] == pytest.approx([sum(e["rewards"]) for e in EPISODES])
 
     config = train_from(MARWILConfig().training(gamma=1.0, train_batch_size_per_learner=1000), tmp_path)
-    batch = train_batch(config, {"item": pq.read_table(tmp_path)["item"].to_pylist()}, *VECTOR.values())
+    batch = train_batch(config, items(tmp_path))
     # The third is truncated, so its targets end in the value function's guess.
     for columns in EPISODES[:2]:
         drawn, steps = np.nonzero((batch["obs"][:, None] == columns["obs"]).all(axis=2) & batch["loss_mask"][:, None])
@@ -128,6 +118,6 @@ def test_ray_reads_tensors_from_parquet_with_no_settings(daemon, stream, vectors
 
     export(vectors, "--format", "parquet", "--output", tmp_path / "vectors")
     read = ray.data.read_parquet(str(tmp_path / "vectors")).take_batch(100)
-    batch = train_batch(BCConfig().offline_data(input_=str(tmp_path / "vectors")), read, *VECTOR.values())
+    batch = train_batch(BCConfig().environment(**VECTOR).offline_data(input_=str(tmp_path / "vectors")), read)
     stored = rolloutd.Dataset(vectors).read(["obs", "actions"])
     assert_same({name: batch[name] for name in stored}, stored)

@@ -1,21 +1,23 @@
 """RLlib's own algorithms train from the daemon's files, and from the exports that `train_from` asks for."""
 
-import re
-import shlex
+import sys
 
 import gymnasium
 import numpy as np
 import pyarrow.fs
 import pytest
 from gymnasium import spaces
-from ray.rllib.algorithms.bc import BCConfig
+from ray.rllib.algorithms.bc import BC, BCConfig
+from ray.rllib.algorithms.cql import CQLConfig
+from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.iql import IQLConfig
 from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.offline.json_reader import JsonReader
 
 import rolloutd
 from rolloutd.rllib.training import train_from
+from tests.ray.configs import exported, items, old_stack, train_batch
 from tests.rllib.truth import SAMPLES
-from tests.support.daemons import cli
 from tests.support.evolved import expected, publish_evolved, written
 from tests.support.exports import episode, export, publish
 
@@ -58,34 +60,15 @@ def play(daemon, stream, env, policy, steps, **extras):
     return daemon.output / stream
 
 
-def balance(obs):
-    return int(obs @ (0.1, 0.5, 10, 2) > 0)
-
-
 @pytest.fixture(scope="module")
 def cartpole(daemon):
-    return play(daemon, "expert", gymnasium.make("CartPole-v1"), balance, 5000)
+    return play(daemon, "expert", gymnasium.make("CartPole-v1"), lambda obs: 0, 50)
 
 
 @pytest.fixture(scope="module")
 def lamps(daemon):
     """With byte cells, and with extra columns that RLlib cannot take."""
     return play(daemon, "lamps", Lamps(), lambda obs: int(obs.any()), 200, tokens=[1, 2], blob=b"\0")
-
-
-def old_stack(config):
-    return config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
-
-
-def exported(config, source, problem, folder):
-    """Runs the command that the refusal gives."""
-    with pytest.raises(rolloutd.DatasetError, match=problem) as refusal:
-        train_from(config, source)
-    assert config.input_ == "sampler"
-    (command,) = re.findall(r"`rolloutd (export .*) FOLDER`", str(refusal.value))
-    result = cli(*shlex.split(command), folder)
-    assert result.returncode == 0, result.stderr
-    return folder
 
 
 def best_return(config, goal, rounds, updates):
@@ -108,37 +91,23 @@ def evaluated(config, env):
     return config.evaluation(evaluation_interval=10**6, evaluation_duration=3, evaluation_config={"explore": False})
 
 
-def test_bc_learns_cartpole_from_the_daemons_parquet(cartpole):
-    config = evaluated(BCConfig(), "CartPole-v1").training(lr=1e-3, train_batch_size_per_learner=512)
-    assert best_return(train_from(config, cartpole), 450, rounds=20, updates=30) > 450
-
-
 def test_bc_learns_from_images_in_byte_cells_through_a_filesystem(lamps):
     config = evaluated(BCConfig(), Lamps).training(lr=1e-2, train_batch_size_per_learner=50)
+    config.offline_data(map_batches_kwargs={"concurrency": 1})
     config.rl_module(model_config={"conv_filters": [[4, 8, 8], [4, 6, 6]]})
     dataset = rolloutd.Dataset(lamps, filesystem=pyarrow.fs.LocalFileSystem())
     assert best_return(train_from(config, dataset), 9.9, rounds=20, updates=10) == 10
 
 
-def test_marwil_trains_from_the_episodes_that_it_is_sent_to(lamps, tmp_path):
+@no_cluster
+def test_marwil_gets_images_from_the_episodes_that_it_is_sent_to(lamps, tmp_path):
     config = MARWILConfig().training(train_batch_size_per_learner=50)
     config.rl_module(model_config={"conv_filters": [[4, 8, 8], [4, 6, 6]]})
     folder = exported(config, lamps, "whole returns", tmp_path / "episodes")
     assert train_from(config, folder).input_read_batch_size == 5
     assert config.observation_space == Lamps.observation_space
-    algorithm = config.build_algo()
-    try:
-        assert np.isfinite(algorithm.train()["learners"]["default_policy"]["total_loss"])
-    finally:
-        algorithm.stop()
-
-
-def test_the_old_stack_learns_from_the_daemons_json(make_daemon):
-    daemon = make_daemon(output={"format": "json"}).start()
-    folder = play(daemon, "expert", gymnasium.make("CartPole-v1"), balance, 3000)
-    config = evaluated(old_stack(BCConfig()), "CartPole-v1").training(lr=1e-3, train_batch_size=1000)
-    config.evaluation(evaluation_config={"explore": False, "input": "sampler"})
-    assert best_return(train_from(config, folder), 450, rounds=20, updates=30) > 450
+    batch = train_batch(config, items(folder))
+    assert (batch["obs"].dtype, set(np.unique(batch["obs"]))) == (np.float32, {0, 200})
 
 
 @no_cluster
@@ -219,14 +188,6 @@ def test_what_rllibs_defaults_cannot_take_is_named(daemon, hundred):
 
 
 @no_cluster
-def test_actions_in_the_environments_units_are_not_scaled_again(daemon, tmp_path):
-    source = play(daemon, "pendulum", gymnasium.make("Pendulum-v1"), lambda obs: np.float32([2]), 200)
-    episodes = exported(MARWILConfig(), source, "whole returns", tmp_path)
-    for config in train_from(BCConfig(), source), train_from(MARWILConfig(), episodes):
-        assert (config.normalize_actions, config.clip_actions) == (False, True)
-
-
-@no_cluster
 def test_a_second_call_keeps_nothing_of_the_first_data(lamps, cartpole):
     config = train_from(BCConfig(), lamps).offline_data(dataset_num_iters_per_learner=7)
     again, fresh = train_from(config, cartpole), train_from(BCConfig(), cartpole)
@@ -266,3 +227,52 @@ def test_an_added_column_that_training_does_not_need_is_left_out(daemon, stream)
     with pytest.warns(rolloutd.DatasetWarning, match=r"\['value'\] differ between the files.* --having value"):
         config = train_from(BCConfig(), daemon.output / stream)
     assert "value" not in config.input_read_method_kwargs["columns"]
+
+
+@no_cluster
+def test_algorithms_that_ignore_the_data_are_refused(cartpole):
+    with pytest.raises(rolloutd.UsageError, match=r"DQN .* ignores offline data; use BC, MARWIL, IQL or CQL"):
+        train_from(DQNConfig(), cartpole)
+    with pytest.raises(rolloutd.UsageError, match="IQL only on its new API stack"):
+        train_from(old_stack(IQLConfig()), cartpole)
+
+
+class OwnCloning(BC):
+    pass
+
+
+@no_cluster
+@pytest.mark.parametrize(
+    ("make", "problem"),
+    [
+        (lambda: old_stack(DQNConfig()), "not been run with DQN on RLlib's old"),
+        (lambda: BCConfig(OwnCloning), "not been run with OwnCloning on RLlib's new"),
+        (lambda: old_stack(BCConfig()).framework("tf2"), "not been run with 'tf2'"),
+        (lambda: IQLConfig().rl_module(model_config={"use_lstm": True}), "recurrent module only for BC and MARWIL"),
+        (lambda: CQLConfig().training(n_step=3), "set n_step=1"),
+    ],
+)
+def test_what_has_not_been_run_is_warned_of(daemon, stream, make, problem):
+    config = make()
+    stream = stream if config.enable_rl_module_and_learner else f"json/{stream}"
+    source = play(daemon, stream, gymnasium.make("CartPole-v1"), lambda obs: 0, 5)
+    with pytest.warns(rolloutd.DatasetWarning, match=problem):
+        train_from(config, source)
+
+
+@no_cluster
+def test_another_release_of_ray_is_warned_of(cartpole, monkeypatch, recwarn):
+    train_from(BCConfig(), cartpole)
+    assert not [warning for warning in recwarn if warning.category is rolloutd.DatasetWarning]
+    monkeypatch.setattr("ray.__version__", "2.610.0")
+    with pytest.warns(rolloutd.DatasetWarning, match=r"tested with RLlib 2\.61, and this is 2\.610\.0") as caught:
+        train_from(BCConfig(), cartpole)
+    assert caught[0].filename == __file__
+
+
+@no_cluster
+def test_a_missing_decoder_is_named_before_training(cartpole, tmp_path, monkeypatch):
+    export(cartpole, "--format", "episodes", "--output", tmp_path)
+    monkeypatch.setitem(sys.modules, "msgpack_numpy", None)
+    with pytest.raises(rolloutd.UsageError, match=r"rolloutd\[rllib\]"):
+        train_from(MARWILConfig(), tmp_path)

@@ -10,7 +10,7 @@ from rolloutd.columns import steps
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import decode
 from rolloutd.columns.encode import TableEncoder, length_of
-from rolloutd.columns.layout import Array, Field, Layout, Struct, describe
+from rolloutd.columns.layout import RUN_ID, Array, Field, Layout, Struct, describe
 from rolloutd.columns.spaces import flatten
 from rolloutd.columns.sparse import NEW_OBS, OBS
 from rolloutd.dataset.dataset import Dataset
@@ -21,6 +21,7 @@ from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.scanning import scan
 from rolloutd.dataset.table import Table
 from rolloutd.errors import DatasetError, UsageError
+from rolloutd.export.action_scales import ExportedActions
 from rolloutd.export.spaces import flat_space, space_to_flatten
 
 
@@ -41,6 +42,9 @@ class ExportSource:
             raise UsageError(f"{self.title} has none of the columns in --columns; it has {list(self.nodes)}")
         self.stored = list(self.columns)
         self._added_flags = self._add_standard_flags()
+        self.actions = ExportedActions(self.table)
+        if self.actions.converted_runs and RUN_ID not in self.stored:
+            self.stored.append(RUN_ID)
         self.layout: Layout = Struct(tuple(Field(name, self.nodes[name]) for name in self.columns))
 
     def _add_standard_flags(self) -> list[str]:
@@ -66,8 +70,9 @@ class ExportSource:
     def action_space(self) -> Any:
         return self.table.space("action")
 
-    def observed(self, columns: Columns) -> Columns:
-        """Stored columns, with their observations as the export is to have them."""
+    def converted(self, columns: Columns) -> Columns:
+        """Stored columns, with their observations and actions as the export is to have them."""
+        columns = self.actions.convert(columns)
         if self._unflat is None:
             return columns
         return columns | {n: flatten(self._unflat, columns[n]) for n in (OBS, NEW_OBS) if n in columns}
@@ -78,7 +83,8 @@ class ExportSource:
             ends = steps.ends(columns, length_of(columns))
             flags = dict(zip(steps.STANDARD_FLAGS, ends, strict=True))
             columns = columns | {name: flags[name] for name in self._added_flags}
-        return self._encoder.batch(self.observed({name: columns[name] for name in self.columns}))
+        columns = self.converted(columns)
+        return self._encoder.batch({name: columns[name] for name in self.columns})
 
     @cached_property
     def _encoder(self) -> TableEncoder:
@@ -86,7 +92,8 @@ class ExportSource:
 
     def batches(self) -> Iterator[Batch]:
         """Every row, in the stored order."""
-        is_as_stored = self._unflat is None and self.stored == self.columns and not self._added_flags
+        is_converted = self._unflat is not None or self._added_flags or self.actions.converted_runs
+        is_as_stored = self.stored == self.columns and not is_converted
         for batch in scan(self.table.chunks, self.stored, lambda batch: batch):
             yield batch if is_as_stored else self.encode(decode(batch))
 
@@ -106,6 +113,8 @@ class Job:
     keep_incomplete: bool | None
     packed: Sequence[str] | None
     rows: int = 0
+    # How many trajectories had a break in their steps.
+    broken: int = 0
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -150,4 +159,10 @@ class Job:
         sources = [ExportSource(part, module, self.columns, self.flatten) for module, part in parts.items()]
         for source in sources if self.flatten else ():
             self.notes.append(f"The observations of {source.title} are now {describe(source.nodes[OBS])}.")
+        for source in sources:
+            if (runs := len(source.actions.converted_runs)) and "actions" in source.columns:
+                self.notes.append(
+                    f"Runs of {source.title} whose normalized actions are now in the environment's units, "
+                    f"as those of the others are: {runs:,}."
+                )
         return sources

@@ -20,6 +20,8 @@ from rolloutd.export.job import ExportSource, Job
 from rolloutd.export.minari_infos import Infos, is_name
 from rolloutd.export.spaces import PORTABLE, fits, is_made_of, space_of
 from rolloutd.export.target import ExportTarget
+from rolloutd.rllib.formats.action_scales import ACTIONS_NORMALIZED, ActionScale
+from rolloutd.rllib.formats.export_notes import ExportNote
 
 try:
     import minari
@@ -60,11 +62,22 @@ def write(job: Job, target: ExportTarget) -> None:
         jpeg_encoding=False,
     )
     storage.update_metadata({"dataset_id": _dataset_id(target.path), "minari_version": minari.__version__})
+    _state_scale(job, source, storage)
     ids: list[str] = []
     storage.update_episodes(_episodes(job, source, ids))
     storage.update_episode_metadata({"eps_id": one} for one in ids)
     for name in _FILES if ids else ():
         target.finish(name)
+
+
+def _state_scale(job: Job, source: ExportSource, storage: Any) -> None:
+    if (is_normalized := ExportNote.of(source.actions.scales).actions_normalized) is not None:
+        storage.update_metadata({ACTIONS_NORMALIZED: is_normalized})
+    if ActionScale.NORMALIZED in source.actions.scales and source.actions.matters:
+        job.notes.append(
+            "The export has a policy's own actions, in which [-1, 1] stands for the bounds of the action space. "
+            "Minari's readers expect the environment's units, so scale them before use."
+        )
 
 
 def _episodes(job: Job, source: ExportSource, ids: list[str]) -> Iterator[Any]:

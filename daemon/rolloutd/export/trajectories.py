@@ -1,7 +1,7 @@
 """One agent's unbroken steps with one observation more than actions, as formats that store episodes need them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -25,6 +25,7 @@ from rolloutd.columns.steps import (
     ends,
     present,
 )
+from rolloutd.dataset.episodes import Episodes
 from rolloutd.dataset.passes import Columns
 from rolloutd.errors import DatasetError
 from rolloutd.export import windows
@@ -90,15 +91,34 @@ def _differ_in_width(one: Node, other: Node) -> bool:
     return not column_conflict(Struct((Field(OBS, one),)), Struct((Field(OBS, other),)), evolve=True)
 
 
-def trajectories(job: Job, source: ExportSource) -> Iterator[Trajectory]:
-    """A source's trajectories. It adds their rows to `job`, with a note of what it has left out or cut."""
+def _stored_columns(job: Job, source: ExportSource) -> list[str] | None:
+    wanted = [*_STRUCTURE, NEW_OBS_MISSING, *info_columns(source), *extra_columns(job, source)]
+    return windows.readable(source.dataset, [*wanted, RUN_ID] if source.actions.converted_runs else wanted)
+
+
+def episodes_of(job: Job, source: ExportSource) -> Episodes:
+    """The source's episodes, with the columns from which trajectories are made."""
+    job.stages("Finding episodes", 1)
+    return source.dataset.episodes(_stored_columns(job, source))
+
+
+def steps_a_window(job: Job, source: ExportSource, episodes: Episodes) -> int:
+    return windows.steps_a_window(source.dataset, episodes, _stored_columns(job, source))
+
+
+def trajectories(job: Job, source: ExportSource, window: Episodes | None = None) -> Iterator[Trajectory]:
+    """A source's trajectories. It adds their rows to `job`, with a note of what it has left out or cut.
+
+    Args:
+        window: A slice of `episodes_of` that fits in memory, to take in place of all episodes.
+    """
     extras = extra_columns(job, source)
     flaws: Counter[str] = Counter()
     flawed_rows = unobserved = 0
-    wanted = [*_STRUCTURE, NEW_OBS_MISSING, *info_columns(source), *extras]
-    for name, stored, has_dropped in _by_agent(job, source, wanted):
-        columns = source.observed(stored)
+    for name, stored, has_dropped in _by_agent(job, source, window):
+        columns = source.converted(stored)
         bounds, flaw = _cuts(columns, has_dropped)
+        job.broken += len(bounds) > 2
         if flaw is not None:
             flaws[flaw] += 1
             flawed_rows += bounds[-1]
@@ -110,13 +130,11 @@ def trajectories(job: Job, source: ExportSource) -> Iterator[Trajectory]:
     _note(job, source, flaws, flawed_rows, unobserved)
 
 
-def _by_agent(job: Job, source: ExportSource, wanted: Collection[str]) -> Iterator[tuple[str, Columns, bool]]:
+def _by_agent(job: Job, source: ExportSource, only: Episodes | None) -> Iterator[tuple[str, Columns, bool]]:
     """Each trajectory's name and columns, and whether a writer has dropped steps of its episode."""
-    job.stages("Finding episodes", 1)
-    columns = windows.readable(source.dataset, wanted)
-    episodes = source.dataset.episodes(columns)
+    episodes = episodes_of(job, source) if only is None else only
     advance = job.stages("Exporting", len(source.dataset))
-    for window in windows.windows(episodes, windows.steps_a_window(source.dataset, episodes, columns)):
+    for window in windows.windows(episodes, steps_a_window(job, source, episodes)) if only is None else [only]:
         for episode in window:
             has_dropped = episode.id in source.dataset.dropped
             if AGENT in episode:

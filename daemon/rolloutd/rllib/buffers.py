@@ -1,4 +1,4 @@
-"""What MARWIL needs in order to see whole returns. This module imports Ray."""
+"""Buffers that keep episodes whole, for MARWIL's returns and for recurrent modules. This module imports Ray."""
 
 from typing import Any
 
@@ -25,3 +25,23 @@ class WholeEpisodes(EpisodeReplayBuffer):  # type: ignore[misc]
             drawn.append(copy)
             steps += max(len(episode), 1)
         return drawn
+
+
+class EachEpisodeOnce(EpisodeReplayBuffer):  # type: ignore[misc]
+    """Hands on the episodes that were last read, whole. RLlib's connectors cut them into sequences of `max_seq_len`.
+
+    RLlib's own buffer draws sequences at random. Most then begin after their episode has, with a blank state, and BC
+    keeps that one draw for all its passes, so it never sees some of the steps.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._waiting: list[Any] = []
+
+    def add(self, episodes: Any) -> None:
+        # RLlib gives a set, whose order would differ from run to run.
+        self._waiting += sorted(episodes, key=lambda episode: episode.id_)
+
+    def sample(self, num_items: int | None = None, **options: Any) -> Any:
+        episodes, self._waiting = self._waiting, []
+        return [episode.to_numpy() for episode in episodes]

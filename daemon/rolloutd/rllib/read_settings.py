@@ -1,5 +1,6 @@
 """The settings with which each of RLlib's API stacks reads an input, or the reason why it cannot."""
 
+import math
 import re
 import warnings
 from collections.abc import Sequence
@@ -10,11 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.fs
 
-from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Array, Node, walk
+from rolloutd.columns.layout import ARROW_DTYPES, RUN_ID, WRITTEN_AT, Array, Node, walk
 from rolloutd.columns.steps import DONE_FLAGS, END_FLAGS, STANDARD_FLAGS, TERMINATEDS
+from rolloutd.dataset.dataset import Dataset
 from rolloutd.errors import DatasetError, DatasetWarning
 from rolloutd.formats.footers import open_parquet
 from rolloutd.formats.registry import JSON, PARQUET
+from rolloutd.rllib import releases
+from rolloutd.rllib.algorithms import family, has_own_preprocessing
 from rolloutd.rllib.formats.arrow_values import is_ray_column
 from rolloutd.rllib.hooks import is_new_stack
 from rolloutd.rllib.inputs import Input
@@ -27,27 +31,13 @@ class _EpisodeSteps(msgspec.Struct):
     t: int = 1
 
 
-def has_own_preprocessing(config: Any) -> bool:
-    if not is_new_stack(config):
-        return bool(config._disable_preprocessor_api)
-    return config._learner_connector is not None or getattr(config._rl_module_spec, "module_class", None) is not None
-
-
 def format_for(config: Any) -> str:
     if not is_new_stack(config):
         return "json"
-    # BC and IQL derive from MARWIL, and do without returns.
-    family = _family(config)
-    return (
-        "episodes" if "MARWILConfig" in family and not family & {"BCConfig", "IQLConfig"} and config.beta else "parquet"
-    )
+    return "episodes" if family(config) == "MARWIL" and config.beta else "parquet"
 
 
-def _family(config: Any) -> set[str]:
-    return {base.__name__ for base in type(config).__mro__}
-
-
-def for_old_stack(found: Input) -> dict[str, Any]:
+def for_old_stack(found: Input, is_recurrent: bool) -> dict[str, Any]:
     if not found.are_all(JSON.suffix) or not found.is_local:
         raise found.refusal("RLlib's old API stack trains from local JSON files", "--format", "json")
     first = found.places[0]
@@ -58,6 +48,11 @@ def for_old_stack(found: Input) -> dict[str, Any]:
         advice = "" if module else ", so with several policies add --module ID"
         problem = f"RLlib trains from the SampleBatch records of a single agent, and {first} has others{advice}"
         raise found.refusal(problem, "--format", "json", *(["--module", module] if module else []))
+    if is_recurrent and b'"state_in_0"' not in record:
+        raise DatasetError(
+            f"RLlib's old API stack trains a recurrent model only from its recorded states, and {first} has none; "
+            "leave config.api_stack(...) out to use the new API stack, which needs none"
+        )
     if found.changed:
         raise _changed(found, found.changed, _NEEDED, "json")
     flags = [name for file in found.files[:1] for name in file.metadata.layout.nodes() if name in END_FLAGS]
@@ -83,36 +78,30 @@ def _changed(found: Input, changed: Sequence[str], needed: Sequence[str], kind: 
     )
 
 
-def for_new_stack(config: Any, found: Input) -> dict[str, Any]:
+def for_new_stack(config: Any, found: Input, is_recurrent: bool) -> dict[str, Any]:
     kind = format_for(config)
     if not found.are_all(PARQUET.suffix) or _has_a_batch_a_row(found.schema):
-        raise found.refusal(
-            "RLlib's new API stack trains from Parquet with a step or an episode a row", "--format", kind
-        )
-    has_episodes = found.has_episodes
-    if kind == "episodes" and not has_episodes:
+        problem = "RLlib's new API stack trains from Parquet with a step or an episode a row"
+        raise found.refusal(problem, "--format", kind)
+    if kind == "episodes" and not (found.has_episodes or is_recurrent):
         raise found.refusal("MARWIL needs whole returns, and RLlib takes each row for an episode", "--format", kind)
     offline = {
         "input_": [root.path for root in found.roots],
         "input_read_method": "read_parquet",
-        "input_read_episodes": has_episodes,
+        "input_read_episodes": found.has_episodes or is_recurrent,
         "input_read_sample_batches": False,
     }
-    if has_episodes:
-        offline["input_read_batch_size"] = config.input_read_batch_size or _episodes_a_batch(config, found)
+    if offline["input_read_episodes"]:
+        offline |= _for_episodes(config, found, is_recurrent)
     else:
         offline["input_read_method_kwargs"] = _read_options(config, found) | config.input_read_method_kwargs
-    if kind == "episodes" and config.prelearner_buffer_class is None:
-        from rolloutd.rllib.buffers import WholeEpisodes
-
-        offline["prelearner_buffer_class"] = WholeEpisodes
     if not found.is_local:
         offline["input_filesystem"] = pyarrow.fs.PyFileSystem(
             pyarrow.fs.FSSpecHandler(found.places[0].filesystem.get())
         )
     if not config.num_learners and not config.dataset_num_iters_per_learner:
         # RLlib requires a number, and its CQL fails on a local learner with 1.
-        offline["dataset_num_iters_per_learner"] = 2 if "CQLConfig" in _family(config) else 1
+        offline["dataset_num_iters_per_learner"] = 2 if family(config) == "CQL" else 1
     return offline
 
 
@@ -122,13 +111,55 @@ def _has_a_batch_a_row(schema: pa.Schema) -> bool:
     return "policy_batches" in schema.names or ("type" in schema.names and "rewards" in lists)
 
 
-def _episodes_a_batch(config: Any, found: Input) -> int:
-    """RLlib draws one train batch from each read, and by default reads as many episodes as it needs steps."""
+def _for_episodes(config: Any, found: Input, is_recurrent: bool) -> dict[str, Any]:
+    from rolloutd.rllib.buffers import EachEpisodeOnce, WholeEpisodes
+
+    releases.require_episode_decoder()
+    offline, length = ({}, _mean_length(found)) if found.has_episodes else _for_sequences(config, found)
+    # RLlib draws one train batch from each read, and by default reads as many episodes as it needs steps.
+    episodes_a_batch = math.ceil(config.train_batch_size_per_learner / length)
+    offline["input_read_batch_size"] = config.input_read_batch_size or episodes_a_batch
+    # A burn-in leaves the first steps of each sequence untrained, so it needs sequences that begin anywhere.
+    is_cut_in_place = is_recurrent and not getattr(config, "burnin_len", 0)
+    if config.prelearner_buffer_class is None and (is_cut_in_place or format_for(config) == "episodes"):
+        offline["prelearner_buffer_class"] = EachEpisodeOnce if is_cut_in_place else WholeEpisodes
+    return offline
+
+
+def _mean_length(found: Input) -> float:
     first = found.places[0]
     with first.reaching(), first.open() as source:
         items = open_parquet(source).read_row_group(0)[0][:64].to_pylist()
-        steps = np.mean([max(msgspec.msgpack.decode(item, type=_EpisodeSteps).t, 1) for item in items])
-    return int(np.ceil(config.train_batch_size_per_learner / steps))
+        return float(np.mean([max(msgspec.msgpack.decode(item, type=_EpisodeSteps).t, 1) for item in items]))
+
+
+def _for_sequences(config: Any, found: Input) -> tuple[dict[str, Any], float]:
+    """The settings that join rows into episodes, and the mean length of those."""
+    from rolloutd.rllib.sequences import RowsAsEpisodes, SequenceData
+
+    obstacles = {
+        "offline_data_class": config.offline_data_class not in (None, SequenceData),
+        "offline_evaluation_interval": config.offline_evaluation_interval,
+    }
+    if setting := next((name for name, is_set in obstacles.items() if is_set), None):
+        problem = f"a recurrent module needs sequences, and with {setting} RLlib takes each row for an episode"
+        raise found.refusal(problem, "--format", "episodes", "--incomplete", "keep")
+    if changed := [name for name in found.changed if name in _NEEDED and name in found.optional]:
+        raise _changed(found, changed, _NEEDED, "episodes")
+    paths = [root.path for root in found.roots]
+    dataset = found.dataset or Dataset(paths, filesystem=found.places[0].filesystem.get())
+    (table,) = dataset.tables.values()
+    unread = {RUN_ID, WRITTEN_AT, *found.optional}
+    columns = [
+        str(name)
+        for name, node in table.layout.nodes().items()
+        if name in _NEEDED
+        or (name == "state_out" and config.prelearner_use_recorded_module_states)
+        or (name not in unread and isinstance(node, Array) and node.dtype in ARROW_DTYPES)
+    ]
+    columns = list(config.input_read_method_kwargs.get("columns") or columns)
+    offline = {"offline_data_class": SequenceData, "input_read_method_kwargs": {"columns": columns}}
+    return offline, RowsAsEpisodes(dataset, columns).mean_length()
 
 
 def _read_options(config: Any, found: Input) -> dict[str, Any]:

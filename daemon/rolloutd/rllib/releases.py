@@ -38,6 +38,11 @@ def env_to_module_connector(config: Any) -> Any:
     return _private(config, "_env_to_module_connector")
 
 
+def module_to_env_connector(config: Any) -> Any:
+    """What was given to `config.env_runners(module_to_env_connector=...)`, or None."""
+    return _private(config, "_module_to_env_connector")
+
+
 def has_no_preprocessor(config: Any) -> bool:
     """Whether the old API stack's preprocessors are turned off."""
     return bool(_private(config, "_disable_preprocessor_api"))

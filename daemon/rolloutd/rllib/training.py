@@ -7,11 +7,13 @@ from weakref import WeakKeyDictionary
 import gymnasium
 
 from rolloutd.dataset.dataset import Dataset
-from rolloutd.errors import UsageError
-from rolloutd.rllib import inputs
+from rolloutd.errors import DatasetWarning, UsageError
+from rolloutd.names import shorten
+from rolloutd.rllib import action_settings, algorithms, inputs, releases
+from rolloutd.rllib.algorithms import has_own_preprocessing
 from rolloutd.rllib.hooks import is_new_stack
 from rolloutd.rllib.inputs import Input
-from rolloutd.rllib.read_settings import for_new_stack, for_old_stack, format_for, has_own_preprocessing
+from rolloutd.rllib.read_settings import for_new_stack, for_old_stack, format_for
 from rolloutd.table.location import Paths
 
 _Config = TypeVar("_Config")
@@ -21,7 +23,11 @@ _changes: WeakKeyDictionary[Any, dict[str, tuple[Any, Any]]] = WeakKeyDictionary
 
 
 def train_from(
-    config: _Config, source: Dataset | Paths, *, storage_options: Mapping[str, Any] | None = None
+    config: _Config,
+    source: Dataset | Paths,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    actions_normalized: bool | None = None,
 ) -> _Config:
     """Have an offline algorithm's `AlgorithmConfig` train from `source`, and return it. Call this last.
 
@@ -30,11 +36,17 @@ def train_from(
     Args:
         source: A `Dataset`, the paths of one, or what `rolloutd export` wrote.
         storage_options: For fsspec, where the paths are URLs.
+        actions_normalized: For data that does not state it, whether a Box's actions are a policy's own, with [-1, 1]
+            for the bounds, or are in the environment's units.
     """
+    if not isinstance(actions_normalized, bool | None):
+        raise UsageError(f"actions_normalized is True, False or None; got {shorten(actions_normalized)}")
+    releases.warn_if_untested(DatasetWarning)
+    algorithms.check(config)
     found = inputs.find(source, storage_options, format_for(config))
     _undo(config)
     before = dict(vars(config))
-    _point(config, found)
+    _point(config, found, actions_normalized)
     _changes[config] = {name: (old, new) for name, old in before.items() if (new := vars(config)[name]) is not old}
     return config
 
@@ -44,22 +56,33 @@ def _undo(config: Any) -> None:
     for name, (old, new) in _changes.pop(config, {}).items():
         if getattr(config, name) is new:
             setattr(config, name, old)
+    # A copy of the config, or one from a checkpoint, has no record of changes, and must not convert its actions twice.
+    if is_new_stack(config):
+        from rolloutd.rllib.connectors import Prepended
+
+        if isinstance(connector := releases.learner_connector(config), Prepended):
+            config.learners(learner_connector=connector.theirs)
+        if isinstance(connector := releases.module_to_env_connector(config), Prepended):
+            config.env_runners(module_to_env_connector=connector.theirs)
 
 
-def _point(config: Any, found: Input) -> None:
+def _point(config: Any, found: Input, actions_normalized: bool | None) -> None:
     is_new = is_new_stack(config)
-    offline = for_new_stack(config, found) if is_new else for_old_stack(found)
     observation_space, action_space = _spaces(config, found)
-    _check_observations(config, found, observation_space)
+    traits = algorithms.module_traits(config, observation_space, action_space)
+    offline = for_new_stack(config, found, traits.is_recurrent) if is_new else for_old_stack(found, traits.is_recurrent)
+    _check_spaces(config, found, observation_space, action_space)
+    algorithms.check_recurrence(config, traits)
+    is_normalized = action_settings.find_scale(config, found, action_space, actions_normalized, format_for(config))
     # Nothing has been set up to here, so a config that is refused can be used again.
     config.environment(observation_space=observation_space, action_space=action_space).offline_data(**offline)
-    _match_actions(config, found)
     if is_new:
         _cast_integers(config, observation_space)
+    action_settings.apply(config, action_space, is_normalized, traits)
 
 
 def _spaces(config: Any, found: Input) -> tuple[Any, Any]:
-    """The config's own, else the data's, else those of the config's environment."""
+    """The config's own, else the data's, else those of the config's environment, else None."""
     spaces = [config.observation_space, config.action_space]
     if found.dataset is not None:
         spaces = _filled(spaces, found.dataset)
@@ -69,11 +92,6 @@ def _spaces(config: Any, found: Input) -> tuple[Any, Any]:
     if any(space is None for space in spaces) and isinstance(config.env, str) and config.env in gymnasium.registry:
         with gymnasium.make(config.env, **config.env_config) as env:
             spaces = _filled(spaces, env)
-    if any(space is None for space in spaces):
-        raise UsageError(
-            f"RLlib needs both spaces, and {found.roots[0]} does not have them; "
-            "first call config.environment(observation_space=..., action_space=...)"
-        )
     return spaces[0], spaces[1]
 
 
@@ -82,7 +100,12 @@ def _filled(spaces: list[Any], other: Any) -> list[Any]:
     return [their if own is None else own for own, their in zip(spaces, theirs, strict=True)]
 
 
-def _check_observations(config: Any, found: Input, space: Any) -> None:
+def _check_spaces(config: Any, found: Input, space: Any, action_space: Any) -> None:
+    if space is None or action_space is None:
+        raise UsageError(
+            f"RLlib needs both spaces, and {found.roots[0]} does not have them; "
+            "first call config.environment(observation_space=..., action_space=...)"
+        )
     if not isinstance(space, gymnasium.spaces.Box) and not has_own_preprocessing(config):
         problem = (
             f"RLlib flattens no recorded observations, and its default models take no {type(space).__name__}. "
@@ -91,18 +114,10 @@ def _check_observations(config: Any, found: Input, space: Any) -> None:
         raise found.refusal(problem, "--format", format_for(config), "--flatten")
 
 
-def _match_actions(config: Any, found: Input) -> None:
-    if found.actions_normalized:
-        config.environment(normalize_actions=True).offline_data(actions_in_input_normalized=True)
-    elif found.actions_normalized is False and is_new_stack(config):
-        # It learns actions as they are stored, and would then scale them once more.
-        config.environment(normalize_actions=False, clip_actions=True)
-
-
 def _cast_integers(config: Any, space: Any) -> None:
     if not has_own_preprocessing(config) and space.dtype.kind != "f":
         from rolloutd.rllib import connectors
 
         config.learners(learner_connector=connectors.cast_for_learner)
-        if config._env_to_module_connector is None:
+        if releases.env_to_module_connector(config) is None:
             config.env_runners(env_to_module_connector=connectors.cast_for_runner)

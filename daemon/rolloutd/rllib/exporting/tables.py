@@ -9,16 +9,12 @@ from rolloutd.columns.layout import Json, Layout
 from rolloutd.export.job import ExportSource
 from rolloutd.export.target import ExportTarget
 from rolloutd.formats.parquet import SUFFIX, ParquetWriter
-from rolloutd.rllib.formats.action_scales import are_normalized
 from rolloutd.rllib.formats.export_notes import ExportNote
 
 
 def write_tables(target: ExportTarget, source: ExportSource, layout: Layout, batches: Iterable[Batch]) -> None:
-    note = ExportNote(
-        source.module,
-        are_normalized(run.metadata for file in source.table.files for run in file.metadata.runs),
-        tuple(str(name) for name, node in layout.nodes().items() if isinstance(node, Json)),
-    )
+    tagged = tuple(str(name) for name, node in layout.nodes().items() if isinstance(node, Json))
+    note = ExportNote.of(source.actions.scales, source.module, tagged)
     folder = source.module and names.MODULE_PREFIX + source.module
     for path, part in target.parts(folder, SUFFIX, batches, attrgetter("nbytes")):
         writer = ParquetWriter(layout, "zstd", None)

@@ -11,6 +11,7 @@ from rolloutd.columns.batch import LENGTH, Batch, flat
 from rolloutd.columns.decode import select
 from rolloutd.columns.layout import Bytes, Field, Struct, describe, walk
 from rolloutd.columns.sparse import OBS
+from rolloutd.dataset.episodes import Episodes
 from rolloutd.errors import DatasetError
 from rolloutd.export import trajectories
 from rolloutd.export.job import ExportSource, Job
@@ -33,7 +34,7 @@ def write(job: Job, target: ExportTarget) -> None:
         trajectories.check(source)
         _check_keys(source)
     for source in sources:
-        groups = _groups(_items(job, source), min(_GROUP_BYTES, target.max_file_size))
+        groups = _groups(items(job, source), min(_GROUP_BYTES, target.max_file_size))
         write_tables(target, source, _LAYOUT, groups)
         note_untrainable(job, source, trajectories.extra_columns(job, source))
         note_optional(job, source, [*trajectories.REQUIRED, *trajectories.extra_columns(job, source)])
@@ -49,12 +50,13 @@ def _check_keys(source: ExportSource) -> None:
             )
 
 
-def _groups(items: Iterator[bytes], size: int) -> Iterator[Batch]:
-    while group := list(up_to(size, items, len)):
+def _groups(encoded: Iterator[bytes], size: int) -> Iterator[Batch]:
+    while group := list(up_to(size, encoded, len)):
         yield Batch(_LAYOUT, len(group), [flat(np.fromiter(map(len, group), LENGTH)), flat(b"".join(group))])
 
 
-def _items(job: Job, source: ExportSource) -> Iterator[bytes]:
+def items(job: Job, source: ExportSource, window: Episodes | None = None) -> Iterator[bytes]:
+    """Each trajectory as RLlib reads it, of all episodes or of one window of them."""
     recorded = {OBS: source.observation_space, "actions": source.action_space}
     known = {
         name: space
@@ -67,7 +69,7 @@ def _items(job: Job, source: ExportSource) -> Iterator[bytes]:
         name: gym_space_to_dict(known[name] if name in known else space_of(source.nodes[name]))
         for name in (*recorded, "rewards")
     }
-    for trajectory in trajectories.trajectories(job, source):
+    for trajectory in trajectories.trajectories(job, source, window):
         item = msgspec.msgpack.encode(_state(trajectory, spaces, buffer_spaces))
         if len(item) > _MAX_ITEM_BYTES:
             raise DatasetError(

@@ -16,6 +16,8 @@ from rolloutd.export import windows
 from rolloutd.export.job import ExportSource, Job
 from rolloutd.export.target import ExportTarget
 from rolloutd.rllib.exporting.advice import note_optional, note_untrainable
+from rolloutd.rllib.formats.action_scales import ActionScale
+from rolloutd.rllib.formats.export_notes import FILE_NAME, ExportNote
 from rolloutd.rllib.formats.writing import DEFAULT_PACKED, multi_agent_batch, sample_batch
 
 # Rows with no episodes are cut into records of this size. As text or lists they take many times as much.
@@ -24,13 +26,18 @@ _RECORD_BYTES = 4 << 20
 
 def write(job: Job, target: ExportTarget) -> None:
     job.drop_incomplete()
-    for path, lines in target.parts("", ".json", _lines(job), len):
+    sources = {source.module: source for source in job.sources()}
+    for path, lines in target.parts("", ".json", _lines(job, sources), len):
         with path.open("wb") as file:
             file.writelines(lines)
+    scales = {scale for source in sources.values() if source.actions.matters for scale in source.actions.scales}
+    # A record has no place for a note, since RLlib takes each of its keys for a column.
+    if job.rows and scales - {ActionScale.UNSTATED}:
+        target.stage(FILE_NAME).write_bytes(ExportNote.of(scales).encode())
+        target.finish(FILE_NAME)
 
 
-def _lines(job: Job) -> Iterator[bytes]:
-    sources = {source.module: source for source in job.sources()}
+def _lines(job: Job, sources: Mapping[str, ExportSource]) -> Iterator[bytes]:
     packed = DEFAULT_PACKED if job.packed is None else job.packed
     if not packed and not job.dataset.modules:
         note_untrainable(job, sources[names.MAIN], sources[names.MAIN].columns, also=(Json,))
