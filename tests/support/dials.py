@@ -41,7 +41,7 @@ class HiddenDial(Dial):
         return super()._look() if self.t == 0 else np.float32([0, self.t / self.STEPS])
 
 
-def demonstrate(daemon, stream, kind=Dial, episodes=160):
+def demonstrate(daemon, stream, kind=Dial, episodes=480):
     """The folder of an expert's episodes. The environments have no spec, and their rows are interleaved."""
     rng = np.random.default_rng(0)
     lanes = gymnasium.vector.SyncVectorEnv([kind] * 16, autoreset_mode="SameStep")
