@@ -42,6 +42,10 @@ def cluster(_no_daemon_but_ours):
     os.environ["RAY_DATA_PARQUET_FOOTER_NUM_ACTORS"] = "1"
     import ray
     import ray.data
+    import torch
+
+    # The networks are tiny, and threads that wait for each other crawl on a busy machine.
+    torch.set_num_threads(1)
 
     # More CPUs than a small machine has, so that tasks that wait for batches leave room for those that read them.
     ray.init(

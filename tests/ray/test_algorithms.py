@@ -15,11 +15,13 @@ from tests.support.exports import export
 pytestmark = pytest.mark.filterwarnings("error::rolloutd.DatasetWarning", "ignore:the old API stack's CQL")
 
 LAYERS = {"fcnet_hiddens": [16]}
+# With the usual weight of entropy, the policy would take longer to leave the middle of its range.
+CHEAP_CQL = {"num_actions": 2, "initial_alpha": 0.01}
 NEW_STACK = {
     "BC": lambda: BCConfig().training(lr=2e-2),
     "MARWIL": lambda: MARWILConfig().training(lr=2e-2),
     "IQL": lambda: IQLConfig().training(actor_lr=2e-2),
-    "CQL": lambda: CQLConfig().training(lr=None, actor_lr=2e-2, num_actions=2),
+    "CQL": lambda: CQLConfig().training(lr=None, actor_lr=2e-2, **CHEAP_CQL),
 }
 OLD_STACK = {
     "BC": lambda: BCConfig().training(lr=1e-2, model=LAYERS),
@@ -28,7 +30,7 @@ OLD_STACK = {
         optimization_config={"actor_learning_rate": 1e-2, "critic_learning_rate": 1e-3, "entropy_learning_rate": 1e-3},
         policy_model_config=LAYERS,
         q_model_config=LAYERS,
-        num_actions=2,
+        **CHEAP_CQL,
     ),
 }
 
