@@ -94,8 +94,10 @@ clean:
 	.venv/bin/python $(PIP) -e '.[$*]'
 	touch $@
 
+# d3rlpy pins an older gymnasium than ours, so it goes in first, as docs/trainers.md tells users to do.
 .venv-full/.ready: pyproject.toml tests/full/requirements.txt
 	$(PYTHON) -m venv .venv-full
+	.venv-full/bin/python $(PIP) --constraint tests/full/requirements.txt d3rlpy
 	.venv-full/bin/python $(PIP) -e '.[test,s3,gcs,azure,minari]' -r tests/full/requirements.txt
 	touch $@
 

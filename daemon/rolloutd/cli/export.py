@@ -88,7 +88,7 @@ def command(
     json      RLlib's JSON lines, with the modules of multi-agent data joined again
     episodes  RLlib's episode files, each episode whole, as MARWIL needs them
     parquet   A step a row, with full new_obs and with tensors for byte cells
-    minari    A Minari dataset, which d3rlpy and TorchRL read too
+    minari    A Minari dataset
     """
     from rolloutd.export.job import Job
 
