@@ -1,12 +1,16 @@
 """A real filesystem that fills up. The daemon has it in a mount namespace of its own."""
 
+import contextlib
 import itertools
 import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
+from gymnasium.spaces import Box
 
+import rolloutd
 from tests.faults.test_draining import IMPATIENT, leave_a_cut, rows_in_files, wait_until_published
 from tests.faults.test_no_room import NOISE, assert_recovers, write_in_background
 from tests.support.daemons import patched, wait_for
@@ -88,6 +92,24 @@ def test_an_outage_that_fills_the_disk_spares_other_streams_and_drains(make_daem
     thread.join()
     assert_same(daemon.dataset("s").read()["obs"], NOISE)
     assert sum(rows_in_files(daemon, "s")) == len(NOISE)
+
+
+def test_a_stream_with_large_spaces_drains_after_an_outage(cramped):
+    """Checkpoints, new segments and footers each take a copy of the spaces."""
+    daemon, _ = cramped
+    daemon.output.mkdir(exist_ok=True)
+    (daemon.output / "s").touch()  # no folder can be made here
+    high = np.random.default_rng(0).random(10_000)
+    with daemon.writer("s", action_space=Box(-high, high, dtype=np.float64), linger=0, timeout=15) as writer:
+        sent = 0
+        with contextlib.suppress(rolloutd.UnavailableError):
+            while sent < len(NOISE):
+                writer.write({"obs": NOISE[sent : (sent := sent + 10)]}, f"module{sent // 10 % 2}")
+                writer.flush(1)
+        assert "is full" in daemon.stream("s")["error"]
+        (daemon.output / "s").unlink()
+        writer.publish()
+    assert len(rolloutd.Dataset(daemon.output / "s")) == sent
 
 
 def test_a_cut_that_is_larger_than_the_free_space_drains(make_daemon, cramp, tmp_path):

@@ -27,6 +27,9 @@ from rolloutd.spool.folder import Spool
 # Batches leave this much of the disk to staged files, which leave the second amount to entries and checkpoints.
 _DRAIN_RESERVE = 64 << 20
 _ENTRY_RESERVE = 1 << 20
+# Draining copies a stream's state, which holds its layouts and spaces, into a new checkpoint, the openings of new
+# segments and the footers of files. The disk keeps room for this many copies.
+_STATE_COPIES = 4
 _MAX_GROUP_BYTES = 16 << 20
 _MAX_SEGMENT_SIZE = 64 << 20
 _BLOCK = 4096
@@ -109,7 +112,8 @@ class SpoolQuota:
 
     def _log_ceiling(self, row_size: int = 0) -> int:
         """Logs never pass this. The rest of the disk is kept for draining, and holds a file of the largest row."""
-        return self._volume - max(self._reserve, self._volume // 8, 2 * max(row_size, self.largest_row))
+        for_files = max(self._reserve, self._volume // 8, 2 * max(row_size, self.largest_row))
+        return self._volume - for_files - _STATE_COPIES * self.checkpoint_bytes
 
     @property
     def _log_limits(self) -> tuple[int, int]:
