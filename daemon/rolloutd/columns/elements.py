@@ -17,6 +17,7 @@ DTYPE_NAME = re.compile(
     r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)|c?longdouble|object|T|[US][0-9]{1,9}"
     r"|(datetime|timedelta)64(\[([1-9][0-9]{0,8})?[A-Za-z]{1,2}\])?"
 )
+_DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str | None:
@@ -96,7 +97,14 @@ def parse_float(plain: object, dtype: np.dtype[Any]) -> Any:
     if type(plain) in (float, int) or plain in ("nan", "inf", "-inf"):
         return dtype.type(plain)
     if isinstance(plain, str) and dtype.char == "g":
-        return dtype.type(plain)
+        return _parse_long_double(plain)
     if isinstance(plain, str) and len(plain) == 2 + 2 * dtype.itemsize and plain.startswith("0x"):
         return np.frombuffer(bytes.fromhex(plain[2:]), dtype.newbyteorder(">"))[0]
     raise ValueError(f"a value does not fit the dtype {dtype}")
+
+
+def _parse_long_double(text: str) -> Any:
+    # `np.longdouble(text)` warns, whatever `np.errstate` says, of an overflow and even of a subnormal number.
+    if _DECIMAL.fullmatch(text) and np.isfinite(number := np.fromstring(text, np.longdouble, sep=" ")[0]):
+        return number
+    raise ValueError("a value does not fit the dtype longdouble")
