@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 
 import rolloutd
@@ -11,6 +13,14 @@ def test_close_publishes_on_request(daemon, stream, is_closed_already):
     if is_closed_already:
         writer.close()
         assert not list(daemon.output.glob(f"{stream}/*"))
+    writer.close(publish=True)
+    assert_numbered(rolloutd.Dataset(daemon.output / stream).read(), {0: 5})
+
+
+def test_an_unused_writer_publishes_what_its_copies_have_written(daemon, stream):
+    writer = rolloutd.Writer(stream, daemon.address)
+    with copy.copy(writer) as workers_copy:
+        workers_copy.write(numbered(0, 5))
     writer.close(publish=True)
     assert_numbered(rolloutd.Dataset(daemon.output / stream).read(), {0: 5})
 

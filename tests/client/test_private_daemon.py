@@ -1,8 +1,11 @@
 """`output=`: a writer that brings its own daemon."""
 
+import contextlib
 import gc
+import json
 import os
 import pickle
+import shlex
 import signal
 import stat
 import subprocess
@@ -121,6 +124,35 @@ def test_writers_and_their_copies_share_a_daemon_until_the_last_has_gone(tmp_pat
     gc.collect()
     wait_for(lambda: not daemons(), "the daemon to end")
     assert_published({0: 3}, "u")
+
+
+@pytest.mark.slow
+def test_a_relative_output_is_the_very_folder_that_it_names(tmp_path):
+    output = "C:/ mes données $HOME "
+    with contextlib.ExitStack() as stack:
+        for source in range(2):
+            (tmp_path / str(source)).mkdir()
+            os.chdir(tmp_path / str(source))
+            stack.enter_context(rolloutd.Writer("s", output=output)).write(numbered(0, 3, source))
+    for source in range(2):
+        assert_numbered(rolloutd.Dataset(tmp_path / str(source) / output / "s").read(), {source: 3})
+
+
+@pytest.mark.slow
+def test_a_timeout_names_a_command_that_finds_the_private_daemon():
+    with rolloutd.Writer("s", output="out") as writer:
+        writer.write(numbered(0, 3))
+        (daemon,) = daemons()
+        daemon.suspend()
+        try:
+            writer.write(numbered(3, 5))
+            with pytest.raises(rolloutd.UnavailableError) as caught:
+                writer.flush(0.2)
+        finally:
+            daemon.resume()
+        command = shlex.split(str(caught.value).split("`")[1])
+        report = subprocess.check_output([sys.executable, "-m", *command, "--json"])
+        assert [stream["name"] for stream in json.loads(report)["streams"]] == ["s"]
 
 
 @pytest.mark.slow
@@ -274,6 +306,7 @@ def test_many_processes_that_start_at_once_share_one_daemon(script):
         ({"output": "out", "address": "x.sock"}, "not both"),
         ({"storage_options": {"key": "k"}}, "goes with output="),
         ({"output": ""}, "a folder or a URL"),
+        ({"output": "a\0b"}, "a folder or a URL"),
         ({"output": 3}, "a folder or a URL"),
         ({"output": "out", "storage_options": "key=k"}, "is a dict"),
         ({"output": "out", "storage_options": {"session": object()}}, "must fit JSON"),
@@ -294,8 +327,9 @@ def test_wrong_arguments(options, message):
 )
 def test_a_daemon_that_cannot_start_says_why(output, message):
     Path("file").touch()
-    with pytest.raises(rolloutd.ConfigError, match=message):
+    with pytest.raises(rolloutd.ConfigError, match=message) as caught:
         rolloutd.Writer("s", output=output)
+    assert "output.path" not in str(caught.value)
     assert not daemons()
 
 

@@ -80,6 +80,18 @@ def test_refused_last_steps_are_counted_told_and_marked(daemon, stream, kind):
     assert f"{lost} samples were dropped in all" in total
 
 
+def test_steps_after_a_close_are_in_the_next_total(daemon, stream):
+    env = recorded(kind := KINDS["single"], stream, daemon.address)
+    with listening() as told:
+        env.reset()
+        play(env, kind, 1)
+        play(env, kind, 1, surprise=1)
+        env.close()
+        play(env, kind, 2)
+        env.close()
+    assert "3 samples were dropped in all" in told[-1]
+
+
 def test_a_run_that_loses_nothing_says_nothing(daemon, stream, kind):
     env = recorded(kind, stream, daemon.address)
     env.reset()

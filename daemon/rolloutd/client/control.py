@@ -1,5 +1,6 @@
 """One request and its answer, on a connection of their own, so that no backlog of batches is in their way."""
 
+import shlex
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -36,7 +37,7 @@ def ask(candidates: list[str], request: Request, expected: type[_R], timeout: fl
         cause = why_held_up(address, request.stream, timeout) if isinstance(request, Publish) else None
         raise UnavailableError(
             f"the daemon at {address} did not finish within {timeout:.3g} s. What it has acknowledged is safe in its "
-            f"spool. {cause or '`rolloutd status` says what holds it up'}"
+            f"spool. {cause or how_to_ask(address)}"
         )
     assert isinstance(reply, expected), "the channel has checked the reply against the request"
     return reply
@@ -54,6 +55,11 @@ def ask_until(
             if not deadline.left():
                 raise NoDaemonError(str(error)) from None
             time.sleep(STEP)
+
+
+def how_to_ask(address: str) -> str:
+    """The command names the address, because it would not find a private daemon by itself."""
+    return f"`rolloutd status --address {shlex.quote(address)}` says what holds it up"
 
 
 def why_held_up(address: str, stream: str | None, waited: float) -> str | None:

@@ -20,7 +20,7 @@ class ErrorPolicy:
         # The first message for each of the first few kinds of loss.
         self._causes: dict[str, str] = {}
         self._told: set[tuple[str, type]] = set()
-        self._is_closed = False
+        self._told_total = 0
 
     @classmethod
     def open(cls, stream: str, *, on_error: str = "raise", **options: Any) -> tuple[Writer, "ErrorPolicy"]:
@@ -68,8 +68,8 @@ class ErrorPolicy:
                 # Each call reports one late refusal, and publishes only once there is none.
                 if not getattr(error, "refused_samples", 0):
                     break
-        if self.warns and writer.dropped and not self._is_closed:
-            self._is_closed = True
+        if self.warns and writer.dropped > self._told_total:
+            self._told_total = writer.dropped
             causes = "".join(f"\n- {cause}" for cause in self._causes.values())
             self._warn(f"{writer.dropped} samples were dropped in all{causes}")
 

@@ -25,7 +25,8 @@ from rolloutd.protocol.messages import Done, Publish, Reply, Report, Request, St
 
 _R = TypeVar("_R", bound=Reply)
 
-_URL = re.compile(r"[\w+.:-]+:/")
+# As in the daemon's settings, `s3:/x` is a mistyped URL, and `C:/x` a relative folder.
+_URL = re.compile(r"[a-z][a-z0-9+]+:/|.*://", re.IGNORECASE)
 _FILE_URL = re.compile(r"\Afile://(localhost(?=/))?", re.IGNORECASE)
 # These variables decide which store a URL means, and who we are there.
 _STORE_VARIABLES = ("AWS_", "AZURE_", "FSSPEC_", "GOOGLE_", "STORAGE_EMULATOR_")
@@ -50,7 +51,7 @@ class PrivateOutput:
     @classmethod
     def parse(cls, output: object, storage_options: object) -> "PrivateOutput":
         path = os.fspath(output) if isinstance(output, os.PathLike) else output
-        if not isinstance(path, str) or not path:
+        if not isinstance(path, str) or not path or "\0" in path:
             raise UsageError(f'output is a folder or a URL, such as "rollouts"; got {names.shorten(output)}')
         path = _FILE_URL.sub("", path)
         path = path.rstrip("/") if _URL.match(path) else os.path.realpath(os.path.expanduser(path))

@@ -1,23 +1,19 @@
 """A writer's state in one process: its id, its outbox and its thread. All waits and their timeouts are here."""
 
-import contextlib
 import itertools
-import math
 import os
 import socket
-import sys
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rolloutd import addresses, names
+from rolloutd import names
 from rolloutd.client import clock, control, losses
-from rolloutd.client.channel import Channel
-from rolloutd.client.connecting import connect
+from rolloutd.client.link import DaemonLink, PrivateLink
 from rolloutd.client.locking import start_thread
 from rolloutd.client.options import WriterOptions
 from rolloutd.client.outbox import Declaration, Outbox, Row, TableRows
@@ -28,18 +24,10 @@ from rolloutd.columns.layout import Layout
 from rolloutd.errors import Error, InDoubtError, RecordingWarning, UnavailableError, UsageError
 from rolloutd.protocol import messages
 
-if TYPE_CHECKING:
-    from rolloutd.client.private import PrivateDaemon
-
 _ID_MASK = (1 << 63) - 1
 _DROP_WARNING_SECONDS = 60.0
 # This bounds the memory for warnings that have been given, since some infos never repeat a key.
 _MAX_WARNINGS = 1000
-# A writer that has found no daemon for this long says so. One that is started beside its daemon finds it sooner.
-_NOTICE_SECONDS = 1.0
-_HOW_TO_START = f'{addresses.HOW_TO_START}, or pass output="FOLDER" to record with a private daemon'
-# Of what a private daemon has logged, a writer repeats this many lines.
-_MAX_DAEMON_MESSAGES = 10
 
 
 class Producer:
@@ -63,52 +51,19 @@ class Producer:
         self._warned_at = -_DROP_WARNING_SECONDS
         # The outbox's `resolved` when a wait last timed out, under `drops_late`.
         self._timed_out_at: int | None = None
-        self._has_given_notice = False
-        self._private: PrivateDaemon | None = None
-        self._candidates = options.candidates
-        if options.output:
-            from rolloutd.client import private
-
-            self._private = private.PrivateDaemon(options.output)
-            self._candidates = [self._private.address]
+        self._link = (
+            PrivateLink(options, self.outbox, self.warn_once)
+            if options.output
+            else DaemonLink(options.stream, options.candidates, self.outbox)
+        )
+        # Whether the thread gives up a private daemon's lease when it ends, because no later `close` will.
         self._is_leaving = False
 
     def start_private_daemon(self) -> None:
         """Start or join the daemon of `output=`, if there is one. A copy of a writer does that at its first call."""
-        if self._private:
+        if self.options.output:
             self._on_start(self)
-            self._private.start()
-            self._repeat_daemon_messages()
-
-    def _repeat_daemon_messages(self) -> None:
-        if self._private:
-            for message in self._private.take_messages()[-_MAX_DAEMON_MESSAGES:]:
-                self.warn_once(f"the private daemon says: {message}")
-
-    def _before_connecting(self) -> None:
-        if not self._private:
-            self._give_notice()
-            return
-        try:
-            self._private.ensure_running()
-        except Error as error:
-            if not self.outbox.reached:
-                raise
-            # A daemon that has run before may start again, so this is waited out like any other outage.
-            raise ConnectionError(str(error)) from None
-
-    def _give_notice(self) -> None:
-        """Say once that no daemon has been found. This is no warning, because a filter could make that raise."""
-        outbox = self.outbox
-        if outbox.reached or outbox.refusal or self._private or not self._is_started:
-            return
-        with outbox.lock:
-            if self._has_given_notice or outbox.offline_for() < _NOTICE_SECONDS:
-                return
-            self._has_given_notice = True
-        text = f"stream {self.options.stream!r} is waiting for a daemon: {self._trouble()}. {_HOW_TO_START}"
-        with contextlib.suppress(OSError, ValueError):  # a closed standard error must not end the recording
-            print(f"rolloutd: {text}", file=sys.stderr, flush=True)
+            self._link.open()
 
     def new_episode_id(self) -> int:
         return (self.id + next(self._episodes)) & _ID_MASK
@@ -156,7 +111,7 @@ class Producer:
             if self._sender is not None or self._wake_fd is None:
                 return
             sender = self._sender = Sender(
-                outbox, self._connect, hello, self._wake_fd, self.make_encoder, options.evolve
+                outbox, self._link.connect, hello, self._wake_fd, self.make_encoder, options.evolve
             )
         try:
             sender.run()
@@ -168,18 +123,13 @@ class Producer:
                 outbox.is_finished = True
                 self._close_connection()
                 outbox.changed.notify_all()
-            if self._private and self._is_leaving:
-                self._private.leave()
-
-    def _connect(self) -> tuple[Channel, str]:
-        self._before_connecting()
-        return connect([self.outbox.address] if self.outbox.address else self._candidates, math.inf)
+            if self._is_leaving:
+                self._link.leave()
 
     def close_descriptors(self) -> None:
         """This sends nothing to the daemon, so a forked child can use it on its parent's descriptors."""
         self._close_connection()
-        if self._private:
-            self._private.close_descriptors()
+        self._link.close_descriptors()
 
     def _close_connection(self) -> None:
         if self._wake_fd is not None:
@@ -245,7 +195,7 @@ class Producer:
 
     def _drop(self, parts: list[QueuedRows]) -> None:
         episodes = losses.episodes_in(part.batch() for part in parts)
-        self.count_dropped(sum(part.rows for part in parts), episodes, self._trouble())
+        self.count_dropped(sum(part.rows for part in parts), episodes, self._link.trouble())
 
     def count_dropped(self, samples: int, episodes: Iterable[int], cause: str) -> None:
         """Count samples that are not stored, label their episodes, and warn at most once a minute."""
@@ -310,15 +260,7 @@ class Producer:
         with outbox.lock:
             self._start()
         self._wait(lambda: outbox.offline_since is None, deadline.left(), reported=timeout)
-        self._ask_to_publish(deadline)
-
-    def _ask_to_publish(self, deadline: clock.Deadline) -> None:
-        address, request = self.outbox.address, messages.Publish(self.outbox.stream or self.options.stream)
-        assert address is not None, "the writer has been connected"
-        if self._private:
-            self._private.ask(request, messages.Done, deadline)
-        else:
-            control.ask_until(address, request, messages.Done, deadline)
+        self._link.publish(deadline)
 
     def finish(self) -> None:
         """Take no more calls. The thread sends what is left, says goodbye and ends."""
@@ -332,13 +274,13 @@ class Producer:
         """Finish for a writer that nobody can close any more."""
         self._is_leaving = True
         self.finish()
-        if self._private and self.outbox.is_finished:
-            self._private.leave()
+        if self.outbox.is_finished:
+            self._link.leave()
 
     @property
     def needs_closing(self) -> bool:
         outbox = self.outbox
-        return not outbox.is_finished or bool(outbox.late_errors or (self._private and self._private.has_lease))
+        return not outbox.is_finished or bool(outbox.late_errors) or self._link.has_lease
 
     def offline_for(self) -> float:
         return self.outbox.offline_for() if self._is_started else 0.0
@@ -346,17 +288,16 @@ class Producer:
     def close(self, timeout: float, publish: bool = False) -> None:
         """If the flush fails, the thread goes on trying for as long as the process lives."""
         deadline = clock.Deadline(timeout)
+        with self.outbox.lock:
+            if publish and not (self.options.output or self.outbox.is_closing):
+                self._start()  # an unused writer must find the daemon too, since its copies may have written
         self.finish()
         try:
             self._wait(self.outbox.request_flush(), timeout)
             # Every sample is safe by now. The goodbye only lets the daemon forget this producer, so the wait is short.
             self.outbox.changed.wait_for(lambda: self.outbox.is_finished, min(timeout, 2.0))
-            if self._private:
-                self._is_leaving = True
-                self._private.publish_and_leave(self.options.stream, self.outbox.resolved > 0, deadline)
-                self._repeat_daemon_messages()
-            elif publish and self.outbox.resolved:
-                self._ask_to_publish(deadline)
+            self._is_leaving = True
+            self._link.close(publish, deadline)
         except UnavailableError as error:
             if not self.options.may_drop:
                 raise
@@ -368,7 +309,8 @@ class Producer:
         outbox = self.outbox
 
         def is_over() -> bool:
-            self._give_notice()  # the sending thread cannot, while a TCP address keeps it waiting
+            if self._is_started:
+                self._link.give_notice()  # the sending thread cannot, while a TCP address keeps it waiting
             return is_done() or outbox.refusal is not None
 
         if not outbox.changed.wait_for(is_over, timeout) or outbox.refusal:
@@ -385,18 +327,8 @@ class Producer:
         held = f"{count} samples of stream {self.options.stream!r} are unacknowledged"
         if outbox.refusal is not None:
             return type(outbox.refusal)(f"{outbox.refusal}" + (f"; {held}" if count else ""))
-        advice = cause or ("`rolloutd status` says why" if outbox.offline_since is None else self._how_to_start())
-        return UnavailableError(f"gave up after {waited:g} s: {self._trouble()}; {held}. {advice}", count)
-
-    def _how_to_start(self) -> str:
-        return f"The private daemon's log is {self._private.log_path}" if self._private else _HOW_TO_START
-
-    def _trouble(self) -> str:
-        outbox = self.outbox
-        if outbox.offline_since is None:
-            return f"the daemon at {outbox.address} is not keeping up"
-        where = outbox.address or " or ".join(self._candidates)
-        return outbox.problem if where.partition(" or ")[0] in outbox.problem else f"{outbox.problem} ({where})"
+        advice = cause or self._link.advice()
+        return UnavailableError(f"gave up after {waited:g} s: {self._link.trouble()}; {held}. {advice}", count)
 
 
 # Version 1's pickled writers name this class.

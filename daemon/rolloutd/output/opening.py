@@ -74,5 +74,5 @@ def _check_folder(path: str) -> None:
     if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
         raise ConfigError(
             f"cannot publish to {path}: {nearest} is no folder that this user may write to; "
-            "give access there, or set output.path"
+            "give access there, or choose another output folder"
         )

@@ -74,7 +74,8 @@ def _settings(folder: LeaseFolder, path: str, storage_options: dict[str, Any]) -
     except RuleError as error:
         raise ConfigError(f"output {error.rule}; got {redact_url(path)!r}") from None
     config = load(None, {"output.path": path, "spool.path": _spool_folder(path), "metrics.listen": "off"})
-    output = replace(config.output, storage_options=storage_options)
+    # Settings lose the spaces around them, and a folder's name may end in one.
+    output = replace(config.output, path=path, storage_options=storage_options)
     return replace(config, output=output, listen=Listen(socket=folder.socket, socket_mode=0o600))
 
 

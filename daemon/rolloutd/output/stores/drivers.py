@@ -31,10 +31,10 @@ def check_driver(url: str) -> None:
         except (ImportError, ValueError) as error:
             if cloud:
                 raise ConfigError(
-                    f"output.path needs the driver for {protocol}:// ({error}); "
+                    f"the output needs the driver for {protocol}:// ({error}); "
                     f"run `pip install {cloud.package}`, or install rolloutd with its `{cloud.name}` extra"
                 ) from error
-            raise ConfigError(f"output.path needs an fsspec driver for {protocol}://: {error}") from error
+            raise ConfigError(f"the output needs an fsspec driver for {protocol}://: {error}") from error
 
 
 async def connect(settings: DriverSettings) -> Driver:
