@@ -2,14 +2,12 @@ import os
 import shutil
 import subprocess
 import tomllib
-from pathlib import Path
 
 import pytest
 
 from tests.boot.container import Container, debian_root, wheels
+from tests.support.releases import REPOSITORY, extract
 
-REPOSITORY = Path(__file__).parents[2]
-RELEASED = "5ecc53a"
 _INSTALLED = ("config", "daemon", "deploy", "docs", "systemd", "pyproject.toml", "README.md")
 
 
@@ -17,11 +15,7 @@ def _copy_clones(folder):
     """This tree as `new`, and as `released` the first release if the history holds it."""
     (folder / "new").mkdir(parents=True)
     subprocess.run(["cp", "-R", *_INSTALLED, folder / "new"], cwd=REPOSITORY, check=True)
-    if shutil.which("git"):
-        archive = subprocess.run(["git", "archive", RELEASED, *_INSTALLED], cwd=REPOSITORY, capture_output=True)
-        if archive.returncode == 0:
-            (folder / "released").mkdir()
-            subprocess.run(["tar", "-x", "-C", folder / "released"], input=archive.stdout, check=True)
+    extract(folder / "released", *_INSTALLED)
     subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
 
 

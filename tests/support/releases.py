@@ -1,5 +1,6 @@
 """The first release's own code, taken from the repository's history and run in processes of its own."""
 
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -12,11 +13,15 @@ REPOSITORY = Path(__file__).parents[2]
 
 
 def extract(folder, *paths):
-    """Put these paths of the first release in `folder`."""
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE, *paths], cwd=REPOSITORY, capture_output=True)
+    """Put these paths of the first release in `folder`. Returns False if this is no clone that has its commit."""
+    if not shutil.which("git"):
+        return False
+    archive = subprocess.run(["git", "archive", FIRST_RELEASE, *paths], cwd=REPOSITORY, stdout=subprocess.PIPE)
     if archive.returncode:
-        pytest.skip(f"this needs a clone that has the commit {FIRST_RELEASE}: {archive.stderr.decode().strip()}")
+        return False
+    folder.mkdir(exist_ok=True)
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return True
 
 
 class Release:
@@ -42,7 +47,8 @@ class Release:
 @pytest.fixture(scope="session")
 def first_release(tmp_path_factory):
     folder = tmp_path_factory.mktemp("first-release")
-    extract(folder, "daemon")
+    if not extract(folder, "daemon"):
+        pytest.skip(f"this needs git, and a clone that has the commit {FIRST_RELEASE}")
     release = Release(folder / "daemon")
     assert Path(release.run("import rolloutd; print(rolloutd.__file__)")).is_relative_to(folder)
     return release
