@@ -3,12 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rolloutd.columns import tagged, trees
+from rolloutd.columns import trees
 from rolloutd.columns.decode import select
 from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Field, Node, Struct, describe, fixed_arrays
 from rolloutd.columns.sparse import NEW_OBS, OBS
@@ -25,6 +23,7 @@ from rolloutd.columns.steps import (
     ends,
     present,
 )
+from rolloutd.dataset.breaks import observations_differ
 from rolloutd.dataset.episodes import Episodes
 from rolloutd.dataset.passes import Columns
 from rolloutd.errors import DatasetError
@@ -151,7 +150,8 @@ def _cuts(columns: Columns, has_dropped: bool) -> tuple[list[int], str | None]:
     is_numbered = STEP in columns and present(columns[STEP]).all()
     steps = as_ids(columns[STEP]).astype(np.int64) if is_numbered else np.arange(len(ended))
     jumps = np.diff(steps) != 1
-    differs = _differs(select(columns[NEW_OBS], slice(0, -1)), select(columns[OBS], slice(1, None)), len(jumps))
+    reached, following = select(columns[NEW_OBS], slice(0, -1)), select(columns[OBS], slice(1, None))
+    differs = observations_differ(reached, following, len(jumps))
     differs &= ~any_set(columns, [NEW_OBS_MISSING], len(ended))[:-1]
     flaws = {
         "with steps missing or repeated": jumps.any() or steps[0] > 0 or has_dropped,
@@ -161,19 +161,6 @@ def _cuts(columns: Columns, has_dropped: bool) -> tuple[list[int], str | None]:
     }
     bounds = [0, *(np.flatnonzero(jumps | ended[:-1] | differs) + 1).tolist(), len(ended)]
     return bounds, next((flaw for flaw, found in flaws.items() if found), None)
-
-
-def _differs(ones: Any, others: Any, rows: int) -> NDArray[np.bool_]:
-    """Bits are compared, so that NaN equals itself."""
-    result = np.zeros(rows, bool)
-    for path, one in trees.leaves_with_paths(ones):
-        other = trees.at(others, path)
-        if one.dtype == object:
-            result |= np.fromiter((tagged.dumps(a) != tagged.dumps(b) for a, b in zip(one, other, strict=True)), bool)
-        elif one.size:
-            one, other = (part.astype(np.promote_types(one.dtype, other.dtype), copy=False) for part in (one, other))
-            result |= (one.reshape(rows, -1).view(np.uint8) != other.reshape(rows, -1).view(np.uint8)).any(axis=1)
-    return result
 
 
 def _note(job: Job, source: ExportSource, flaws: Counter[str], flawed_rows: int, unobserved: int) -> None:

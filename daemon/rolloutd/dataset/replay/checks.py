@@ -4,9 +4,10 @@ from collections.abc import Set
 
 import numpy as np
 
-from rolloutd.columns import steps, trees
+from rolloutd.columns import steps
 from rolloutd.columns.sparse import NEW_OBS, OBS
 from rolloutd.columns.steps import AGENT, EPISODE, NEW_OBS_MISSING, STEP, IdSet, Mask
+from rolloutd.dataset.breaks import observations_differ
 from rolloutd.dataset.episodes import warn_of_reused_ids
 from rolloutd.dataset.files import warn
 from rolloutd.dataset.replay.buffer import Buffer
@@ -55,13 +56,8 @@ class LinkChecks:
             )
 
     def _is_broken(self, slots: Slots) -> Mask:
-        columns, result = self._buffer.columns, np.zeros(len(slots), bool)
-        following = columns[OBS].take(self._buffer.links.next[slots])
-        for path, reached in trees.leaves_with_paths(columns[NEW_OBS].take(slots)):
-            other = trees.at(following, path)
-            differs = (reached != other) & ((reached == reached) | (other == other))
-            result |= differs.any(axis=tuple(range(1, differs.ndim)))
-        return result
+        columns, following = self._buffer.columns, self._buffer.links.next[slots]
+        return observations_differ(columns[NEW_OBS].take(slots), columns[OBS].take(following), len(slots))
 
     def _find_reused_ids(self) -> None:
         """An agent has one first step in an episode and, where no `t` shows that one, one last step."""

@@ -1,0 +1,25 @@
+"""Whether a step leads on to another, by their observations."""
+
+from typing import Any
+
+import numpy as np
+
+from rolloutd.columns import tagged, trees
+from rolloutd.columns.steps import Mask
+
+
+def observations_differ(new_obs: Any, next_obs: Any, rows: int) -> Mask:
+    """The rows whose `new_obs` is not the `obs` of the step that follows.
+
+    Bits are compared, in a dtype that holds both sides, so that NaN equals itself.
+    """
+    result = np.zeros(rows, bool)
+    for path, one in trees.leaves_with_paths(new_obs):
+        other = trees.at(next_obs, path)
+        if one.dtype == object:
+            result |= np.fromiter((tagged.dumps(a) != tagged.dumps(b) for a, b in zip(one, other, strict=True)), bool)
+        elif one.size:
+            dtype = np.promote_types(one.dtype, other.dtype)
+            one, other = (np.ascontiguousarray(part, dtype).reshape(rows, -1).view(np.uint8) for part in (one, other))
+            result |= (one != other).any(axis=1)
+    return result
