@@ -87,9 +87,18 @@ def test_an_hdf5_file_is_refused_as_what_it_is_or_left_out_beside_samples(tmp_pa
         with pytest.raises(DatasetError, match=r"is an HDF5 file.*h5py"):
             Dataset(path)
         assert "is an HDF5 file" in refusal(tmp_path / "out/old", path)
+    write(tmp_path / "in/metadata.json", {"total_episodes": 1})
+    for path in file, file.parent, tmp_path:
+        result = run("verify", path)
+        assert (result.exit_code, "is an HDF5 file" in result.output) == (1, True)
+    (tmp_path / "in/metadata.json").unlink()
     write(tmp_path / "in/a.json", batch(0, 5))
     with pytest.warns(DatasetWarning, match=r"HDF5.*left out"):
         assert len(Dataset(file.parent)) == 5
+
+
+def test_verify_sends_rllibs_json_to_inspect(tmp_path):
+    assert "`rolloutd inspect` checks" in run("verify", write(tmp_path / "a.json", batch(0, 5)).parent).output
 
 
 @pytest.mark.parametrize("form", ["parquet", "json"])

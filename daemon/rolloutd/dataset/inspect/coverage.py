@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from rolloutd.dataset.searching import search
 from rolloutd.errors import DatasetError
+from rolloutd.rllib.formats.survey import HDF5_SUFFIXES, refuse_hdf5
 from rolloutd.table import listing
 from rolloutd.table.location import Place
 from rolloutd.table.names import is_module_folder
@@ -37,8 +39,22 @@ def cover(sources: Sequence[Place]) -> Coverage:
                 _add_folder(coverage, labels, "")
             has_data = bool(found)
         if not has_data:
-            raise source.why_empty()
+            raise _why_empty(source)
     return coverage
+
+
+def _why_empty(source: Place) -> DatasetError:
+    """Other programs' data has no checksums or row numbers to verify, so the error says what it is."""
+    if not (others := search(source)):
+        return source.why_empty()
+    for place in others:
+        if place.name.lower().endswith(HDF5_SUFFIXES):
+            with place.open() as file, place.reaching():
+                refuse_hdf5(file, str(place))
+    return DatasetError(
+        f"{source.why_empty()}. Only rolloutd's own files are verified; if {others[0]} is RLlib's, "
+        "`rolloutd inspect` checks each of its records"
+    )
 
 
 def _add_tree(coverage: Coverage, root: Place) -> bool:

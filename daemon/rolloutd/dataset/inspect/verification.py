@@ -22,6 +22,7 @@ from rolloutd.dataset.scanning import MAX_THREADS
 from rolloutd.errors import DatasetError, VersionError
 from rolloutd.formats.metadata import ForeignFileError, stored_layout
 from rolloutd.formats.registry import FileReader
+from rolloutd.rllib.formats.survey import refuse_hdf5
 from rolloutd.system import usable_cpus
 from rolloutd.table import listing
 from rolloutd.table.agreement import MergedLayout, column_conflict, space_conflict
@@ -141,12 +142,22 @@ def _read(place: Place, then: Callable[[FileReader, _File], None] = lambda reade
     except UnreadableError as error:
         file.finding = Finding("unreadable", name, str(error))
     except ForeignFileError as error:
-        file.finding = Finding("foreign", name, str(error))
+        file.finding = Finding("foreign", name, _what_it_is(place) or str(error))
     except VersionError as error:
         file.finding = Finding("version", name, str(error))
     except DatasetError as error:
         file.finding = Finding("damaged", name, f"{str(error).strip()}; restore it from a copy, or move it away")
     return file
+
+
+def _what_it_is(place: Place) -> str | None:
+    """What to say of another program's file, if its format is known."""
+    try:
+        with place.open() as file, place.reaching():
+            refuse_hdf5(file, str(place))
+    except DatasetError as error:
+        return str(error)
+    return None
 
 
 def _disagreements(files: list[_File], home: list[_File]) -> Iterator[Finding]:

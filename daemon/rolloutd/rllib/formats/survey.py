@@ -22,7 +22,8 @@ from rolloutd.rllib.formats.tables import Tables
 from rolloutd.rllib.formats.values import UnpackBudget
 
 # HDF5 files are looked for only to tell the user what they are.
-SUFFIXES = (parquet.SUFFIX, *lines.SUFFIXES, ".hdf5", ".h5")
+HDF5_SUFFIXES = (".hdf5", ".h5")
+SUFFIXES = (parquet.SUFFIX, *lines.SUFFIXES, *HDF5_SUFFIXES)
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 
 # A group is as large as our own row groups. Its records are bounded too, since each costs time however small it is.
@@ -30,15 +31,20 @@ _GROUP_BYTES = 4 << 20
 _GROUP_ENTRIES = 1024
 
 
-def open_source(file: Any, name: str) -> Tables | lines.Lines:
+def refuse_hdf5(file: Any, name: str) -> None:
     file.seek(0)
-    head = file.read(len(_HDF5_MAGIC))
-    if head == _HDF5_MAGIC:
+    if file.read(len(_HDF5_MAGIC)) == _HDF5_MAGIC:
         raise OtherFormatError(
             f"{name} is an HDF5 file, as D4RL's and Minari's datasets are, and only JSON and Parquet are read; "
             "load its arrays with h5py or Minari, and give them to rolloutd.Writer.write"
         )
-    is_parquet = name.endswith(parquet.SUFFIX) or head.startswith(MAGIC)
+
+
+def open_source(file: Any, name: str) -> Tables | lines.Lines:
+    refuse_hdf5(file, name)
+    file.seek(0)
+    head = file.read(len(MAGIC))
+    is_parquet = name.endswith(parquet.SUFFIX) or head == MAGIC
     return Tables(file, name) if is_parquet else lines.Lines(file, name)
 
 
