@@ -177,6 +177,30 @@ def test_an_episode_s_agents_get_one_new_id_even_one_that_the_earlier_episode_la
         assert found == {4: [0, 1], 12: [0, 2, 3], 20: [0, 4]}
 
 
+@pytest.mark.parametrize("files", ["aaaa", "aabb", "abcd"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_repeats_of_an_agent_that_has_left_stay_in_their_episode_and_are_told(tmp_path, files, stride):
+    def agent(index, start, stop, ends):
+        # The old stack's `t` is the environment's, so it has gaps where agents take turns.
+        t = [stride * n + index % stride for n in range(start, stop)]
+        return part(1, 7, start, stop, ends, t=t, agent_index=[index] * len(t))
+
+    brief = [agent(1, 0, 3, False), *[agent(1, 3, 5, True)] * 3]
+    records = [together(agent(0, 3 * n, 3 * n + 3, n == 3), brief[n]) for n in range(4)]
+    for name in set(files):
+        write(tmp_path / f"in/{name}.json", *(one for one, file in zip(records, files, strict=True) if file == name))
+    with pytest.warns(DatasetWarning, match=r"Rows that repeat so: 4, .* take one row for each"):
+        assert Dataset(tmp_path / "in").read()["eps_id"].tolist() == [7] * 21
+    assert "Rows that repeat so: 4," in run("import", tmp_path / "in", "--stream", "s", "--output", tmp_path).output
+    assert Dataset(tmp_path / "s").read()["eps_id"].tolist() == [7] * 21
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_equal_episodes_of_several_agents_are_no_repeats(tmp_path, first):
+    record = together(part(1, 7, first, 3, agent_index=[0] * (3 - first)), part(1, 7, 1, 3, agent_index=[1] * 2))
+    assert len(Dataset(write(tmp_path / "a.json", record, record)).episodes()) == 2
+
+
 def test_ids_with_no_room_for_new_ones_get_a_warning(tmp_path):
     write(tmp_path / "a.json", *(part(n, 0, 0, 2) | {"eps_id": pack(np.int8([0, 0]))} for n in (1, 2)))
     with pytest.warns(DatasetWarning, match=r"a step repeats or follows the end in the episodes \[0\]"):

@@ -78,7 +78,7 @@ def load(places: Mapping[Place, bool], known: Sequence[DataFile], episode_ids: E
             ids = episode_ids.assign(index.episodes, SourceFile.named(str(place), number), survey.layouts.values(), {})
         digests.add(index.fingerprint)
         files += _shares(place, index, survey, number, ids)
-    if notice := episode_ids.notice():
+    for notice in episode_ids.notices():
         warn(notice)
     tell_of_other_formats(survey, bool(files or known), warn)
     return files

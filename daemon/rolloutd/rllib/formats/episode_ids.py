@@ -4,11 +4,11 @@ The first episode with an id keeps it, and the n-th gets one that follows from t
 therefore find all episodes that once had an id among those of a stream, and needs no other record of them.
 """
 
-import copy
 import hashlib
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import objects
 from rolloutd.columns.layout import Array, Layout, Node, Text, narrow
-from rolloutd.columns.steps import EPISODE
+from rolloutd.columns.steps import AGENT, EPISODE, STEP
 from rolloutd.names import shorten
 from rolloutd.rllib.formats import fitting
 from rolloutd.rllib.formats.episode_parts import MAX_CANDIDATES, EpisodePart, FileEpisodes
@@ -83,6 +83,7 @@ class EpisodeIds:
     Attributes:
         renumbered: The id and file of each episode that got a new id.
         guessed: The same of each episode that was continued in that file with neither `t` nor the names to go by.
+        repeated: By file, how many rows repeat the last ones of an agent that has left.
     """
 
     def __init__(self) -> None:
@@ -91,16 +92,12 @@ class EpisodeIds:
         self._reused: dict[Any, tuple[int, tuple[Any, ...]]] = {}
         self.renumbered: list[tuple[Any, str]] = []
         self.guessed: list[tuple[Any, str]] = []
+        self.repeated: Counter[str] = Counter()
 
     def fork(self) -> "EpisodeIds":
         """A copy to take more files, which has nothing to tell yet."""
-        other = copy.copy(self)
-        other._episodes, other._reused, other.renumbered, other.guessed = (
-            dict(self._episodes),
-            dict(self._reused),
-            [],
-            [],
-        )
+        other = EpisodeIds()
+        other._episodes, other._reused = dict(self._episodes), dict(self._reused)
         return other
 
     def remember(self, episode_id: Any, part: EpisodePart, file: SourceFile) -> None:
@@ -116,6 +113,7 @@ class EpisodeIds:
         self, episodes: FileEpisodes, file: SourceFile, layouts: Iterable[Layout], settled: Mapping[int, Any]
     ) -> list[Any]:
         """An id for each of the file's episodes. `settled` has, by their place, those that are stored in part."""
+        self.repeated[file.name] += episodes.repeated_rows
         if not (bits := id_bits(layouts)):
             return [part.id for part in episodes.parts]
         ids, seen = [], set()
@@ -128,6 +126,8 @@ class EpisodeIds:
             elif (given := self._continued(part, file, latest, part.id not in seen, rivals)) is None:
                 given = _nth_id(part.id, count, bits)
                 self.renumbered += [(part.id, file.name)] if count else []
+            else:
+                self.repeated[file.name] += self._episodes[given].steps.repeated_rows(part)
             if not episodes.reuses_ids:
                 rivals.update(self._episodes[other].file for other in takewhile(partial(ne, given), latest))
             self.remember(given, part, file)
@@ -156,7 +156,8 @@ class EpisodeIds:
         for at, given in enumerate(candidates):
             steps, last = self._episodes[given]
             are_rotated = last.rotation is not None and file.rotation is not None
-            if last.order == file.order or (are_rotated and last.worker != file.worker) or not steps.fits(part):
+            is_other_worker = are_rotated and last.worker != file.worker
+            if last.order == file.order or is_other_worker or not steps.may_go_on_with(part):
                 continue
             distance = (file.rotation or 0) - (last.rotation or 0) if are_rotated else None
             leads = steps.leads_to(part)
@@ -171,10 +172,17 @@ class EpisodeIds:
             self.guessed.append((part.id, file.name))
         return candidates[at]
 
-    def notice(self) -> str | None:
+    def notices(self) -> Iterator[str]:
         """What to tell the user. While no id is seen to repeat, there is no cause to doubt that an id is an episode."""
+        if files := list(+self.repeated):
+            yield (
+                f"RLlib's old API stack wrote the last steps of an agent that had left again in later batches. Rows "
+                f"that repeat so: {self.repeated.total():,}, the first in {files[0]}. They are kept, and count again "
+                f"in returns and draws; take one row for each {EPISODE!r}, {AGENT!r} and {STEP!r}, or record with "
+                "rolloutd.rllib.record, which stores them once"
+            )
         if not self.renumbered:
-            return None
+            return
         text = (
             f"episodes that reuse an earlier one's {EPISODE!r} are kept apart under new ids: {_some(self.renumbered)}"
         )
@@ -183,7 +191,7 @@ class EpisodeIds:
                 f". Others have no 't', and are taken to continue an unfinished episode of another file: "
                 f"{_some(self.guessed)}; if that file is of another run, open or import each run by itself"
             )
-        return text
+        yield text
 
 
 def _some(episodes: list[tuple[Any, str]]) -> str:

@@ -40,6 +40,17 @@ class Track:
         places = ((bisect_right(self.edges, start), bisect_left(self.edges, stop)) for start, stop in other._ranges())
         return all(low == high and low % 2 == 0 for low, high in places)
 
+    def is_repeated_by(self, other: "Track") -> bool:
+        """Whether this agent has ended, and `other` is its last steps once more."""
+        if not (self.is_numbered and other.is_numbered and self.has_ended and other.has_ended):
+            return False
+        first = other.edges[0]
+        return [(max(start, first), stop) for start, stop in self._ranges() if stop > first] == list(other._ranges())
+
+    @property
+    def steps(self) -> int:
+        return sum(stop - start for start, stop in self._ranges())
+
     def add(self, other: "Track") -> None:
         if other.edges[-1] >= self.edges[-1]:
             self.has_ended = other.has_ended
@@ -64,17 +75,31 @@ class EpisodePart:
         return any(track.is_numbered and track.edges[0] for track in self.tracks.values())
 
     def fits(self, other: "EpisodePart") -> bool:
-        clashes = [
-            key for key, track in other.tracks.items() if key in self.tracks and not self.tracks[key].fits(track)
-        ]
-        # While other agents go on, the old stack writes the steps of one that has ended again in its next batch.
-        are_repeats = all(self.tracks[key].has_ended and self.tracks[key] == other.tracks[key] for key in clashes)
-        return not clashes or (are_repeats and self.leads_to(other))
+        return all(own.fits(track) for own, track in self._pairs(other))
+
+    def may_go_on_with(self, other: "EpisodePart") -> bool:
+        """Whether `other`, of a later record, fits or has only the old stack's repeats against it.
+
+        Until an episode ends, each batch of the old stack repeats the last rows of an agent that has left.
+        """
+        clashes = [(own, track) for own, track in self._pairs(other) if not own.fits(track)]
+        is_open = not all(track.has_ended for track in self.tracks.values())
+        is_midway = all(track.edges[0] for track in other.tracks.values())
+        others_go_on = len(clashes) < len(other.tracks) and (is_open or is_midway)
+        return not clashes or (others_go_on and all(own.is_repeated_by(track) for own, track in clashes))
+
+    def repeated_rows(self, other: "EpisodePart") -> int:
+        return sum(track.steps for own, track in self._pairs(other) if own.is_repeated_by(track))
+
+    def _pairs(self, other: "EpisodePart") -> Iterator[tuple[Track, Track]]:
+        return ((self.tracks[key], track) for key, track in other.tracks.items() if key in self.tracks)
 
     def leads_to(self, other: "EpisodePart") -> bool:
         """Whether `t` shows that some agent goes straight on in `other`."""
-        pairs = ((self.tracks[key], track) for key, track in other.tracks.items() if key in self.tracks)
-        return any(own.is_numbered and not own.has_ended and own.edges[-1] == track.edges[0] for own, track in pairs)
+        return any(
+            own.is_numbered and not own.has_ended and own.edges[-1] == track.edges[0]
+            for own, track in self._pairs(other)
+        )
 
     def add(self, other: "EpisodePart") -> None:
         for key, track in other.tracks.items():
@@ -94,9 +119,13 @@ class EpisodePart:
 
 @dataclass
 class FileEpisodes:
-    """A file's part of each of its episodes, in the order in which they begin."""
+    """A file's part of each of its episodes, in the order in which they begin.
+
+    `repeated_rows` counts the rows that repeat those of an earlier record.
+    """
 
     parts: list[EpisodePart] = field(default_factory=list)
+    repeated_rows: int = 0
     _numbers: dict[str, list[NDArray[np.int32]]] = field(default_factory=dict)
     _by_id: dict[Any, list[int]] = field(default_factory=dict)
 
@@ -140,12 +169,12 @@ class FileEpisodes:
         """The episode whose `t` leads up to this part, or else the latest one with its id, if the part fits it."""
         known = self._by_id.get(part.id, [])
         leading = (at for at in reversed(known[-MAX_CANDIDATES:]) if self.parts[at].leads_to(part))
-        return next(
-            (at for at in (*(leading if part.is_resumed else ()), *known[-1:]) if self.parts[at].fits(part)), None
-        )
+        candidates = (*(leading if part.is_resumed else ()), *known[-1:])
+        return next((at for at in candidates if self.parts[at].may_go_on_with(part)), None)
 
     def _put(self, part: EpisodePart, at: int | None) -> int:
         if at is not None:
+            self.repeated_rows += self.parts[at].repeated_rows(part)
             self.parts[at].add(part)
             return at
         self._by_id.setdefault(part.id, []).append(len(self.parts))

@@ -55,7 +55,7 @@ class _SourcePlan:
 
 
 class Importer:
-    """`tell` gets a line for each record or file that is left out, and one if episodes get new ids."""
+    """`tell` gets a line for each record or file that is left out, and of reused ids and repeated rows."""
 
     def __init__(self, target: ImportTarget, skip_bad: bool, tell: Callable[[str], None], stages: Stages) -> None:
         self._target = target
@@ -143,7 +143,7 @@ class Importer:
         for plan in plans:
             plan.renumberings.update(episodes.admit(plan.version, indexes[plan.place]))
         self._outcome.renumbered = len(episodes.ids.renumbered)
-        if notice := episodes.ids.notice():
+        for notice in episodes.ids.notices():
             self._tell(notice)
 
     def _write(self, plans: list[_SourcePlan], survey: FileSurvey, series: dict[str, FileSeries]) -> None:
