@@ -1,4 +1,5 @@
 import base64
+import contextlib
 import gzip
 import io
 import json
@@ -29,6 +30,8 @@ from tests.support.samples import assert_numbered, assert_same, numbered
 pytestmark = pytest.mark.filterwarnings("error::rolloutd.DatasetWarning")
 
 CLEAN = text(batch(0, 5), batch(5, 10), batch(10, 15))
+# The old stack has written the last steps of agents that left these samples' episodes again.
+REPEATED_ROWS = {"dataset_json_multiagent": 4, "jsonwriter_multiagent": 8}
 
 
 def zipped(**members):
@@ -46,9 +49,15 @@ def ray_field(name, storage, kind, parameters=b""):
 
 @pytest.mark.parametrize("name", truth.NAMES)
 def test_every_sample_reads_to_its_truth(name):
-    dataset = Dataset(truth.SAMPLES / name)
+    repeats = REPEATED_ROWS.get(name)
+    with pytest.warns(DatasetWarning, match=f"repeat so: {repeats},") if repeats else contextlib.nullcontext():
+        dataset = Dataset(truth.SAMPLES / name)
     truth.assert_true_to(dataset, name)
     tables = [dataset[module] for module in dataset.modules] or [dataset]
+    if repeats:
+        columns = [table.read() for table in tables]
+        places = [place for c in columns for place in zip(c["eps_id"], c["agent_index"], c["t"], strict=True)]
+        assert len(places) - len(set(places)) == repeats
     for table in tables:
         assert sum(
             len(part["obs"] if "dict" not in name else part["rewards"]) for part in table.batches(7, True)
