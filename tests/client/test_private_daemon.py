@@ -78,7 +78,7 @@ def assert_published(counts, stream="s"):
 
 
 def lease_folder(writer):
-    return Path(writer._producer._private.address).parent
+    return Path(writer._producer._link._daemon.address).parent
 
 
 def kill_daemon(signum=signal.SIGKILL):
