@@ -112,6 +112,16 @@ def test_a_hidden_spool_may_lie_in_the_output_and_a_shared_prefix_is_no_overlap(
     assert loads("spool: {path: /a/data-spool}\noutput: {path: /a/data}").output.path == "/a/data"
 
 
+def test_a_path_that_the_locale_cannot_name_is_refused(tmp_path):
+    file = tmp_path / "rolloutd.yaml"
+    file.write_text("output: {path: /données}", encoding="utf-8")
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "rolloutd", "check-config", file]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == os.EX_CONFIG
+    assert "output.path must fit the locale's encoding, ascii, unless you set PYTHONUTF8=1" in result.stderr
+
+
 def test_loading_imports_none_of_the_heavy_libraries():
     code = "import sys, rolloutd.config; print(sorted({'numpy', 'pyarrow', 'fsspec'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

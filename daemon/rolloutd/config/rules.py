@@ -155,6 +155,10 @@ def _local_path(text: str) -> str:
         raise RuleError("must be a path")
     if not text.replace("\N{NO-BREAK SPACE}", " ").isprintable():
         raise RuleError("must be a path with no line breaks or other control characters")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError as error:
+        raise RuleError(f"must fit the locale's encoding, {error.encoding}, unless you set PYTHONUTF8=1") from None
     if _BROKEN_URL.match(text):
         raise RuleError("must be a path on this machine")
     if variable := re.match(r"\$([A-Za-z_]\w*)", text):
