@@ -1,6 +1,8 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 PIP := -m pip install --quiet --disable-pip-version-check
+# Most modules of the large environments are never imported, so pip need not compile them.
+PIP_LARGE := $(PIP) --no-compile
 PYTEST_FLAGS ?= -n 2
 # The tests start hundreds of processes, and without its bytecode each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -38,7 +40,9 @@ test-slow: .venv/.test
 	.venv/bin/pytest $(PYTEST_FLAGS) -m slow
 
 # What needs outside servers, heavy libraries or a build of the package. It installs and starts them itself.
-test-full: test-slow test-core test-ray .venv-full/.ready .tools/seaweedfs/.ready .tools/azurite/.ready .tools/gcs/.ready .tools/compose/.ready
+# Ray's tests use about one core, so the installs run beside them.
+test-full: test-slow test-core
+	$(MAKE) --jobs=2 test-ray .venv-full/.ready $(patsubst %,.tools/%/.ready,seaweedfs azurite gcs compose)
 	.venv-full/bin/pytest $(PYTEST_FLAGS) tests/full
 
 test-core: $(CORE_TARGETS)
@@ -97,8 +101,8 @@ clean:
 # d3rlpy pins an older gymnasium than ours, so it goes in first, as docs/trainers.md tells users to do.
 .venv-full/.ready: pyproject.toml tests/full/requirements.txt
 	$(PYTHON) -m venv .venv-full
-	.venv-full/bin/python $(PIP) --constraint tests/full/requirements.txt d3rlpy
-	.venv-full/bin/python $(PIP) -e '.[test,s3,gcs,azure,minari]' -r tests/full/requirements.txt
+	.venv-full/bin/python $(PIP_LARGE) --constraint tests/full/requirements.txt d3rlpy
+	.venv-full/bin/python $(PIP_LARGE) -e '.[test,s3,gcs,azure,minari]' -r tests/full/requirements.txt
 	touch $@
 
 # uv can resolve to the lower bounds in pyproject.toml, which pip cannot.
@@ -122,7 +126,7 @@ $(CORE_PYTHONS:%=.venv-core/%/.ready): .venv-core/%/.ready: pyproject.toml .venv
 
 .venv-ray/.ready: pyproject.toml tests/ray/requirements.txt
 	$(PYTHON) -m venv .venv-ray
-	.venv-ray/bin/python $(PIP) -e '.[test,rllib]' -c tests/ray/requirements.txt
+	.venv-ray/bin/python $(PIP_LARGE) -e '.[test,rllib]' -c tests/ray/requirements.txt
 	touch $@
 
 .venv-bench/.ready: pyproject.toml tests/bench/requirements.txt
