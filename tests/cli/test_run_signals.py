@@ -46,9 +46,9 @@ def test_signals_are_still_passed_on_when_the_helpers_were_killed(spawn):
     for process in psutil.Process(run.pid).children():
         if process.name() not in ("sh", "cat"):
             process.kill()
+    assert "may get a signal twice" in run.stderr.readline()
     run.terminate()
     assert run.wait() == 128 + signal.SIGTERM
-    assert "may get a signal twice" in run.stderr.readline()
 
 
 def test_a_terminal_that_closes_does_not_change_the_status(spawn):
