@@ -20,7 +20,7 @@ from rolloutd.output.stores.local import LocalStore
 from rolloutd.server.shared import DaemonContext
 from rolloutd.server.streams import open_streams
 from rolloutd.spool.folder import Spool
-from tests.support.power_cuts import World, Writers, read_output, same_files, samples, steps
+from tests.support.power_cuts import World, Writers, read_output, run_to_the_end, same_files, samples, steps
 from tests.support.simulated_disk import Platter, RecordingDisk
 
 # Each stream has one producer. The output of the first is never down.
@@ -125,7 +125,7 @@ class Life:
 
     def run(self, script):
         with _around(self.disk), same_files(self.world, self.disk):
-            anyio.run(self._serve, script)
+            run_to_the_end(self._serve, script)
 
     async def _serve(self, script):
         config = self.config

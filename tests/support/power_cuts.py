@@ -150,6 +150,15 @@ def same_files(world, disk, before_publishing=lambda: None):
     assert not changed, f"{changed} were made again with another layout"
 
 
+def run_to_the_end(serve, *arguments):
+    """A daemon leaves its calls to an output behind when it stops. They must not write to the next life's disk."""
+    earlier = set(threading.enumerate())
+    anyio.run(serve, *arguments)
+    for thread in set(threading.enumerate()) - earlier:
+        if thread.name == "rolloutd-detached":
+            thread.join()
+
+
 def rows_in(output):
     return frozenset(row["x"] for files in output.values() for _, rows in files for row in rows)
 
@@ -170,7 +179,7 @@ def live(root, world, batches=0, **faults):
     try:
         assert world.visible <= rows_in(read_output(root)), "published rows have vanished"
         with same_files(world, disk, partial(may_publish.wait, 60)):
-            anyio.run(_serve, root, config, disk, world, totals, may_publish)
+            run_to_the_end(_serve, root, config, disk, world, totals, may_publish)
         _check(read_output(root), totals)
     except Exception as error:
         raise AssertionError(f"after {' and then '.join(world.story) or 'no crash'}: {error!r}") from error
