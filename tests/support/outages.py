@@ -154,6 +154,10 @@ class Life:
         stream = self.streams.by_name.get(STREAMS[producer])
         return producer in self.finished or (stream and stream.trouble)
 
+    def has_gone_as_far_as_it_must(self):
+        """Whether the healthy stream is done or, on a disk that is too small to promise that, all are held up."""
+        return 1 in self.finished or (self.disk.size < ROOMY and all(map(self.is_held_up, STREAMS)))
+
     async def until(self, condition, what):
         """The timeout only ends a story that has failed."""
         with anyio.move_on_after(60):
@@ -169,7 +173,7 @@ async def _suffer(life, rng):
     disk.down = {name: rng.choice(["reads", "nothing"]) for name in list(STREAMS.values())[1 : rng.randint(2, 4)]}
     if rng.random() < 0.5:
         step = rng.randrange(1500)
-        await life.until(lambda: len(disk.events) >= step or 1 in life.finished, "the first steps")
+        await life.until(lambda: len(disk.events) >= step or life.has_gone_as_far_as_it_must(), "the first steps")
         disk.taken = int(disk.size * rng.choice([0.5, 0.8, 1]))
     elif disk.size >= ROOMY:
         await life.until(lambda: 1 in life.finished, "the healthy stream, while others are sick")
