@@ -81,6 +81,9 @@ def test_in_a_shells_pipeline_the_command_reads_the_terminal_before_and_after_ct
         type_and_expect(shlex.join([*ROLLOUTD, "run", "sh", "-c", script]) + " | sed -u 's/^/> /'\n", "> ready")
         type_and_expect("one\n", "> got one")
         type_and_expect("\x1a", "Stopped")
+        # The shell reports its own children. Until the command has stopped too, it could read the next key.
+        (command,) = [child for child in psutil.Process(shell.process.pid).children(True) if child.name() == "sh"]
+        wait_for(lambda: command.status() == psutil.STATUS_STOPPED, "the command to stop")
         os.write(ours, b"fg; exit $?\n")
         wait_for(lambda: os.tcgetpgrp(ours) != shell.process.pid, "the job to return")
         type_and_expect("two\n", "> got two")
