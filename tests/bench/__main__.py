@@ -4,12 +4,13 @@ import argparse
 import socket
 import sys
 
-from tests.bench import importing, recording, scale, writing
+from tests.bench import importing, recording, scale, vectors, writing
 from tests.bench.rollouts import DATA
 
 parts = {
     "writing": None,
     "recording": recording.main,
+    "vectors": vectors.main,
     "importing": importing.main,
     "crowds": scale.crowds,
     "memory": scale.memory,

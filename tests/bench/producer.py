@@ -14,7 +14,7 @@ import time
 from tests.bench import contenders, rollouts
 
 # Calls between two looks at the clock.
-_STRIDE = {"steps": 500, "atari": 1}
+_STRIDE = {"steps": 500, "atari": 1, "seaquest": 1}
 
 
 def peak_bytes(pid):

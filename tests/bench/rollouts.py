@@ -23,6 +23,7 @@ DATA = {
     "cartpole": Data("CartPole, batches of 200", "CartPole-v1", 200_000, 200),
     "cheetah": Data("HalfCheetah, batches of 200", "HalfCheetah-v5", 50_000, 200),
     "atari": Data("Ms. Pac-Man, batches of 64", "ALE/MsPacman-v5", 2_048, 64),
+    "seaquest": Data("Seaquest, batches of 64", "ALE/Seaquest-v5", 2_048, 64),
     "steps": Data("CartPole, a step a call", "CartPole-v1", 200_000, None),
 }
 

@@ -9,7 +9,7 @@ import pytest
 
 import rolloutd
 from tests.support.daemons import cli
-from tests.support.samples import assert_numbered, numbered
+from tests.support.samples import IMAGE, assert_numbered, numbered
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +25,6 @@ def stored_bytes(spool):
 
 def test_todays_writers_work_with_the_old_daemon(old_daemon):
     with old_daemon.writer("s") as writer:
-        # These batches are sparse, and the second is compressed.
         for start, stop in [(0, 5), (5, 2000)]:
             writer.write(numbered(start, stop, shape=(128,)) | {"eps_id": [7] * (stop - start)})
         writer.label(7, score=0.25), writer.label(7, score=0.5)
@@ -93,6 +92,26 @@ def test_the_old_daemon_refuses_an_evolved_spool_unharmed_and_starts_once_that_i
     with daemon.start(command=first_release.command).writer("s") as writer:
         writer.append({"x": np.float32(3)})
     assert daemon.dataset("s").read()["x"].tolist() == [1, 0.1, 3]
+
+
+def test_compressed_pages_go_to_whichever_daemon_is_there(first_release, make_daemon):
+    daemon = make_daemon().start()
+    with daemon.writer("s") as writer:
+        writer.write(numbered(0, 1, shape=IMAGE)), writer.flush()
+        assert daemon.stop() == 0
+        # These are compressed and packed for today's daemon, which never gets them.
+        for start in range(1, 201, 25):
+            writer.write(numbered(start, start + 25, shape=IMAGE))
+        daemon.start(command=first_release.command)
+        writer.write(numbered(201, 250, shape=IMAGE)), writer.flush()
+        daemon.kill()
+        daemon.start()
+        writer.write(numbered(250, 300, shape=IMAGE))
+    daemon.kill()
+    # The first release would take the pages in this spool for damage.
+    assert daemon.start(wait=False, command=first_release.command).process.wait(60) != 0
+    assert "has format version 2" in daemon.log
+    assert_numbered(daemon.start().dataset("s").read(), {0: 300}, IMAGE)
 
 
 def test_close_has_the_old_daemon_publish(old_daemon):

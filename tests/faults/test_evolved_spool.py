@@ -103,10 +103,11 @@ def test_a_cut_stands_in_for_a_damaged_declaration(make_daemon):
 
 
 @pytest.mark.slow
-def test_a_spool_regains_its_version_after_the_loss_of_spool_json(make_daemon):
+@pytest.mark.parametrize("x", [1, np.zeros((1024, 1024), np.uint8)], ids=["evolved", "with pages"])
+def test_a_spool_regains_its_version_after_the_loss_of_spool_json(make_daemon, x):
     daemon = make_daemon().start()
-    with daemon.writer("s", evolve=True) as writer:
-        writer.append({"x": 1})
+    with daemon.writer("s", evolve=isinstance(x, int)) as writer:
+        writer.append({"x": x})
     daemon.kill()
     (daemon.spool / "spool.json").unlink()
     assert len(daemon.start().dataset("s")) == 1

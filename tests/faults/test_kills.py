@@ -12,7 +12,7 @@ import pytest
 import rolloutd
 from tests.support.daemons import wait_for
 from tests.support.producers import Producers, added_columns
-from tests.support.samples import assert_numbered, numbered
+from tests.support.samples import IMAGE, assert_numbered, assert_numbered_in_parts, numbered
 
 ROUNDS = 200 if os.environ.get("ROLLOUTD_SOAK") else 5
 # Large enough that writers leave out repeated new_obs.
@@ -37,19 +37,23 @@ def assert_generations(dataset, evolving):
 
 @pytest.mark.slow
 @pytest.mark.timeout(60 * ROUNDS)
-@pytest.mark.parametrize("evolving", [(), (1, 2)], ids=["one layout", "a change before each kill"])
-def test_kills_at_random_moments_with_other_settings_each_time(make_daemon, evolving):
+@pytest.mark.parametrize(
+    ("evolving", "shape"),
+    [((), SHAPE), ((1, 2), SHAPE), ((), IMAGE)],
+    ids=["one layout", "a change before each kill", "compressed pages"],
+)
+def test_kills_at_random_moments_with_other_settings_each_time(make_daemon, evolving, shape):
     seed = random.randrange(1 << 32)
     print("seed", seed)
     rng, daemon = random.Random(seed), make_daemon(spool={"max_size": "32MiB"})
     outputs = [daemon.root / name for name in ("one", "two")]
-    with Producers(daemon.address, "s", 3, SHAPE, evolving) as producers:
+    with Producers(daemon.address, "s", 3, shape, evolving) as producers:
         for number in range(ROUNDS):
             settings = {
                 "path": str(rng.choice(outputs)),
                 "max_num_samples_per_file": rng.choice([97, 500, 100_000]),
                 "format": rng.choice(["parquet", "json"]),
-                "compression": rng.choice(["auto", "zstd", "none"]),
+                "compression": rng.choice(["auto", "zstd", "lz4" if shape == IMAGE else "none"]),
                 "new_obs": rng.choice(["full", "sparse"]),
             }
             daemon.configure(output=settings)
@@ -69,7 +73,7 @@ def test_kills_at_random_moments_with_other_settings_each_time(make_daemon, evol
         counts = producers.finish()
     assert daemon.stop() == 0
     dataset = rolloutd.Dataset([output / "s" for output in outputs if any(output.glob("s/*"))], union=bool(evolving))
-    assert_numbered(dataset.read(list(numbered(0, 1))), counts, SHAPE)
+    assert_numbered_in_parts(dataset, counts, shape)
     if evolving:
         assert_generations(dataset, evolving)
     assert "ERROR" not in daemon.log

@@ -31,6 +31,6 @@ def test_the_extremes_of_many_different_texts_take_no_object_for_each():
     layout, rows = Struct((Field("x", Text()),)), 1 << 16
     texts = np.roll(np.char.zfill(np.arange(rows).astype("S7"), 7), rows // 3)
     batch = Batch(layout, rows, [flat(np.full(rows, 7, "<u4")), flat(texts)])
-    column = list(pages(Text(), iter(batch.buffers), Levels(rows)))
+    (column,) = pages(Text(), iter(batch.buffers), Levels(rows))
     assert peak_of(extremes, column) < 3 * batch.nbytes
     assert extremes(column) == (b"0000000", b"0065535")

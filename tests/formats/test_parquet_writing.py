@@ -77,11 +77,11 @@ def batch_of(layout, rows):
 
 
 def write(path, layout, groups, codec="auto"):
-    """Each group is a list of batches, and each batch a list of rows."""
+    """Each group is a list of rows."""
     writer = ParquetWriter(layout, codec, None)
     with open(path, "wb") as sink:
         for group in groups:
-            writer.add(sink, writer.encode(*(batch_of(layout, rows) for rows in group)))
+            writer.add(sink, writer.encode(batch_of(layout, group)))
         writer.finish(sink, {})
 
 
@@ -99,7 +99,8 @@ def assert_arrays_read_without_arrow(path, layout, rows):
             stored = [(Fetched(source).pages(chunk), chunk.compression) for chunk in map(group.column, place.leaves)]
             if not place.arrays:
                 continue
-            got = [arrays.read_array(*each, node, len(rows)) for each, node in zip(stored, place.arrays, strict=True)]
+            pairs = zip(stored, place.arrays, strict=True)
+            got = [arrays.read_array(*each, node, len(rows), is_lazy=False) for each, node in pairs]
             assert [buffer.tobytes() for buffer in got] == [buffer.tobytes() for buffer in columns[key]]
             assert all(buffer.flags.writeable and not buffer.ctypes.data % 8 for buffer in got)
 
@@ -115,7 +116,7 @@ def statistics_of(group):
 def test_any_layout_reads_alike_everywhere_and_is_described_as_pyarrow_would(tmp_path, layout, seed, codec):
     rng = np.random.default_rng(seed)
     rows = [made_up(layout, rng) for _ in range(21)]
-    write(path := tmp_path / "ours.parquet", layout, [[rows[:9], rows[9:20]], [rows[20:]]], codec)
+    write(path := tmp_path / "ours.parquet", layout, [rows[:20], rows[20:]], codec)
     assert_all_read(path, rows)
     assert_arrays_read_without_arrow(path, layout, rows[:20])
 
@@ -130,20 +131,19 @@ def test_any_layout_reads_alike_everywhere_and_is_described_as_pyarrow_would(tmp
             assert our == their or not (our or is_plain_number), column.path
 
 
-def test_large_batches_are_pages_of_one_column_chunk(tmp_path):
+def test_a_large_group(tmp_path):
     nodes = Optional(Array("float64", (300,))), Ragged(Array("int8", (20, 50))), Array("int64"), Array("bool", (999,))
     layout = _struct([*nodes, Array("uint16", (25, 20)), Array("uint8", (40, 40), cell=True)])
     rng = np.random.default_rng(0)
     rows = [made_up(layout, rng) for _ in range(900)]
-    write(path := tmp_path / "ours.parquet", layout, [[rows[:301], rows[301:599], rows[599:]]])
-    assert pq.read_metadata(path).num_row_groups == 1
+    write(path := tmp_path / "ours.parquet", layout, [rows])
     assert_all_read(path, rows)
     assert_arrays_read_without_arrow(path, layout, rows)
 
 
 def test_a_page_of_very_many_texts(tmp_path):
     rows = [{"f0": "é" * (row % 7)} for row in range(150_000)]
-    write(path := tmp_path / "ours.parquet", _struct([Text()]), [[rows]])
+    write(path := tmp_path / "ours.parquet", _struct([Text()]), [rows])
     assert_all_read(path, rows)
 
 
@@ -159,5 +159,5 @@ def test_a_page_of_very_many_texts(tmp_path):
     ids=["nan", "zeros", "infinities", "long text", "all absent"],
 )
 def test_bounds_that_could_mislead_a_filter_are_left_out(tmp_path, node, values, bounds):
-    write(path := tmp_path / "ours.parquet", _struct([node]), [[[{"f0": value} for value in values]]])
+    write(path := tmp_path / "ours.parquet", _struct([node]), [[{"f0": value} for value in values]])
     assert statistics_of(pq.read_metadata(path).row_group(0)) == [(values.count(None), bounds)]

@@ -10,8 +10,10 @@ import struct
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import msgspec
+import zstandard
 
 from rolloutd.columns import layout as layouts
 from rolloutd.columns import sparse, tagged
@@ -53,7 +55,9 @@ _SPACES = [
 def run(data):
     """Returns whether a batch was stored."""
     choices = Choices(data)
-    return _serve(choices.rest() if choices.rarely() else _conversation(choices))
+    # A file takes only large pages as they are, and these inputs are small.
+    with mock.patch("rolloutd.columns.paged.MIN_PAGE_BYTES", 2):
+        return _serve(choices.rest() if choices.rarely() else _conversation(choices))
 
 
 def _value(choices, depth=0):
@@ -91,7 +95,7 @@ def _node(choices, depth=0):
         case 0 | 1:
             shape = [choices.one_of([1, 2, 3, 0]) for _ in range(choices.below(3))]
             dtype = choices.one_of(_DTYPES)
-            return raw.array(dtype, *shape) | {"cell": dtype == "complex64" or choices.rarely()}
+            return raw.array(dtype, *shape) | {"cell": dtype == "complex64" or choices.below(3) == 2}
         case 2:
             return choices.one_of([raw.JSON, raw.TEXT, raw.BYTES])
         case 3:
@@ -146,6 +150,19 @@ def _changed(choices, node):
     return node
 
 
+def _batch(choices, buffers, rows, is_sparse):
+    def squeeze(plain):
+        return choices.damage(zstandard.compress(plain)) if choices.rarely() else zstandard.compress(plain)
+
+    if (codec := choices.below(4)) == 2:
+        # Most pages end where a row does.
+        firsts = {n: len(each) // rows * choices.below(rows) + choices.rarely() for n, each in enumerate(buffers)}
+        cuts = {n: [size for size in (first, len(buffers[n]) - first) if size] for n, first in firsts.items()}
+        if chosen := {number: sizes for number, sizes in cuts.items() if sizes and choices.below(4)}:
+            return raw.paged_batch(buffers, chosen, rows, squeeze, sparse=is_sparse)
+    return raw.batch(buffers, rows, sparse=is_sparse, **({"codec": "lz4"} if codec == 3 else {}))
+
+
 def _conversation(choices):
     """Mostly sound frames, since random bytes never get past the first check."""
     columns = {choices.one_of(_KEYS): _node(choices) for _ in range(1 + choices.below(3))}
@@ -162,7 +179,7 @@ def _conversation(choices):
     spaces = {"action": _space(choices)} if choices.below(4) == 3 else {}
     data = raw.frame({"type": "hello", "stream": "s", "producer": 1, "metadata": metadata})
     data += raw.frame({"type": "declare", "table": "", "layout": raw.record(columns), "spaces": spaces})
-    data += raw.batch(buffers, rows, sparse=is_sparse, **({"codec": "lz4"} if choices.below(4) == 3 else {}))
+    data += _batch(choices, buffers, rows, is_sparse)
     if choices.below(2):
         changed = {key: _changed(choices, node) for key, node in columns.items() if choices.below(4) < 3}
         changed |= {choices.one_of(_KEYS): _node(choices) for _ in range(choices.below(3))}
@@ -202,6 +219,7 @@ def _serve(data):
                 layouts.check(request.layout, layouts.MAX_NESTING, 64)
                 table.evolved = _vet(layouts.merge(table.current, request.layout, evolve=True))
             elif isinstance(request, messages.Data) and table and not arrival:
+                validate.check_data(request, table.current)
                 if request.codec != "none":
                     frames.plain_size(request, _MAX_FRAME_SIZE)
                 run_entry = msgspec.json.encode(Run(1, 0, "", "", 0, metadata))
@@ -219,7 +237,7 @@ def _serve(data):
 def _read_back(arrival, table):
     own, layout, entry = arrival.layout, table.current, arrival.entry(0)
     assert table.unpack(table.pack(layout)) == layout
-    assert payloads.encoded_size(entry, own) > 0
+    assert payloads.encoded_size(entry, own, keeps_pages=True) > 0
     assert payloads.added_size(entry, own, layout, stays_sparse=False) >= 0
     batch = payloads.unpack(payloads.body_of(entry, arrival.payload.data), entry, own)
     with tempfile.TemporaryDirectory(prefix="rolloutd-fuzz-") as folder:
@@ -232,6 +250,9 @@ def _read_back(arrival, table):
             back = reader.read(0, list(layout.nodes()))
             for name in layout.nodes():
                 reader.read(0, [name])
+            rest = slice(batch.rows // 2, batch.rows)
+            some = reader.read(0, list(layout.nodes()), rest)
+            assert list(map(bytes, some.buffers)) == list(map(bytes, back.select(rest).buffers))
     columns = decode(back)
     assert all(value is None for name in layout.nodes().keys() - own.nodes().keys() for value in columns[name])
     tagged.from_plain(reader.metadata.runs[0].metadata)
@@ -239,7 +260,7 @@ def _read_back(arrival, table):
         rebuild(description)
     # Damage can make a bool's byte other than 0 or 1, and that comes back as 1.
     if not any(isinstance(node, layouts.Array) and node.dtype == "bool" for node in layouts.walk(own)):
-        expected = (sparse.restore(batch, own) if entry.sparse else batch).conform(layout)
+        expected = (sparse.restore(batch, own) if entry.sparse else batch).conform(layout).plain()
         assert list(map(bytes, back.buffers)) == list(map(bytes, expected.buffers))
 
 

@@ -8,6 +8,7 @@ from functools import reduce
 import lz4.frame
 import numpy as np
 import pytest
+import zstandard
 
 from tests.support.daemons import Daemon
 from tests.support.raw_client import (
@@ -22,6 +23,7 @@ from tests.support.raw_client import (
     frame,
     lengths,
     optional,
+    paged_batch,
     ragged,
     record,
 )
@@ -63,6 +65,22 @@ def squeezed(squeeze):
 def disguised(size):
     """An LZ4 frame of so many bytes, under the header of one that has 64."""
     return lambda body: lz4.frame.compress(body)[:15] + lz4.frame.compress(bytes(size))[15:]
+
+
+def in_a_page(squeeze):
+    """A page that is large enough for a file to take it as it is."""
+    return paged_batch([bytes(range(256)) * 4096], {0: [1 << 20]}, 1024, squeeze)
+
+
+def zstd(**parameters):
+    parameters = zstandard.ZstdCompressionParameters(**{"window_log": 27} | parameters)
+    return zstandard.ZstdCompressor(compression_params=parameters).compress
+
+
+def with_a_flipped_block(plain):
+    data = bytearray(zstd()(plain))
+    data[zstandard.frame_header_size(data)] |= 6
+    return data
 
 
 def box(shape, **fields):
@@ -278,6 +296,21 @@ def test_a_bad_declaration_fixes_nothing(daemon, client, stream, case):
             "with more than it says": (disguised(60_000), "cannot be decoded"),
         }.items()
     }
+    | {
+        f"a page {name}": (array("uint8", 32, 32) | {"cell": True}, in_a_page(squeeze), "columns", words)
+        for name, (squeeze, words) in {
+            "that is none": (lambda plain: plain, "a page is corrupt"),
+            "with no size": (zstd(write_content_size=False), "its header says -1"),
+            "of another size": (lambda plain: zstd()(plain * 2), "its header says 2097152"),
+            "cut short": (lambda plain: zstd()(plain)[:-5], "a page is corrupt"),
+            "with another behind it": (lambda plain: zstd()(plain) * 2, "unused data"),
+            "with a bad block": (with_a_flipped_block, "a page is corrupt"),
+            "with a wrong checksum": (lambda plain: zstd(write_checksum=True)(plain)[:-1] + b"x", "checksum"),
+            "with a small window": (zstd(window_log=12), "single segment"),
+        }.items()
+    }
+    | {"bad text in a page": (TEXT, paged_batch(cells(b"\xff"), {1: [1]}), "columns", "utf-8")}
+    | {"pages past the body": (BYTE, paged_batch([b"a"], {0: [1]}, pages={0: [(1, 99)]}), "protocol", "do not add up")}
     | {"bad text in an LZ4 frame": (TEXT, batch(cells(b"\xff"), codec="lz4"), "columns", "utf-8")}
     | {
         f"JSON with {name}": (JSON, batch(cells(b"{}", b"", text, b"1"), 4), "columns", words)
@@ -315,6 +348,11 @@ def test_a_bad_batch_is_refused_and_ends_its_connection(daemon, client, stream, 
         "a buffer too many": (batch([b"a", b""]), "2 buffers"),
         "an unknown codec": (batch([b"a"], codec="gzip"), "malformed"),
         "a negative size with a codec": (batch([b"a"], codec="lz4", buffers=[-8]), "negative buffer size"),
+        "zstd without pages": (batch([b"a"], codec="zstd"), "only one of"),
+        "pages without zstd": (batch([b"a"], pages={0: [(1, 1)]}), "only one of"),
+        "pages of no buffer": (paged_batch([b"a"], {0: [1]}, pages={1: [(1, 10)]}), "buffer 1"),
+        "pages of too few bytes": (paged_batch([b"ab"], {0: [1]}, 2), "do not add up to buffer 0"),
+        "an empty page": (paged_batch([b"a"], {0: [1, 0]}), "do not add up to buffer 0"),
         "sequence 0": (batch([b"a"], sequence=0), "not from 1"),
         "a time past 64 bits": (batch([b"a"], written_at=2**63), "not from 1"),
         "a negative count of drops": (frame({"type": "dropped", "samples": -1}), "not from 0"),
@@ -391,6 +429,21 @@ def test_a_list_of_matrices_that_is_absent_in_every_row_is_read_back(daemon, cli
     client.join(stream, {"x": optional(ragged(array("int64", 3, 2)))}).send(batch([b"\0", b"", b""]))
     assert client.receive() == {"type": "ack", "sequence": 1}
     assert daemon.dataset(stream).read()["x"].tolist() == [None]
+
+
+@pytest.mark.parametrize("cuts", [[1 << 20, 1 << 20], [(1 << 20) + 1, (1 << 20) - 1], [1024, 2047 * 1024]], ids=str)
+def test_pages_may_end_anywhere(daemon, client, stream, cuts):
+    images = np.repeat(np.arange(2048, dtype=np.uint16), 512)
+    client.join(stream, {"x": array("uint16", 16, 32) | {"cell": True}})
+    client.send(paged_batch([images.tobytes()], {0: cuts}, 2048, zstd()))
+    assert client.receive() == {"type": "ack", "sequence": 1}
+    assert_same(daemon.dataset(stream).read()["x"], images.reshape(2048, 16, 32))
+
+
+def test_a_batch_of_too_many_pages_is_refused(daemon, client, stream):
+    client.join(stream, {"x": BYTE}).send(paged_batch([bytes(5000)], {0: [1] * 5000}, 5000))
+    assert_refused(client.receive(), "limit", "at most 4096 pages", closing=True)
+    assert_nothing_stored(daemon, stream)
 
 
 def test_a_small_frame_cannot_decode_to_more_than_a_frame_may_hold(daemon, client, stream):

@@ -2,7 +2,7 @@
 
 The model is what the producers know: which batches they have sent, and which of those were acknowledged. After
 any crash they send the rest again, and then the output must hold every batch once, in order. One producer changes
-the columns of a table meanwhile, and the other knows nothing of that.
+the columns of a table meanwhile, and the other knows nothing of that. Some batches come as compressed pages.
 """
 
 import contextlib
@@ -20,12 +20,14 @@ from unittest import mock
 import anyio
 import numpy as np
 
+from rolloutd.columns import paged
 from rolloutd.columns.batch import Batch, flat
 from rolloutd.columns.decode import decode
 from rolloutd.columns.layout import Array, Field, Struct
 from rolloutd.config import Config, Output, SpoolSettings
 from rolloutd.formats.parquet import ParquetReader
 from rolloutd.output.destination import Destination
+from rolloutd.protocol.frames import to_wire
 from rolloutd.protocol.messages import Data
 from rolloutd.server.commit.committer import Submission
 from rolloutd.server.commit.payloads import IncomingBatch
@@ -131,13 +133,16 @@ def _rows(batch):
 def same_files(world, disk, before_publishing=lambda: None):
     """A file that is made again for a cut must have the layout that it first had, since either one may stay."""
     cuts, changed = dict(world.cuts), []
-    choose, publish = Destination.choose, Destination.publish
+    publish = Destination.publish
 
-    def noting(destination, file):
-        url = choose(destination, file)
-        cuts[url] = file.metadata.layout_hash
-        disk.note("cut", url, cuts[url])
-        return url
+    def noting(choose):
+        def choose_and_note(destination, file):
+            if url := choose(destination, file):
+                cuts[url] = file.metadata.layout_hash
+                disk.note("cut", url, cuts[url])
+            return url
+
+        return choose_and_note
 
     def comparing(destination, file, root, url, *arguments):
         if cuts[url] != file.metadata.layout_hash:
@@ -145,7 +150,8 @@ def same_files(world, disk, before_publishing=lambda: None):
         before_publishing()
         return publish(destination, file, root, url, *arguments)
 
-    with mock.patch.multiple(Destination, choose=noting, publish=comparing):
+    choices = {name: noting(getattr(Destination, name)) for name in ("choose", "known_url")}
+    with mock.patch.multiple(Destination, publish=comparing, **choices):
         yield
     assert not changed, f"{changed} were made again with another layout"
 
@@ -169,7 +175,8 @@ def live(root, world, batches=0, **faults):
     disk = RecordingDisk(root, world.platter, **faults)
     # Each life rotates differently and publishes elsewhere, so a cut that is forgotten doubles its rows.
     life = len(world.story)
-    output = Output(path=f"{root}/output-{life}", max_num_samples_per_file=7 - 2 * life, compression="none")
+    codec = "none" if life % 2 else "auto"
+    output = Output(path=f"{root}/output-{life}", max_num_samples_per_file=7 - 2 * life, compression=codec)
     config = Config(spool=SpoolSettings(path=f"{root}/spool", max_size=64 << 10), output=output)
     totals = {producer: max(batches, world.sent.get(producer, 0)) for producer in PRODUCERS}
     # In the first life, the table changes between the cut of its first file and that file's publication.
@@ -178,7 +185,7 @@ def live(root, world, batches=0, **faults):
         may_publish.set()
     try:
         assert world.visible <= rows_in(read_output(root)), "published rows have vanished"
-        with same_files(world, disk, partial(may_publish.wait, 60)):
+        with same_files(world, disk, partial(may_publish.wait, 60)), mock.patch.object(paged, "MIN_PAGE_BYTES", 1):
             run_to_the_end(_serve, root, config, disk, world, totals, may_publish)
         _check(read_output(root), totals)
     except Exception as error:
@@ -195,7 +202,8 @@ async def _serve(root, config, disk, world, totals, may_publish):
         version = _version_of(spool)
         async with open_streams(DaemonContext(config, spool, disk)) as streams:
             stream = await streams.open(STREAM)
-            assert version == 2 or not stream.log.state.evolves, "the first release would misread this spool"
+            is_new = stream.log.state.evolves or stream.log.has_pages
+            assert version == 2 or not is_new, "the first release would misread this spool"
             for producer, sequence in world.acknowledged.items():
                 assert stream.log.state.producers[producer].sequence >= sequence, "a position has gone back"
             stored, writers = {}, Writers(streams, stream, disk)
@@ -210,7 +218,8 @@ async def _serve(root, config, disk, world, totals, may_publish):
                         if stored[producer] < sequence <= totals[producer]:
                             writer = table_of(producer, sequence), generation_of(producer, sequence)
                             await writers.declare(*writer)
-                            tasks.start_soon(writers.send, *writer, producer, sequence, rows_of(producer, sequence))
+                            rows, is_paged = rows_of(producer, sequence), sequence % 2 == 0
+                            tasks.start_soon(writers.send, *writer, producer, sequence, rows, is_paged)
                 while sequence == 2 and not world.story and not stream.log.state.tables["main"].cut:  # noqa: ASYNC110
                     await anyio.sleep(0.001)
                 if sequence == 3 and not world.story:
@@ -235,12 +244,15 @@ class Writers:
                 table, _layout(generation), {}, self._claim, evolve=generation > 0, resumes=True
             )
 
-    async def send(self, table, generation, producer, sequence, rows):
+    async def send(self, table, generation, producer, sequence, rows, is_paged=False):
         rows, layout = samples(rows, generation), self._agreed[table, generation]
         own = [flat(np.array([row[name] for row in rows], dtype)) for name, dtype in GENERATIONS[generation].items()]
         buffers = Batch(_layout(generation), len(rows), own).conform(layout).buffers
-        body = flat(raw.body(buffers))
         message = Data(table, sequence, len(rows), 1, list(map(len, buffers)))
+        if is_paged:
+            buffers[0] = paged.join([paged.CompressedPage(paged.compress(buffers[0]), len(buffers[0]))])
+            (buffers, message.pages), message.codec = to_wire(buffers), "zstd"
+        body = flat(raw.body(buffers))
         packed, outcomes = self._stream.log.state.tables[table].pack(layout), []
         self._disk.note("sent", producer, sequence)
         # A batch that is turned back has no outcome, and is sent again.
@@ -258,7 +270,8 @@ class Writers:
 
 
 def _layout(generation):
-    return Struct(tuple(Field(name, Array(dtype)) for name, dtype in GENERATIONS[generation].items()))
+    """`x` is a cell, so that a file takes its pages."""
+    return Struct(tuple(Field(name, Array(dtype, cell=name == "x")) for name, dtype in GENERATIONS[generation].items()))
 
 
 def _check(output, totals):

@@ -7,6 +7,7 @@ import socket
 import struct
 
 import lz4.frame
+import zstandard
 
 PREAMBLE = b"rolloutd\1\0\0\0"
 TEXT, BYTES, JSON = {"kind": "text"}, {"kind": "bytes"}, {"kind": "json"}
@@ -55,6 +56,16 @@ def batch(values, rows=1, squeeze=None, **fields):
     message = {"type": "data", "table": "", "sequence": 1, "rows": rows, "written_at": 1, "buffers": sizes}
     plain = body(values)
     return frame(message | fields, (squeeze or lz4.frame.compress)(plain) if "codec" in fields else plain)
+
+
+def paged_batch(values, cuts, rows=1, squeeze=zstandard.compress, **fields):
+    """The same with zstd. `cuts` has the sizes of the pages of some buffers, by their numbers."""
+    stored, sizes = list(values), {}
+    for number, plain in cuts.items():
+        spans = itertools.pairwise(itertools.accumulate(plain, initial=0))
+        parts = [squeeze(values[number][start:stop]) for start, stop in spans]
+        stored[number], sizes[number] = b"".join(parts), list(zip(plain, map(len, parts), strict=True))
+    return batch(values, rows, lambda _: body(stored), **{"codec": "zstd", "pages": sizes} | fields)
 
 
 class RawClient:

@@ -2,13 +2,16 @@
 
 import numpy as np
 
+# Observations of this shape shrink as a game's frames do, so that writers send them as compressed pages.
+IMAGE = (4, 64, 64)
+
 
 def numbered(start, stop, source=0, shape=(4,)):
     """Transitions `start` to `stop` of a rollout in which every value follows from `source` and `index`."""
     index = np.arange(start, stop)
 
     def obs(steps):
-        cells = np.arange(np.prod(shape, dtype=int)).reshape(shape)
+        cells = np.arange(np.prod(shape, dtype=int)).reshape(shape) // (1024 if shape == IMAGE else 1)
         return (steps.reshape(-1, *[1] * len(shape)) * 7 + cells + source).astype(np.float32)
 
     return {"obs": obs(index), "new_obs": obs(index + 1), "index": index, "source": np.full(len(index), source)}
@@ -21,6 +24,18 @@ def assert_numbered(columns, counts, shape=(4,)):
         own = columns["source"] == source
         expected = numbered(0, count, source, shape)
         assert_same({name: columns[name][own] for name in expected}, expected, f"source {source}")
+
+
+def assert_numbered_in_parts(dataset, counts, shape):
+    """The same for a dataset that is too large to read at once."""
+    seen = dict.fromkeys(counts, 0)
+    for columns in dataset.batches(1000, columns=list(numbered(0, 1))):
+        for source in set(columns["source"].tolist()):
+            own = columns["source"] == source
+            expected = numbered(seen[source], seen[source] + own.sum(), source, shape)
+            assert_same({name: columns[name][own] for name in expected}, expected, f"source {source}")
+            seen[source] += own.sum()
+    assert seen == counts
 
 
 def assert_same(got, expected, path="value"):

@@ -9,7 +9,7 @@ from typing import Any
 
 from rolloutd.client.clock import Deadline
 from rolloutd.protocol import frames
-from rolloutd.protocol.messages import Data, Refused, Reply, Request
+from rolloutd.protocol.messages import Refused, Reply, Request
 from rolloutd.protocol.states import ConnectionState
 
 # A send blocks, so that a whole frame leaves while the GIL is released once. It returns this often to read replies.
@@ -49,11 +49,10 @@ class Channel:
         """
         self._protocol.on_request(message)
         sizes = [len(buffer) for buffer in buffers]
-        is_padded = isinstance(message, Data) and message.codec == "none"
-        parts = [self._opening + frames.head(message, frames.body_size(sizes) if is_padded else sum(sizes))]
+        parts = [self._opening + frames.head(message, frames.body_size(sizes))]
         self._opening = b""
         for buffer, size in zip(buffers, sizes, strict=True):
-            parts += (buffer, _PADDING[: frames.padding(size) if is_padded else 0])
+            parts += (buffer, _PADDING[: frames.padding(size)])
         with contextlib.suppress(ConnectionError):
             self._transmit([memoryview(part) for part in parts if len(part)], meanwhile)
 

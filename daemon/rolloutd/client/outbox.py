@@ -22,15 +22,17 @@ from rolloutd.columns.layout import Layout
 from rolloutd.errors import Error
 
 # A round begins at once when this many bytes are queued. Fewer would take the GIL from the caller too often. Rows in
-# lanes wait for more, so that each lane has a longer run to compress.
+# lanes wait for more, so that each lane has a longer run to compress: for `_LANE_STEPS`, if a step's size is known.
 _SEND_BYTES = 3 << 20
 _SEND_LANE_BYTES = 32 << 20
+_LANE_STEPS = 192
 # The memory that Python adds to each buffer that a call has queued.
 BUFFER_OVERHEAD = 64
 # Single rows are queued without the lock while there is *credit*: bytes that were counted ahead, up to this many.
 _CREDIT_BYTES = 256 << 10
 
-# One sample, in any format. Its first item is the key that `register` returned for that format's converter.
+# One sample, in any format. Its first item is the key that `register` returned for that format's converter. In a
+# format of steps it is one step of many environments, and its second item is the number of its samples.
 Row: TypeAlias = Sequence[Any]
 # A table's name, one call's rows for it, and the memory that those take.
 TableRows: TypeAlias = tuple[str, list[QueuedRows], int]
@@ -60,11 +62,12 @@ class Outbox:
         self.packer = Packer()
         self._limit = limit
         self._linger = linger
-        self._thresholds = min(_SEND_BYTES, limit // 4), min(_SEND_LANE_BYTES, limit // 4)
 
         # Each entry is a `Row` or a `TableRows`.
         self._queue: deque[Row] = deque()
         self._converters: list[tuple[str, RowConverter]] = []
+        # For each format of steps, the queued bytes from which they are sent.
+        self._step_thresholds: dict[int, int] = {}
         self._credit = self._queued_at_ns = 0
         self._queued_bytes = 0
         self._queued_at: float | None = None
@@ -87,7 +90,7 @@ class Outbox:
         self.evolves = evolves
 
         # These are the daemon's defaults, which hold until its welcome gives its own.
-        self.batch_size = 4 << 20
+        self.batch_size = self.paged_batch_size = 4 << 20
         self.max_frame_size = 128 << 20
         self.address: str | None = None
         # Where a daemon last took a connection, though it may not have answered yet.
@@ -116,23 +119,28 @@ class Outbox:
     def put(self, tables: list[TableRows]) -> None:
         """The caller holds the lock. A signal handler may flush between any two lines, so this counts twice."""
         for entry in tables:
-            self._count(entry[2], has_lanes=entry[1][0].lanes is not None)
+            threshold = _SEND_BYTES if entry[1][0].lanes is None else _SEND_LANE_BYTES
+            self._count(entry[2], threshold)
             self._queue.append(entry)
-        self._count(0)
+            self._count(0, threshold)
 
-    def _count(self, size: int, has_lanes: bool = False) -> None:
+    def _count(self, size: int, threshold: int) -> None:
         self._queued_bytes += size
         if self._queued_at is None:
             self.wake()
             self._queued_at_ns, self._queued_at = time_ns(), monotonic()
-        if not self._is_urgent and self._queued_bytes >= self._thresholds[has_lanes]:
+        if not self._is_urgent and self._queued_bytes >= min(threshold, self._limit // 4):
             self.wake()
             self._is_urgent = True
 
-    def register(self, table: str, convert: RowConverter) -> int:
+    def register(self, table: str, convert: RowConverter, step_bytes: int | None = None) -> int:
+        """A format of steps gives the usual size of one."""
         with self.lock:
             self._converters.append(converter := (table, convert))
-            return self._converters.index(converter)
+            key = self._converters.index(converter)
+            if step_bytes is not None:
+                self._step_thresholds[key] = min(max(_LANE_STEPS * step_bytes, _SEND_BYTES // 3), _SEND_LANE_BYTES)
+            return key
 
     def convert(self, row: Row) -> Iterable[QueuedRows]:
         return self._converters[row[0]][1]([row], self.batch_size, 0)
@@ -154,16 +162,17 @@ class Outbox:
                 with contextlib.suppress(StopIteration):
                     del self._queue[next(index for index, entry in enumerate(list(self._queue)) if entry is row)]
                     return False
-            self._count(size)
+            self._count(size, self._step_thresholds.get(row[0], _SEND_BYTES))
             return True
 
     def put_row_locked(self, row: Row, size: int) -> None:
         """Queue a row as `put` does. Unless there is trouble, the rows that follow get credit."""
         credit = min(_CREDIT_BYTES, self._limit // 16, self.max_frame_size // 2) if self.can_queue() else 0
-        self._count(size + credit)
+        threshold = self._step_thresholds.get(row[0], _SEND_BYTES)
+        self._count(size + credit, threshold)
         self._credit = credit
         self._queue.append(row)
-        self._count(0)
+        self._count(0, threshold)
 
     def end_credit(self) -> None:
         """Send the next row through `put_row_locked`, whose caller can wait or raise."""
@@ -181,7 +190,17 @@ class Outbox:
 
     def unacknowledged(self) -> int:
         with self.lock:
-            return self._packing_samples + _queued_samples(_runs(list(self._queue))) + _samples_in(list(self.pending))
+            queued = self._queued_samples(_runs(list(self._queue)))
+            return self._packing_samples + queued + _samples_in(list(self.pending))
+
+    def _queued_samples(self, runs: list[tuple[str | int, list[Row]]]) -> int:
+        samples = 0
+        for key, run in runs:
+            if isinstance(key, int):
+                samples += sum(map(itemgetter(1), run)) if key in self._step_thresholds else len(run)
+            elif key != names.LABELS:
+                samples += sum(part.rows for _, parts, _ in run for part in parts)
+        return samples
 
     def is_done(self) -> bool:
         """Whether the writer is closing and has nothing left to send."""
@@ -205,7 +224,7 @@ class Outbox:
             self._queued_at, self._credit = None, 0
             # `clear` would lose the rows that callers add meanwhile without the lock.
             runs = _runs(list(starmap(self._queue.popleft, repeat((), len(self._queue)))))
-            self._packing_samples = _queued_samples(runs)
+            self._packing_samples = self._queued_samples(runs)
             self._rounds_begun += 1
             packing_bytes = self._queued_bytes
             self._held_bytes += packing_bytes
@@ -217,7 +236,8 @@ class Outbox:
             else:
                 table, convert = self._converters[key]
                 by_table.setdefault(table, []).extend(convert(run, self.batch_size, written_at))
-        batches = [b for table, parts in by_table.items() for b in self.packer.pack(table, parts, self.batch_size)]
+        sizes = self.batch_size, self.paged_batch_size
+        batches = [batch for table, parts in by_table.items() for batch in self.packer.pack(table, parts, *sizes)]
         with self.lock:
             for batch in batches:
                 batch.sequence, batch.round = next_sequence(), self._rounds_begun
@@ -245,13 +265,5 @@ def _runs(entries: list[Row]) -> list[tuple[str | int, list[Row]]]:
     return [(key, list(run)) for key, run in groupby(entries, itemgetter(0))]
 
 
-def _queued_samples(runs: list[tuple[str | int, list[Row]]]) -> int:
-    return sum(
-        sum(part.rows for _, parts, _ in run for part in parts) if isinstance(key, str) else len(run)
-        for key, run in runs
-        if key != names.LABELS
-    )
-
-
 def _samples_in(pending: list[PendingBatch]) -> int:
-    return sum(batch.rows for batch in pending if batch.table != names.LABELS)
+    return sum(batch.body.rows for batch in pending if batch.table != names.LABELS)

@@ -13,13 +13,13 @@ import numpy as np
 
 from rolloutd import names
 from rolloutd.client.outbox import BUFFER_OVERHEAD, Outbox, Row
-from rolloutd.client.packing import ELIDE_BYTES, QueuedRows, copied
+from rolloutd.client.packing import ELIDE_BYTES, QueuedRows, widened
 from rolloutd.columns import sparse
 from rolloutd.columns.batch import LENGTH, MAX_ROWS
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.layout import Array, Field, Json, Layout, Struct, holds
 
-_TRANSITION = ("obs", "actions", "rewards", "new_obs", "terminateds", "truncateds", "eps_id", "t", "new_obs_missing")
+TRANSITION = ("obs", "actions", "rewards", "new_obs", "terminateds", "truncateds", "eps_id", "t", "new_obs_missing")
 _SCALARS = {"rewards": "float64", "eps_id": "int64", "t": "int64"} | dict.fromkeys(
     ("terminateds", "truncateds", "new_obs_missing"), "bool"
 )
@@ -51,6 +51,7 @@ class TransitionRows:
     def __init__(self, outbox: Outbox, encoder: TableEncoder, layout: Layout, obs: Array, action: Array) -> None:
         self._layout = layout
         self._encoder = encoder
+        self.encode_info = encoder.encode_info
         self._info_columns = sum(name in layout.nodes() for name in _INFOS)
         self._is_sparse = obs.nbytes >= ELIDE_BYTES
         self.key = outbox.register(names.MAIN, self._convert)
@@ -63,14 +64,14 @@ class TransitionRows:
         codes = ("B", seen, taken, "d", seen, "?", "?", "q", "q")
         self._struct = struct.Struct("<" + "".join(codes))
         sizes = [f"V{struct.calcsize(code)}" for code in codes]
-        self._record = np.dtype(list(zip(("key", *_TRANSITION[:-1]), sizes, strict=True)))
+        self._record = np.dtype(list(zip(("key", *TRANSITION[:-1]), sizes, strict=True)))
         self.pack = self._struct.pack if obs.nbytes <= _MAX_PACKED_OBS and self.key < 256 else None
         self.cost = self._fixed_size if self.pack else self._fixed_size - obs.nbytes
 
     @classmethod
     def of(cls, outbox: Outbox, encoder: TableEncoder, has_infos: bool) -> "TransitionRows | None":
         """Returns None unless the recorder's own columns have their usual types, and any others may be None."""
-        nodes, own = encoder.layout.nodes(), (*_TRANSITION, *(_INFOS if has_infos else ()))
+        nodes, own = encoder.layout.nodes(), (*TRANSITION, *(_INFOS if has_infos else ()))
         if not nodes.keys() >= set(own):
             return None
         layout, obs, action = Struct(tuple(Field(name, nodes[name]) for name in own)), nodes["obs"], nodes["actions"]
@@ -83,11 +84,6 @@ class TransitionRows:
         if is_usual and isinstance(obs, Array) and isinstance(action, Array) and obs.size and action.size:
             return cls(outbox, encoder, layout, obs, action)
         return None
-
-    def encode_info(self, column: str, info: Any) -> bytes:
-        out: list[bytes] = []
-        self._encoder.fields[column].row(info, out)
-        return out[1]
 
     def _convert(self, rows: Sequence[Any], batch_size: int, written_at: int) -> Iterator[QueuedRows]:
         is_packed, count = set(map(type, rows)) == {bytes}, len(rows)
@@ -103,17 +99,12 @@ class TransitionRows:
         buffers = self._of_packed(rows) if is_packed else self._of_tuples(rows, is_sparse)
         wire_layout: Layout = sparse.sparse_form(self._layout) if is_sparse else self._layout
         part = QueuedRows(self._layout, wire_layout, count, buffers, sum(map(len, buffers)), written_at)
-        layout = self.outbox.encoders.get(names.MAIN, self._encoder).layout
-        if layout != self._layout and holds(layout, self._layout):
-            # The table has evolved. Its batches are widened here, so that they are compressed only once.
-            wider = sparse.conform(part.batch(), self._layout, layout)
-            part = copied(wider, written_at)._replace(layout=layout)
-        yield part
+        yield widened(part, self.outbox.encoders.get(names.MAIN, self._encoder).layout)
 
     def _of_packed(self, rows: Sequence[bytes]) -> list[bytes]:
         records = np.frombuffer(b"".join(rows), self._record)
         no_infos = [bytes(len(rows) * LENGTH.itemsize), b""] * self._info_columns
-        return [*(records[name].tobytes() for name in _TRANSITION[:-1]), bytes(len(rows)), *no_infos]
+        return [*(records[name].tobytes() for name in TRANSITION[:-1]), bytes(len(rows)), *no_infos]
 
     def _of_tuples(self, rows: Sequence[Row], is_sparse: bool) -> list[bytes]:
         _, obs, actions, rewards, new_obs, terminated, truncated, ids, steps, *infos = zip(*rows, strict=True)

@@ -11,7 +11,6 @@ from typing import Any
 from rolloutd import names
 from rolloutd.client import clock, losses
 from rolloutd.client.channel import Channel
-from rolloutd.client.compressing import Compressed
 from rolloutd.client.outbox import Declaration, Outbox
 from rolloutd.client.packing import PendingBatch
 from rolloutd.columns import sparse
@@ -22,7 +21,7 @@ from rolloutd.columns.evolving import needed_layout
 from rolloutd.columns.layout import Layout, holds, narrow
 from rolloutd.errors import ColumnError, Error, InDoubtError, LimitError, RefusedError
 from rolloutd.protocol import messages
-from rolloutd.protocol.frames import body_size
+from rolloutd.protocol.frames import body_size, to_wire
 from rolloutd.protocol.messages import Refused, Reply, Request
 from rolloutd.protocol.states import SendWindow
 
@@ -64,6 +63,7 @@ class Sender:
         self._unsent: deque[PendingBatch] = deque()
         self._agreed: dict[str, Layout | Error] = {}
         self._replies: deque[Reply] = deque()
+        self._takes_pages = False
 
     def run(self) -> None:
         pause = _FIRST_PAUSE
@@ -127,12 +127,14 @@ class Sender:
             raise welcome.error()
         assert isinstance(welcome, messages.Welcome)
         self._window.on_welcome(welcome.stored)
+        self._takes_pages = welcome.paged_batch_size > 0
         outbox.release(self._window.resolved)
         with outbox.lock:
             self._unsent = deque(outbox.pending)
             outbox.address, outbox.offline_since, outbox.refusal = address, None, None
             outbox.stream = welcome.stream
             outbox.batch_size, outbox.max_frame_size = welcome.batch_size, welcome.max_frame_size
+            outbox.paged_batch_size = max(welcome.paged_batch_size, welcome.batch_size)
             outbox.changed.notify_all()
 
     def _send_next(self) -> bool:
@@ -179,14 +181,13 @@ class Sender:
         if refusal := self._conform(batch, self._agreed[batch.table]):
             self._give_up(refusal, batch.sequence)
             return False  # earlier batches have yet to be resolved
-        body, is_sparse = batch.body, batch.wire_layout != batch.layout
-        message = messages.Data(batch.table, batch.sequence, batch.rows, batch.written_at, batch.sizes, is_sparse)
-        message.delays = batch.delays
-        if isinstance(body, Compressed):
-            message.codec = "lz4"
+        body, is_sparse = batch.body, batch.body.layout != batch.layout
+        buffers, pages = to_wire((body if self._takes_pages else body.plain()).buffers)
+        message = messages.Data(batch.table, batch.sequence, body.rows, batch.written_at, batch.sizes, is_sparse)
+        message.codec, message.delays, message.pages = "zstd" if pages else "none", batch.delays, pages
         self._window.on_send(batch.sequence)
         self._unsent.popleft()
-        self._send(message, [body.data] if isinstance(body, Compressed) else body.buffers)
+        self._send(message, buffers)
         return True
 
     def _conform(self, batch: PendingBatch, agreed: Layout | Error) -> Error | None:
@@ -198,7 +199,6 @@ class Sender:
                 batch.body, batch.layout = self._converted(batch, agreed)
             except (ColumnError, RefusedError) as error:
                 return error
-            batch.wire_layout = batch.body.layout
         size, limit = body_size(batch.sizes), self._outbox.max_frame_size
         if size > limit:
             return LimitError(f"they take {size} bytes, and the daemon's limits.max_frame_size is now {limit}")
@@ -208,7 +208,7 @@ class Sender:
         """The rows, full or sparse, and the layout in which they go. The table evolves for them if it must and may."""
         lacks_infos = any(name in agreed.nodes() and name not in batch.layout.nodes() for name in INFO_COLUMNS)
         if holds(agreed, batch.layout) and not lacks_infos:
-            return sparse.conform(batch.batch(), batch.layout, agreed), agreed
+            return sparse.conform(batch.body.plain(), batch.layout, agreed), agreed
         columns = decode(batch.full_batch())
         if self._outbox.evolves:
             needed = needed_layout(
@@ -227,7 +227,7 @@ class Sender:
             if not isinstance(cause, InDoubtError):
                 # A table that has never been agreed has no earlier steps that could pass for a whole episode.
                 refused = [b for b in self._outbox.pending if b.sequence == sequence and b.table in self._declared]
-                episodes = losses.episodes_in(b.batch() for b in refused if b.table != names.LABELS)
+                episodes = losses.episodes_in(b.body for b in refused if b.table != names.LABELS)
                 losses.mark_incomplete(self._outbox, episodes)
             self._outbox.release(self._window.resolved, partial(_late_error, cause))
             raise _Reconnect

@@ -14,12 +14,14 @@ import numpy as np
 from rolloutd import addresses, names, system
 from rolloutd.client import lifecycle
 from rolloutd.client.agreeing import Negotiation
+from rolloutd.client.compressing import LARGE_BYTES
 from rolloutd.client.episode import Episode
+from rolloutd.client.lane_rows import LaneRows, VectorStep
 from rolloutd.client.options import WriterOptions, check_number
 from rolloutd.client.outbox import BUFFER_OVERHEAD, Row, TableRows
 from rolloutd.client.packing import QueuedRows, copied
 from rolloutd.client.producer import Producer
-from rolloutd.client.rows import SampleRows, TransitionRows
+from rolloutd.client.rows import TRANSITION, SampleRows, TransitionRows
 from rolloutd.columns import declared
 from rolloutd.columns.batch import split
 from rolloutd.columns.encode import TableEncoder
@@ -116,6 +118,10 @@ class Writer(BaseWriter):
         self._samples: dict[str, SampleRows] = {}
         self._transitions: TransitionRows | None = None
         self._has_tried_transitions = False
+        # The same for a vector environment's steps, by the table's layout and the names of their columns.
+        self._lane_rows: dict[tuple[Any, ...], LaneRows | None] = {}
+        # The one of those that took the last step, if that had only a transition's columns, each a plain array.
+        self._steady_rows: LaneRows | None = None
         self._rollouts: dict[str, Any] = {}
         # A writer that is dropped unclosed still has its samples sent.
         self._finalizer = weakref.finalize(self, self._producer.abandon)
@@ -204,6 +210,11 @@ class Writer(BaseWriter):
         encoder = self._producer.outbox.encoders.get(table) or self._negotiation(table).begin(columns)
         if encoder is None:
             return None
+        outbox = self._producer.outbox
+        if lanes is None and (exact := encoder.copy_exact(columns, min(LARGE_BYTES, outbox.batch_size))):
+            rows, buffers = exact
+            part = QueuedRows(encoder.layout, encoder.layout, rows, buffers, sum(map(len, buffers)), time_ns())
+            return table, [part], part.size + BUFFER_OVERHEAD * len(buffers)
         try:
             batch = encoder.batch(columns)
         except ColumnError as error:
@@ -214,7 +225,7 @@ class Writer(BaseWriter):
                 raise UsageError(f"lanes has one integer a row; got the shape {lanes.shape} for {batch.rows} rows")
         if not batch.rows:
             return None
-        outbox, overhead = self._producer.outbox, BUFFER_OVERHEAD * len(batch.buffers)
+        overhead = BUFFER_OVERHEAD * len(batch.buffers)
         if batch.nbytes + overhead > outbox.max_frame_size:
             self._check_size(max(part.nbytes for part in split(batch, outbox.batch_size)), len(batch.buffers))
         parts = outbox.packer.copy(table, batch, outbox.batch_size, time_ns(), lanes)
@@ -263,6 +274,24 @@ class Writer(BaseWriter):
     def _put_row(self, row: Row, size: int, size_alone: int) -> None:
         self._check_size(size_alone, 0)
         self._producer.put_row(row, size)
+
+    def _write_step(self, step: VectorStep, as_columns: Callable[[VectorStep], dict[str, Any]]) -> None:
+        """Queue a recorder's step as one row if it can be. Else it goes to `write`, which converts or refuses it."""
+        outbox = self._producer.outbox
+        encoder = outbox.encoders.get(names.MAIN) or self._negotiation(names.MAIN).begin(as_columns(step))
+        assert encoder is not None
+        if (key := (encoder.layout, *step.columns)) not in self._lane_rows:
+            self._lane_rows[key] = LaneRows.of(outbox, encoder, step)
+        rows = self._lane_rows[key]
+        self._steady_rows = rows if rows and rows.is_flat and len(step.columns) + 2 == len(TRANSITION) else None
+        if rows and (queued := rows.row(step)):
+            self._put_step(*queued)
+        else:
+            self.write(as_columns(step), lanes=np.flatnonzero(step.kept))
+
+    def _put_step(self, row: Row, size: int) -> None:
+        if not self._producer.outbox.put_row(row, size):
+            self._producer.put_row(row, size)
 
     def write_rollout(self, columns: Mapping[str, Any], module_id: str | None = None, *, keep: Any = None) -> None:
         """Queue a buffer whose columns have the shape [time, env, ...], one environment after the other.

@@ -14,10 +14,10 @@ Nothing holds an offset, so joining batches is joining each buffer.
 import re
 import time
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import pairwise
 from typing import Any, TypeAlias
 
 import msgspec
@@ -25,7 +25,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd.columns import layout as layouts
-from rolloutd.columns import tagged
+from rolloutd.columns import paged, tagged
 from rolloutd.columns.layout import (
     Array,
     Bytes,
@@ -38,6 +38,7 @@ from rolloutd.columns.layout import (
     Struct,
     buffer_count,
 )
+from rolloutd.columns.paged import PagedBuffer, empty
 from rolloutd.columns.trees import KeyPath
 from rolloutd.errors import ColumnError, DatasetError, LimitError
 from rolloutd.names import shorten
@@ -47,6 +48,7 @@ Allocate: TypeAlias = Callable[[int], Flat]
 Index: TypeAlias = slice | NDArray[np.int64]
 
 LENGTH = np.dtype("<u4")
+_BYTE = np.dtype(np.uint8)
 _NULL = b"null"
 
 # Empty arrays and absent values take no bytes, so a count needs a bound of its own.
@@ -74,9 +76,11 @@ _UNCHECKED_TAGS = (
 
 @dataclass(slots=True)
 class Batch:
+    """Buffers are `Flat`. Between a writer and a file's encoder, an image's may be a `PagedBuffer`, until `plain`."""
+
     layout: Layout
     rows: int
-    buffers: list[Flat]
+    buffers: list[Any]
 
     @classmethod
     def from_columns(cls, layout: Layout, rows: int, columns: Mapping[Any, Sequence[Flat]]) -> "Batch":
@@ -87,13 +91,19 @@ class Batch:
     def nbytes(self) -> int:
         return sum(map(len, self.buffers))
 
+    def plain(self, allocate: Allocate = empty) -> "Batch":
+        buffers = [buffer.plain(allocate) if type(buffer) is PagedBuffer else buffer for buffer in self.buffers]
+        return Batch(self.layout, self.rows, buffers)
+
     def columns(self) -> dict[str | int, list[Flat]]:
         """Each column's buffers."""
         remaining = iter(self.buffers)
         return {field.key: [next(remaining) for _ in range(buffer_count(field.node))] for field in self.layout.fields}
 
-    def select(self, rows: Index) -> "Batch":
-        """The given rows: a view for a slice (with both ends given), a copy for an array of row numbers."""
+    def select(self, rows: Index | None) -> "Batch":
+        """The given rows: a view for a slice (with both ends given), a copy for an array of row numbers, or all."""
+        if rows is None:
+            return self
         count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
         return Batch(self.layout, count, list(_select(self.layout, iter(self.buffers), rows)))
 
@@ -149,20 +159,20 @@ def _absent(at: NodePosition) -> list[Callable[[Batch], Flat]]:
     return [lambda batch: np.zeros(batch.rows, np.uint8)]
 
 
-def _buffer(number: int, batch: Batch) -> Flat:
+def _buffer(number: int, batch: Batch) -> Any:
     return batch.buffers[number]
 
 
 def _widened(number: int, source: str, target: str, batch: Batch) -> Flat:
     with np.errstate(invalid="ignore"):  # NumPy would warn of a signalling NaN
-        return flat(batch.buffers[number].view(source).astype(target))
+        return flat(np.asarray(batch.buffers[number]).view(source).astype(target))
 
 
 def flat(buffer: Any) -> Flat:
     """The bytes of a contiguous array or of any other buffer, uncopied."""
     if isinstance(buffer, np.ndarray):
-        return buffer.reshape(-1).view(np.uint8)
-    return np.frombuffer(buffer, np.uint8)
+        return buffer.ravel().view(_BYTE)
+    return np.frombuffer(buffer, _BYTE)
 
 
 def offsets(lengths: NDArray[Any]) -> NDArray[np.int64]:
@@ -172,14 +182,10 @@ def offsets(lengths: NDArray[Any]) -> NDArray[np.int64]:
     return result
 
 
-def empty(size: int) -> Flat:
-    return np.empty(size, np.uint8)
-
-
 def concat(batches: Sequence[Batch], allocate: Allocate = empty) -> Batch:
     """One batch with the rows of all, in buffers of its own."""
     columns = zip(*(batch.buffers for batch in batches), strict=True)
-    buffers = [np.concatenate(parts, out=allocate(sum(map(len, parts)))) for parts in columns]
+    buffers = [paged.join(parts, allocate) for parts in columns]
     return Batch(batches[0].layout, sum(batch.rows for batch in batches), buffers)
 
 
@@ -203,7 +209,10 @@ def _select(node: Node, buffers: Iterator[Flat], rows: Index) -> Iterator[Flat]:
     own = next(buffers)
     if isinstance(node, Array):
         width = node.nbytes
-        yield own.reshape(-1, width)[rows].reshape(-1) if width else own
+        if isinstance(rows, slice):
+            yield own[rows.start * width : rows.stop * width]
+        else:
+            yield own.reshape(-1, width).take(rows, axis=0).reshape(-1) if width else own
         return
     lengths = own if isinstance(node, Optional) else own.view(LENGTH)
     yield flat(lengths[rows])
@@ -298,20 +307,24 @@ def _validate_text(data: Flat, lengths: NDArray[Any], is_json: bool) -> None:
 
 def _validate_json(data: Flat, bounds: NDArray[np.int64]) -> None:
     """Parse every value. Loading its tags is slow, so that is done only for a value that a reader might refuse."""
-    view, edges = data.data, bounds.tolist()
+    text, edges = data.tobytes(), bounds.tolist()
     unchecked: set[int] = set()
     for pattern in _UNCHECKED_TAGS:
         position = 0
-        while found := pattern.search(view, position):
+        while found := pattern.search(text, position):
             value = bisect_right(edges, found.start()) - 1
             unchecked.add(value)
             position = edges[value + 1]
-    for value, (start, stop) in enumerate(pairwise(edges)):
-        text = view[start:stop]
-        if value in unchecked or stop - start > 2 * tagged.MAX_DEPTH:
-            _validate_long_json(text.tobytes(), value in unchecked)
-        elif text:
-            _parse_json(text)
+    # Only a long value, or one with many opening brackets, can have too many parts or be nested too deeply.
+    brackets = np.diff(np.searchsorted(np.flatnonzero(data | 0x20 == ord("{")), bounds))
+    suspects = unchecked.union(
+        np.flatnonzero((brackets > tagged.MAX_DEPTH) | (np.diff(bounds) > MAX_JSON_PARTS)).tolist()
+    )
+    values = list(map(text.__getitem__, map(slice, edges, edges[1:])))
+    for value in suspects:
+        _validate_long_json(values[value], value in unchecked)
+        values[value] = b""
+    deque(map(_parse_json, filter(None, values)), 0)
 
 
 def _validate_long_json(text: bytes, needs_loading: bool) -> None:

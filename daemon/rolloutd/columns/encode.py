@@ -377,6 +377,33 @@ class TableEncoder:
         self.fields = _field_encoders(layout, "", _Allowances(unstorable, declared, is_lenient))
         self._root = _StructEncoder(layout, "", self.fields, is_lenient)
         self.row = self._root.row
+        arrays = [(f.key, f.node) for f in layout.fields if isinstance(f.node, Array)]
+        self._arrays = [(key, np.dtype(node.dtype), node.shape) for key, node in arrays]
+        # This is 0 unless every column is an array.
+        self._row_bytes = sum(node.nbytes for _, node in arrays) if len(arrays) == len(layout.fields) else 0
+
+    def copy_exact(self, columns: Mapping[Any, Any], max_bytes: int) -> tuple[int, list[bytes]] | None:
+        """The usual small batch, as its rows and a copy of its buffers: nothing but arrays of just the right types.
+
+        Returns None for any other, which needs `batch`. That takes three times as long.
+        """
+        if not self._row_bytes or len(columns) != len(self._arrays):
+            return None
+        first = columns.get(self._arrays[0][0])
+        if type(first) is not np.ndarray or not first.ndim or not 0 < len(first) * self._row_bytes < max_bytes:
+            return None
+        rows, buffers = (len(first),), []
+        for key, dtype, shape in self._arrays:
+            values = columns.get(key)
+            if type(values) is not np.ndarray or values.dtype is not dtype or values.shape != rows + shape:
+                return None
+            buffers.append(values.tobytes())
+        return len(first), buffers
+
+    def encode_info(self, column: str, info: Any) -> bytes:
+        out: list[bytes] = []
+        self.fields[column].row(info, out)
+        return out[1]
 
     def batch(self, columns: Mapping[str, Any]) -> Batch:
         """The result may share memory with `columns`."""

@@ -156,6 +156,17 @@ def tree_leaves(node: Node) -> tuple[NodePosition, ...]:
     return tuple(at for at in _positions(NodePosition((), node, 0, ()), is_tree) if not is_tree(at.node))
 
 
+@lru_cache(maxsize=1024)
+def image_leaves(node: Node) -> tuple[NodePosition, ...]:
+    """The cells that every row has one of. A file holds their bytes just as a batch does."""
+    return tuple(at for at in leaves(node) if isinstance(at.node, Array) and at.node.cell and not at.above)
+
+
+@lru_cache(maxsize=1024)
+def image_bytes(node: Node) -> int:
+    return sum(at.node.nbytes for at in image_leaves(node) if isinstance(at.node, Array))
+
+
 def is_tree(node: Node) -> bool:
     """Whether a node is decoded as a dict or a tuple of columns, and not as one array."""
     return isinstance(node, Struct) and node.form in ("dict", "tuple")

@@ -4,17 +4,26 @@ In the sparse form of a layout `new_obs` is optional, and None means just that. 
 sparse batch always has its value, so batches can be joined in any order.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.columns.batch import Allocate, Batch, Flat, empty, flat
+from rolloutd.columns import paged
+from rolloutd.columns.batch import Allocate, Batch, Flat, concat, flat
 from rolloutd.columns.layout import Field, Layout, Optional, Struct, fixed_arrays
+from rolloutd.columns.paged import PagedBuffer, empty
 from rolloutd.errors import ColumnError
 
 OBS = "obs"
 NEW_OBS = "new_obs"
+
+# From this size of an observation, leaving out one a batch is worth comparing it.
+_SEAM_BYTES = 1 << 10
+_SHORT_ROW_WORDS = 32
 
 
 @lru_cache(maxsize=1024)
@@ -35,26 +44,62 @@ def sparse_form(layout: Layout) -> Layout:
 
 def elide(batch: Batch) -> Batch:
     """The sparse form of a full batch. It shares every buffer but those of `new_obs`."""
-    columns = batch.columns()
+    columns = batch.plain().columns()
     stored = np.zeros(batch.rows, bool)
     stored[-1] = True
     for obs, new_obs in zip(columns[OBS], columns[NEW_OBS], strict=True):
-        stored[:-1] |= (_words(obs, batch.rows)[1:] != _words(new_obs, batch.rows)[:-1]).any(axis=1)
-    kept = [flat(_by_row(leaf, batch.rows)[stored]) for leaf in columns[NEW_OBS]]
+        differs = _words(obs, batch.rows)[1:] != _words(new_obs, batch.rows)[:-1]
+        # NumPy is slow to reduce short rows, and there are few differences to list.
+        is_short = 0 < differs.shape[1] < _SHORT_ROW_WORDS
+        stored[np.flatnonzero(differs) // differs.shape[1] if is_short else np.flatnonzero(differs.any(axis=1))] = True
+    kept = [flat(_by_row(leaf, batch.rows).compress(stored, axis=0)) for leaf in columns[NEW_OBS]]
     return _with_new_obs(batch, sparse_form(batch.layout), [flat(stored), *kept])
+
+
+def join(batches: Sequence[Batch], layout: Layout, allocate: Allocate = empty) -> Batch:
+    """`concat` for sparse batches of `layout`. Each one's last `new_obs` is left out if the next begins with it."""
+    if observation_bytes(layout) < _SEAM_BYTES:
+        return concat(batches, allocate)
+    return concat([*(_before(batch, following) for batch, following in pairwise(batches)), batches[-1]], allocate)
+
+
+def _before(batch: Batch, following: Batch) -> Batch:
+    present, *kept = batch.columns()[NEW_OBS]
+    shorter = []
+    for obs, values in zip(following.columns()[OBS], kept, strict=True):
+        width = len(obs) // following.rows
+        if np.asarray(obs[:width]).tobytes() != np.asarray(values[len(values) - width :]).tobytes():
+            return batch
+        shorter.append(values[: len(values) - width])
+    present = present.copy()
+    present[-1] = 0
+    return _with_new_obs(batch, batch.layout, [present, *shorter])
 
 
 def restore(batch: Batch, layout: Layout, allocate: Allocate = empty) -> Batch:
     """The full form, `layout`, of a sparse batch."""
     columns = batch.columns()
     present, *kept = columns[NEW_OBS]
-    leaves = []
+    leaves, stored = [], np.flatnonzero(present.view(bool))
     for obs, values in zip(columns[OBS], kept, strict=True):
+        if isinstance(obs, PagedBuffer):
+            leaves.append(_shifted(obs, np.asarray(values), stored.tolist(), len(obs) // batch.rows))
+            continue
         leaf = _by_row(allocate(len(obs)), batch.rows)
         leaf[:-1] = _by_row(obs, batch.rows)[1:]
-        leaf[present.view(bool)] = values.reshape(np.count_nonzero(present), leaf.shape[1])
+        leaf[stored] = np.asarray(values).reshape(len(stored), leaf.shape[1])
         leaves.append(flat(leaf))
     return _with_new_obs(batch, layout, leaves)
+
+
+def _shifted(obs: PagedBuffer, values: Flat, stored: list[int], width: int) -> Any:
+    """A leaf of `new_obs`, which has every page of `obs` that it repeats in full."""
+    start = 0
+    parts: list[Any] = []
+    for number, row in enumerate(stored):
+        parts += obs[(start + 1) * width : (row + 1) * width], values[number * width : (number + 1) * width]
+        start = row + 1
+    return paged.join(parts)
 
 
 def conform(batch: Batch, own: Layout, layout: Layout) -> Batch:
@@ -75,7 +120,7 @@ def head(batch: Batch, rows: int) -> Batch:
     following = batch.select(slice(rows, rows + 1)).columns()[OBS]
     present = present.copy()
     present[-1] = 1
-    return _with_new_obs(part, part.layout, [present, *map(np.concatenate, zip(kept, following, strict=True))])
+    return _with_new_obs(part, part.layout, [present, *map(paged.join, zip(kept, following, strict=True))])
 
 
 def check_end(batch: Batch) -> None:

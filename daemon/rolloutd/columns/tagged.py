@@ -50,6 +50,33 @@ def dumps(value: object, unstorable: Unstorable | None = None) -> bytes:
     return _encode(value if _is_flat(value) else to_plain(value, unstorable))
 
 
+def to_plain_each(array: NDArray[Any], as_python: bool) -> list[Any]:
+    """`to_plain` of each row of an array that `is_numbers`, in a fraction of the time.
+
+    With `as_python`, the rows of a one-dimensional array count as Python's own numbers.
+    """
+    name, size, shape = array.dtype.name, math.prod(array.shape[1:]), array.shape[1:]
+    if size > MAX_LISTED_ELEMENTS:
+        return list(map(to_plain, array))
+    rows, tag = array.reshape(len(array), size), f"${name}"
+    plain: list[Any]
+    if shape:
+        plain = [{"$array": {"dtype": name, "shape": shape, "values": values}} for values in rows.tolist()]
+    else:
+        plain = array.tolist() if as_python else [{tag: number} for number in array.tolist()]
+    if array.dtype.kind == "f":
+        for row in set(np.nonzero(~np.isfinite(rows))[0].tolist()):
+            plain[row] = to_plain(array.item(row) if as_python else array[row])
+    return plain
+
+
+def is_numbers(value: object) -> bool:
+    """Whether this is a number or a plain array of numbers, which `dumps` can always store."""
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        return value.dtype.char in "?bhilqBHILQefd"
+    return type(value) in (bool, float) or (type(value) is int and _MIN_INT <= value <= _MAX_INT)
+
+
 def loads(text: bytes | str | memoryview) -> Any:
     """The value that `dumps` was given. Malformed text raises `DatasetError`."""
     try:

@@ -206,7 +206,7 @@ class Having:
 def _present(batch: Batch) -> Mask:
     """Which rows of a batch of one column are not None."""
     if isinstance(batch.layout.fields[0].node, Optional):
-        return batch.buffers[0].astype(bool)
+        return np.asarray(batch.buffers[0], bool)
     (values,) = decode(batch).values()
     return steps.present(values)
 

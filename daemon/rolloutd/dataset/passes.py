@@ -9,6 +9,7 @@ import numpy as np
 from rolloutd.columns import trees
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import select
+from rolloutd.columns.layout import image_bytes
 from rolloutd.dataset.files import Chunk, grouped
 from rolloutd.dataset.scanning import OPEN_FILES, scan, writable_columns
 
@@ -19,6 +20,7 @@ Rows: TypeAlias = tuple[int, Columns]
 # In a shuffle, each row and each Python object takes this many bytes beside its values.
 _ROW_OVERHEAD = 8
 _OBJECT_OVERHEAD = 120
+_STRETCH_BYTES = 9 << 19
 
 
 def shuffled_order(chunks: Sequence[Chunk], rng: np.random.Generator) -> list[Chunk]:
@@ -26,9 +28,19 @@ def shuffled_order(chunks: Sequence[Chunk], rng: np.random.Generator) -> list[Ch
     files = list(grouped(chunks, lambda chunk: chunk.file).values())
     order = []
     for bundle in np.array_split(rng.permutation(len(files)), max(1, -(-len(files) // OPEN_FILES))):
-        mixed = [chunk for file in bundle for chunk in files[file]]
+        mixed = [chunk for file in bundle for whole in files[file] for chunk in _stretches(whole)]
         order += [mixed[index] for index in rng.permutation(len(mixed))]
     return order
+
+
+def _stretches(chunk: Chunk) -> list[Chunk]:
+    """A row group of images is large, and is cut up so that a window holds rows from as many places as ever."""
+    width = image_bytes(chunk.file.metadata.layout)
+    if chunk.rows * width <= _STRETCH_BYTES:
+        return [chunk]
+    # A page is a writer's batch, whose rows are mostly a power of two, and a stretch that ends with it decodes no more.
+    parts = np.arange(chunk.rows) >> max(_STRETCH_BYTES // width, 1).bit_length() - 1
+    return [chunk.narrowed(parts == part) for part in range(parts[-1] + 1)]
 
 
 def between(chunks: Sequence[Chunk], start: int, stop: int) -> list[Chunk]:

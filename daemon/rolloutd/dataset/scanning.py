@@ -12,7 +12,7 @@ import numpy as np
 
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import decode
-from rolloutd.columns.layout import Field, Layout, Optional, Struct, narrow
+from rolloutd.columns.layout import Field, Layout, Optional, Struct, image_bytes, narrow
 from rolloutd.dataset.files import Chunk, DataFile
 from rolloutd.errors import DatasetError
 from rolloutd.formats.metadata import stored_layout
@@ -24,6 +24,8 @@ _T = TypeVar("_T")
 # A shuffled pass draws from this many files at a time, and a thread keeps them open, to read each footer once.
 OPEN_FILES = 16
 MAX_THREADS = 4
+# Fewer chunks are read ahead if their images take more than this.
+_LARGE_BYTES = 8 << 20
 
 
 def scan(
@@ -53,7 +55,8 @@ def scan_each(
     try:
         for job in jobs:
             ahead.append(pool.submit(read, *job))
-            if len(ahead) > 2 * threads:
+            is_large = job[0].rows * image_bytes(job[0].file.metadata.layout) > _LARGE_BYTES
+            while len(ahead) > (threads if is_large else 2 * threads):
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
@@ -86,6 +89,16 @@ def _without_presence(batch: Batch, layout: Layout) -> Batch:
     return Batch.from_columns(Struct(tuple(fields)), batch.rows, columns)
 
 
+def _masked(reader: FileReader, chunk: Chunk, columns: Collection[str]) -> Batch:
+    if chunk.mask is None:
+        return reader.read(chunk.group, columns)
+    rows = np.flatnonzero(chunk.mask)
+    span = slice(int(rows[0]), int(rows[-1]) + 1) if len(rows) else slice(0, 0)
+    batch = reader.read(chunk.group, columns, span)
+    # A few rows are copied even where they lie together, since a view would keep the whole group in memory.
+    return batch if len(rows) == batch.rows >= len(chunk.mask) // 8 else batch.select(rows - span.start)
+
+
 class _Readers:
     """One thread's open files."""
 
@@ -98,8 +111,7 @@ class _Readers:
         # A file that has none of the columns is not opened.
         if present := [name for name in columns if name in stored]:
             with chunk.file.place.reaching():
-                batch = self._reader(chunk.file).read(chunk.group, present)
-            batch = batch if chunk.mask is None else batch.select(np.flatnonzero(chunk.mask))
+                batch = _masked(self._reader(chunk.file), chunk, present)
         else:
             batch = Batch(Struct(()), chunk.rows, [])
         layout = narrow(stored_layout(chunk.file.layout, sparse=False), frozenset(columns))

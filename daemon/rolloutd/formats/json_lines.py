@@ -58,11 +58,11 @@ class JsonWriter:
         self._packed = () if compression == "none" else DEFAULT_PACKED if columns is None else columns
         self._lines: list[tuple[int, int, int]] = []
 
-    def encode(self, *batches: Batch) -> Iterable[Batch]:
+    def encode(self, batch: Batch) -> Iterable[Batch]:
         """Encoding JSON holds the GIL and makes a large result, so it is left to `add`, a line at a time."""
-        for batch in batches:
-            for start in range(0, batch.rows, _LINE_ROWS):
-                yield from split(batch.select(slice(start, min(start + _LINE_ROWS, batch.rows))), _LINE_BYTES)
+        batch = batch.plain()
+        for start in range(0, batch.rows, _LINE_ROWS):
+            yield from split(batch.select(slice(start, min(start + _LINE_ROWS, batch.rows))), _LINE_BYTES)
 
     def add(self, sink: BinaryIO, group: Iterable[Batch]) -> None:
         for part in group:
@@ -130,17 +130,17 @@ class JsonReader:
             raise ValueError("its footer is incomplete")
         return msgspec.json.decode(text, type=_Footer), end - 8 * length
 
-    def read(self, group: int, columns: Collection[str]) -> Batch:
+    def read(self, group: int, columns: Collection[str], rows: slice | None = None) -> Batch:
         """A line, with these columns in the file's order."""
-        size, rows, checksum = self._lines[group]
+        size, count, checksum = self._lines[group]
         layout = narrow(stored_layout(self.metadata.layout, sparse=False), frozenset(columns))
         with self._reading():
             line = self._at(self._starts[group], size)
             if zlib.crc32(line) != checksum:
                 raise ValueError(f"line {group + 1} fails its checksum")
             record = raw_columns(line)
-            buffers = [part for f in layout.fields for part in cells.from_json(f.node, record[str(f.key)], rows)]
-        return Batch(layout, rows, buffers)
+            buffers = [part for f in layout.fields for part in cells.from_json(f.node, record[str(f.key)], count)]
+        return Batch(layout, count, buffers).select(rows)
 
     def _at(self, offset: int, size: int) -> bytes:
         self._source.seek(offset)

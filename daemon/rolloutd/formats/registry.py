@@ -20,8 +20,8 @@ _Encoded = TypeVar("_Encoded")
 class FileWriter(Protocol[_Encoded]):
     """Writes one file: at least one row group, and then the footer. `sink` is that file, and is empty at first."""
 
-    def encode(self, *batches: Batch) -> _Encoded:
-        """One row group, which may share the batches' buffers. Any number of threads may call this at once."""
+    def encode(self, batch: Batch) -> _Encoded:
+        """One row group, which may share the batch's buffers. Any number of threads may call this at once."""
 
     def add(self, sink: BinaryIO, group: _Encoded) -> None:
         """Append a row group that `encode` has given."""
@@ -34,8 +34,8 @@ class FileReader(Protocol):
     metadata: FileMetadata
     group_rows: list[int]
 
-    def read(self, group: int, columns: Collection[str]) -> Batch:
-        """A row group, with these columns in the file's order and every `new_obs` filled in."""
+    def read(self, group: int, columns: Collection[str], rows: slice | None = None) -> Batch:
+        """A row group or some `rows` of it, with these columns in the file's order and every `new_obs` filled in."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +49,8 @@ class FileFormat:
     reader: Callable[[Any, str], FileReader]
     # Whether a file may leave out each `new_obs` that repeats the next `obs`.
     holds_sparse: bool
+    # Whether a file can take an image's compressed pages as they are.
+    holds_pages: bool
     holds_labels: bool
     # Whether people keep other files with this suffix beside their data, so that only a name like ours makes one ours.
     needs_own_name: bool
@@ -66,6 +68,7 @@ PARQUET = FileFormat(
     writer=lambda layout, table, codec, columns: ParquetWriter(layout, codec, columns),
     reader=ParquetReader,
     holds_sparse=True,
+    holds_pages=True,
     holds_labels=True,
     needs_own_name=False,
     # Parquet widens a byte to four, and adds its levels.
@@ -78,6 +81,7 @@ JSON = FileFormat(
     reader=JsonReader,
     # These files are for RLlib, which needs every `new_obs` and knows no labels.
     holds_sparse=False,
+    holds_pages=False,
     holds_labels=False,
     needs_own_name=True,
     max_growth=None,

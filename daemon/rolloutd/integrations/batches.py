@@ -22,6 +22,8 @@ from rolloutd.integrations.recording import is_nonzero, snapshot
 
 def copy_batch(value: Any, space: Any = None) -> Any:
     """A copy of what a vector environment gives or takes. `space` is that of one environment."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and type(space) is not spaces.Tuple:
+        return value.copy()
     if isinstance(value, Mapping):
         return {key: copy_batch(item, _subspace(space, key)) for key, item in plain(value).items()}
     if isinstance(space, spaces.Tuple) and len(value) == len(space):
@@ -88,7 +90,7 @@ def is_rounded(stored: Any, given: Any) -> bool:
 def has_nonzero(batch: Any, which: Mask) -> bool:
     """Whether the entry of any of these environments holds a number other than zero."""
     if isinstance(batch, np.ndarray):
-        return bool(np.count_nonzero(batch[which]))
+        return any(batch[which].ravel().tolist())
     return any(is_nonzero(entry(batch, index)) for index in np.flatnonzero(which).tolist())
 
 

@@ -22,6 +22,7 @@ def record(env: Any, stream: str, *, infos: bool | Collection[Any] = True, **opt
     Args:
         infos: True for all of each info, False for none, or the keys to keep.
         options: Those of `Writer`. The spaces come from `env`, and its id and spec join `metadata`.
+            `info_columns` names keys of the info that get typed columns of their own, whatever `infos` is.
             With `on_error="warn"`, recording raises nothing into the loop, and what it loses is counted and told.
             For a `VectorEnv` or a batched `Env` also `autoreset_mode`, which is needed where it declares none, and
             `reset_option`, the key in `reset`'s options that selects environments, where it is an unusual one.

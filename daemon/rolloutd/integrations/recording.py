@@ -68,7 +68,10 @@ def is_nonzero(value: Any) -> bool:
 
 
 class Recording:
-    """`spec` is the environment's spec, or only its id. `options` are `on_error` and those of `Writer`."""
+    """`spec` is the environment's spec, or its id. `options` are `info_columns`, `on_error` and those of `Writer`."""
+
+    # Version 1's pickles have none.
+    info_columns: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -83,6 +86,8 @@ class Recording:
             raise UsageError(f"infos is True, False or a list of keys; got {shorten(infos)}")
         self.has_infos = infos is not False
         self._info_keys = None if isinstance(infos, bool) else frozenset(infos)
+        options = dict(options)
+        self.info_columns = _check_info_columns(options.pop("info_columns", ()))
         self.extras: dict[str, Any] = {}
         self._warned: set[str] = set()
         defaults = {"observation_space": observation_space, "action_space": action_space, "linger": _LINGER}
@@ -97,7 +102,7 @@ class Recording:
         vars(self).update({"errors": ErrorPolicy(state["writer"])} | state)
 
     def add(self, columns: Mapping[str, Any]) -> None:
-        if taken := _OWN_COLUMNS.intersection(columns):
+        if taken := columns.keys() & {*_OWN_COLUMNS, *self.info_columns}:
             raise UsageError(f"the recorder writes {sorted(taken)} itself; give your column another name")
         self.extras.update(snapshot(columns))
 
@@ -116,12 +121,39 @@ class Recording:
         self.errors.count(samples, episodes, problem)
         self.warn_once(problem)
 
+    @property
+    def keeps_all(self) -> bool:
+        return self.has_infos and self._info_keys is None
+
     def keeps(self, key: Any) -> bool:
-        """Whether this key of an info is to be stored."""
-        return self.has_infos and (self._info_keys is None or key in self._info_keys)
+        """Whether this key of an info is to be stored, in `infos` or in a column of its own."""
+        return (self.has_infos and (self._info_keys is None or key in self._info_keys)) or key in self.info_columns
+
+    def typed_infos(self, info: Any) -> dict[str, Any]:
+        """The values that an info has for `info_columns`."""
+        given = plain(info) if isinstance(info, Mapping) else {}
+        return {key: snapshot(given[key]) for key in self.info_columns if given.get(key) is not None}
+
+    def check_typed_infos(self, row: Mapping[str, Any]) -> None:
+        for key in self.info_columns:
+            if key not in row:
+                self.note_absent(key)
+
+    def note_absent(self, key: str) -> None:
+        """An info has no value for one of `info_columns`, which raises unless that column can hold None."""
+        producer = self.writer._producer
+        if getattr(producer.declared.get(key), "optional", False):
+            return
+        problem = f"a step's info has no {shorten(key)}, which info_columns names"
+        if not producer.is_lenient:
+            raise ColumnError(
+                f"{problem}; if only some steps have it, declare it, "
+                f'as in columns={{{shorten(key)}: rolloutd.Column("float64", optional=True)}}'
+            )
+        self.warn_once(f"{problem}, so such rows have None for it")
 
     def narrow(self, info: Any) -> Any:
-        """The part of an info that is to be stored."""
+        """The part of an info that is to be stored as JSON."""
         if self._info_keys is None or not isinstance(info, Mapping):
             return info
         return {key: value for key, value in info.items() if key in self._info_keys}
@@ -179,6 +211,16 @@ def transition(
         "t": t,
         "new_obs_missing": missing,
     }
+
+
+def _check_info_columns(keys: Any) -> tuple[str, ...]:
+    if isinstance(keys, str | Mapping) or not isinstance(keys, Collection) or not all(type(k) is str for k in keys):
+        raise UsageError(f"info_columns is a list of an info's keys, whose types go in columns=; got {shorten(keys)}")
+    if taken := _OWN_COLUMNS.intersection(keys):
+        raise UsageError(
+            f"the recorder writes {sorted(taken)} itself; pass that info's value to add(), by another name"
+        )
+    return tuple(dict.fromkeys(keys))
 
 
 def _describe_spec(spec: Any) -> dict[str, Any]:

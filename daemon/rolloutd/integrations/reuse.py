@@ -24,7 +24,8 @@ class Reuse:
         self._finals_survive = False
 
     def before_step(self) -> None:
-        self._earlier = list(self._own_observations())
+        if self._base:
+            self._earlier = list(self._own_observations())
 
     def is_overwritten(self, index: int, given: Any, previous: Any) -> bool:
         """Whether the last step and the reset both returned memory that the environment is known to write to."""

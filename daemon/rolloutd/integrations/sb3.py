@@ -73,8 +73,9 @@ class RecordedVecEnv(LaneRecorder, VecEnvWrapper):  # type: ignore[misc]
         ended = np.flatnonzero(done).tolist()
         truncated = np.zeros_like(done)
         truncated[ended] = [bool(infos[index].get(_TRUNCATED)) for index in ended]
-        step = Step(obs, rewards, done & ~truncated, truncated, done, self._narrow(infos, done.tolist()))
+        step = Step(obs, rewards, done & ~truncated, truncated, infos=self._narrow(infos, done.tolist()))
         if ended:
+            step.done = step.restarted = done
             step.finals = {index: infos[index].get(_FINAL_OBS) for index in ended}
             step.reset_infos = self._read_reset_infos()
         return step
@@ -85,7 +86,7 @@ class RecordedVecEnv(LaneRecorder, VecEnvWrapper):  # type: ignore[misc]
 
     def _narrow(self, infos: Sequence[Mapping[Any, Any]], ended: list[bool]) -> list[Any] | None:
         """Select the keys to store. The two that SB3 adds are left out wherever the row's columns say the same."""
-        if not self._recording.has_infos:
+        if not (self._recording.has_infos or self._recording.info_columns):
             return None
         keeps = self._recording.keeps
         return [

@@ -170,8 +170,11 @@ class Stepper:
         if recording.has_infos:
             sample["infos"], sample["reset_infos"] = recording.narrow(info), (reset_info or ({},))[0]
         sample.update(extras)
+        if recording.info_columns:
+            sample.update(recording.typed_infos(info))
+            recording.check_typed_infos(sample)
         writer.append(sample)
-        if not extras and (rows := writer._enable_transition_rows(recording.has_infos)):
+        if not (extras or recording.info_columns) and (rows := writer._enable_transition_rows(recording.has_infos)):
             held, self._form = self._held(), (rows.obs_dtype, rows.obs_shape)
             self._hold(held)
 

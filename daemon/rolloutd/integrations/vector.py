@@ -11,7 +11,7 @@ from rolloutd.columns.steps import Mask
 from rolloutd.errors import UsageError
 from rolloutd.integrations import autoreset, simulators, vector_infos
 from rolloutd.integrations.batches import copy_batch
-from rolloutd.integrations.lanes import LaneRecorder, Lanes, Step, as_mask
+from rolloutd.integrations.lanes import LaneRecorder, Lanes, Step, as_mask, without
 from rolloutd.integrations.recording import Recording, snapshot
 from rolloutd.integrations.vector_infos import FINAL_KEYS, split_infos
 from rolloutd.integrations.wrapping import Transparent, layers, printed_id
@@ -41,6 +41,7 @@ class VectorRecorder(LaneRecorder, Transparent):
     single_action_space: Any
     # Version 1's pickles have none.
     _habits = simulators.UNKNOWN
+    _may_be_steady = False
 
     def __init__(self, env: Any, stream: str, infos: bool | Collection[Any], options: Mapping[str, Any]) -> None:
         super().__init__(env)  # type: ignore[call-arg]
@@ -66,7 +67,10 @@ class VectorRecorder(LaneRecorder, Transparent):
         self._lanes = Lanes(self._recording, count, self.single_observation_space, base if resets_at_once else None)
         # `RecordEpisodeStatistics` puts its figures beside the next episode's reset info, not into `final_info`.
         self._statistics_keys = {vars(layer)["_stats_key"] for layer in layers(env) if "_stats_key" in vars(layer)}
-        self._none = np.zeros(count, bool)
+        self._none = self._lanes.no_lanes
+        recording = self._recording
+        takes_infos_whole = recording.keeps_all or not recording.has_infos
+        self._may_be_steady = self._mode is AutoresetMode.NEXT_STEP and takes_infos_whole and not recording.info_columns
         # The environments for which the next step is a reset, and the same as it was before the call under way.
         self._due = self._was_due = self._none
         # The key that selects environments for the reset under way, those that it selects, and the reset's options.
@@ -125,15 +129,16 @@ class VectorRecorder(LaneRecorder, Transparent):
         self._due = self._was_due if autoreset.survives_reset(self.env) else self._was_due & ~which
         if is_unsure:
             self._recording.warn_once(_UNSURE_RESET)
-        if split and not is_known and any(split[index] for index in np.flatnonzero(~which)):
+        if split and not is_known and any(split[index] for index in np.flatnonzero(~which).tolist()):
             self._recording.warn_once(_IDLE_INFO)
 
     def _before_step(self, actions: Any) -> None:
         self._lanes.suspend()
-        self._was_due, self._due = self._due, self._none
+        if self._due is not self._none or self._was_due is not self._none:
+            self._was_due, self._due = self._due, self._none
         try:
             self._lanes.before_step(self._copy_actions(actions))
-            if (at_start := simulators.at_start(self.env, self._habits)) is not None:
+            if self._habits.step_counter and (at_start := simulators.at_start(self.env, self._habits)) is not None:
                 self._lanes.notice_resets(at_start)
         except Exception as error:  # noqa: BLE001
             self._lanes.abandon(error)
@@ -143,29 +148,43 @@ class VectorRecorder(LaneRecorder, Transparent):
 
     def _after_step(self, result: Any) -> Any:
         try:
-            self._lanes.after_step(self._read_step(*result))
+            if not self._may_be_steady or (done := self._lanes.after_steady_step(result, self._was_due)) is None:
+                self._lanes.after_step(self._read_step(*result))
+            elif done is not self._none:
+                self._due = done
         except Exception as error:  # noqa: BLE001
             self._lanes.abandon(error, int((~self._was_due).sum()))
         return result
 
     def _read_step(self, obs: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> Step:
-        step = Step(obs, rewards, self._flags(terminated), self._flags(truncated), self._none)
-        done = step.terminated | step.truncated
-        if self._mode is AutoresetMode.NEXT_STEP:
-            step.restarted, self._due = self._was_due & ~done, done
-        elif self._mode is AutoresetMode.SAME_STEP:
+        none, mode = self._none, self._mode
+        terminated, truncated = self._flags(terminated), self._flags(truncated)
+        done = terminated if truncated is none else terminated | truncated
+        step = Step(obs, rewards, terminated, truncated, None if done is none else done)
+        keeps = None if self._recording.keeps_all else self._keeps
+        if mode is AutoresetMode.NEXT_STEP:
+            if self._was_due is not none:
+                step.restarted = without(self._was_due, done)
+            if done is not none:
+                self._due = done
+        elif mode is AutoresetMode.SAME_STEP:
+            keeps = self._keeps
             if vector_infos.has_stray_finals(infos, done):
                 step.problems.append(_STRAY_FINAL)
-            if done.any():
+            if done is not none:
                 self._read_same_step(step, infos, done)
                 return step
-        step.infos = step.reset_infos = split_infos(infos, self.num_envs, self._keeps)
+        step.infos = step.reset_infos = split_infos(infos, len(none), keeps)
         return step
 
     def _flags(self, flags: Any) -> Mask:
-        """Some simulators give one bare flag for all their environments."""
+        """Most steps set no flag, and get `_none`. Some simulators give one bare flag for all their environments."""
+        none = self._none
+        if type(flags) is np.ndarray and flags.dtype is none.dtype and flags.shape == none.shape:
+            return flags.copy() if flags.tobytes() != none.tobytes() else none
         mask = as_mask(flags)
-        return mask.repeat(len(self._none)) if len(mask) == 1 else mask
+        mask = mask.repeat(len(none)) if len(mask) == 1 else mask
+        return mask if np.count_nonzero(mask) or len(mask) != len(none) else none
 
     def _read_same_step(self, step: Step, infos: Any, done: Mask) -> None:
         """Where an episode has ended, the observation is the next one's, and by gymnasium's rule the info is too."""
@@ -175,17 +194,18 @@ class VectorRecorder(LaneRecorder, Transparent):
         last = vector_infos.final_infos(infos, self.num_envs, self._recording.keeps) if infos is not None else None
         if top is None and last is None:
             return
-        top, ended = top or [{}] * self.num_envs, np.flatnonzero(done).tolist()
+        firsts = {index: top[index] if top else {} for index in np.flatnonzero(done).tolist()}
         if self._habits.ending_info != "reset" and not vector_infos.has_final_infos(infos):
             step.infos = top
-            if self._habits.ending_info is None and any(top[index].keys() - self._statistics_keys for index in ended):
+            if self._habits.ending_info is None and any(
+                info.keys() - self._statistics_keys for info in firsts.values()
+            ):
                 step.problems.append(_UNSURE_INFO)
             return
-        step.reset_infos = top
-        step.infos = own = list(last if last and self._habits.has_full_final_info else top)
-        for index in ended:
-            statistics = {key: top[index].pop(key) for key in self._statistics_keys if key in top[index]}
-            own[index] = (last[index] if last else {}) | statistics
+        step.reset_infos, step.infos = firsts, last if last and self._habits.has_full_final_info else top
+        for index, first in firsts.items():
+            statistics = {key: first.pop(key) for key in self._statistics_keys if key in first}
+            step.last_infos[index] = (last[index] if last else {}) | statistics
 
     def _keeps(self, key: Any) -> bool:
         return self._recording.keeps(key) and not (self._mode is AutoresetMode.SAME_STEP and key in FINAL_KEYS)

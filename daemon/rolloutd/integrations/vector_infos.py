@@ -1,10 +1,11 @@
 """Splits the one info of a gymnasium vector environment into an info for each environment."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from rolloutd.columns.dicts import Dicts
 from rolloutd.columns.encode import length_of
 from rolloutd.columns.foreign import plain
 from rolloutd.columns.steps import Mask
@@ -18,18 +19,24 @@ FINAL_INFO_KEY = "final_info"
 FINAL_KEYS = frozenset({*FINAL_OBS_KEYS, FINAL_INFO_KEY})
 _FINAL_OBS_MASKS = [f"_{key}" for key in FINAL_OBS_KEYS]
 
-# The arrays in which gymnasium gathers Python's own numbers.
-_PYTHON_DTYPES = frozenset(map(np.dtype, (int, float, bool)))
+_ARRAYS = frozenset({np.ndarray})
+
+Infos: TypeAlias = Dicts | list[dict[Any, Any]]
 
 
-def split_infos(infos: Any, count: int, keeps: Callable[[Any], bool]) -> list[dict[Any, Any]] | None:
-    """Each environment's info, with the keys that `keeps` accepts. None where all are empty."""
+def split_infos(infos: Any, count: int, keeps: Callable[[Any], bool] | None) -> Infos | None:
+    """Each environment's info, with the keys that `keeps` accepts if it is given. None where all are empty.
+
+    The result may share the environment's arrays.
+    """
+    if type(infos) is dict and keeps is None and _ARRAYS.issuperset(map(type, infos.values())):
+        return Dicts(infos, count) if infos else None
     if isinstance(infos, Mapping):
         return _split(plain(infos), count, keeps) if len(infos) else None
     if infos is None:
         return None
     # `DictInfoToList` has split them already.
-    return [{key: value for key, value in (info or {}).items() if keeps(key)} for info in infos]
+    return [{key: value for key, value in (info or {}).items() if not keeps or keeps(key)} for info in infos]
 
 
 def has_final_infos(infos: Any) -> bool:
@@ -45,7 +52,7 @@ def has_stray_finals(infos: Any, done: Mask) -> bool:
     return any(mask in infos and (as_mask(infos[mask]) & ~done).any() for mask in _FINAL_OBS_MASKS)
 
 
-def final_infos(infos: Any, count: int, keeps: Callable[[Any], bool]) -> list[dict[Any, Any]] | None:
+def final_infos(infos: Any, count: int, keeps: Callable[[Any], bool]) -> Infos | None:
     """As `split_infos`, for the infos of the steps that ended an episode under same-step autoreset."""
     if isinstance(infos, Mapping):
         return split_infos(infos.get(FINAL_INFO_KEY, {}), count, keeps)
@@ -53,14 +60,14 @@ def final_infos(infos: Any, count: int, keeps: Callable[[Any], bool]) -> list[di
 
 
 def final_observations(infos: Any, done: Mask, space: Any) -> dict[int, Any]:
-    """The final observations that were given, by environment. Those that came one by one are not copied."""
+    """The final observations that were given, by environment. Those in a list or an array are not copied."""
     for key in FINAL_OBS_KEYS:
         if not isinstance(infos, Mapping):
             if finals := {index: info[key] for index, info in enumerate(infos or ()) if key in info}:
                 return finals
         elif (values := infos.get(key)) is not None:
             given = np.flatnonzero(done & as_mask(infos.get(f"_{key}", done))).tolist()
-            if not (isinstance(values, list) or (isinstance(values, np.ndarray) and values.dtype == object)):
+            if not isinstance(values, list | np.ndarray):
                 values = batches.copy_batch(values, space)
             # With any other number of entries, nothing says whose they are.
             if length_of(values) == len(done):
@@ -68,35 +75,9 @@ def final_observations(infos: Any, done: Mask, space: Any) -> dict[int, Any]:
     return {}
 
 
-def _split(infos: Mapping[Any, Any], count: int, keeps: Callable[[Any], bool] | None) -> list[dict[Any, Any]] | None:
-    masks = {name: mask for key in infos if (mask := _as_info_mask(infos.get(name := f"_{key}"), count)) is not None}
-    keys = [key for key in infos if key not in masks and (keeps is None or keeps(key))]
-    if not keys:
-        return None
-    result: list[dict[Any, Any]] = [{} for _ in range(count)]
-    for key in keys:
-        values, mask = _values(infos[key], count), masks.get(f"_{key}")
-        for index in range(count) if mask is None else np.flatnonzero(mask).tolist():
-            result[index][key] = values[index]
-    return result
-
-
-def _as_info_mask(value: Any, count: int) -> Mask | None:
-    """A name with a leading underscore is not enough to make a mask, because environments have such keys too."""
-    if value is None:
-        return None
-    if not isinstance(value, np.ndarray):
-        value = snapshot(value)
-        if isinstance(value, list) and set(map(type, value)) <= {bool, np.bool_}:
-            value = np.array(value, bool)
-    return value if isinstance(value, np.ndarray) and value.dtype == bool and value.shape == (count,) else None
-
-
-def _values(value: Any, count: int) -> list[Any]:
-    """Split one value. One without an entry for each environment, such as a simulator's clock, goes to them all."""
-    if isinstance(value, Mapping):
-        return _split(plain(value), count, None) or [{}] * count
-    value = snapshot(value)
-    if isinstance(value, np.ndarray) and value.shape[:1] == (count,):
-        return list(value.tolist() if value.ndim == 1 and value.dtype in _PYTHON_DTYPES else value)
-    return list(value) if isinstance(value, list | tuple) and len(value) == count else [value] * count
+def _split(infos: dict[Any, Any], count: int, keeps: Callable[[Any], bool] | None) -> Dicts | None:
+    if keeps:
+        # Masks are known by their values, which may be another library's. Keys that are left out are never converted.
+        converted = {key: snapshot(value) if str(key).startswith("_") else value for key, value in infos.items()}
+        infos = Dicts(converted, count).only(keeps).given
+    return Dicts(snapshot(infos), count) if infos else None

@@ -121,6 +121,11 @@ class Destination:
         folders = [self.folder(table) for table in dict.fromkeys((names.MAIN, names.LABELS, *tables))]
         return [folder for folder in folders if store.list(folder).data_files]
 
+    def known_url(self, file: StagedFile) -> str | None:
+        """What `choose` would give, if a file like this one has gone there before. It does not block."""
+        folder = self.folder(file.metadata.table)
+        return f"{folder}/{file.name}" if self._ours.get(folder) == file.metadata.layout else None
+
     def choose(self, file: StagedFile) -> str:
         """The URL for a cut. It reaches the store first, so that no cut binds us to a place that never worked."""
         folder = self.folder(file.metadata.table)

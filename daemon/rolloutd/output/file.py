@@ -34,8 +34,6 @@ ROW_GROUP_BYTES = 4 << 20
 _MAX_RUN_BYTES = 2 << 20
 # A reader keeps about a kilobyte for each column of each row group, so many of those cut a file too.
 _MAX_COLUMN_CHUNKS = 32_000
-# From this size, joining a piece with others costs more than giving it to the writer apart.
-_APART_BYTES = 512 << 10
 # Writes below this size are gathered, since each one has to take the GIL again.
 _SMALL_WRITES = 64 << 10
 # A file's pages are given back to the kernel each time that it has grown by this much.
@@ -85,6 +83,12 @@ def is_sparse(layout: Layout, output: Output) -> bool:
     return output.new_obs == "sparse" and FORMATS[output.format].holds_sparse and sparse.observation_bytes(layout) > 0
 
 
+def keeps_pages(output: Output) -> bool:
+    """Whether files take an image's compressed pages as they are."""
+    is_zstd = output.compression in ("auto", "zstd") and output.compress_columns is None
+    return is_zstd and FORMATS[output.format].holds_pages
+
+
 class OpenFile:
     """Takes row groups of `layout`, full or sparse, until `is_full`. The caller ends it with `finish` or `discard`."""
 
@@ -94,6 +98,7 @@ class OpenFile:
         self._output = output
         self._format = FORMATS[output.format]
         self.is_sparse = is_sparse(layout, output)
+        self.keeps_pages = keeps_pages(output)
         self._stored = stored_layout(layout, self.is_sparse)
         self._writer = self._format.writer(self._stored, table, output.compression, output.compress_columns)
         self._sink: BinaryIO | None = None
@@ -136,13 +141,12 @@ class OpenFile:
 
     def encode(self, pieces: list[Piece]) -> EncodedGroup:
         """Encode one row group. Other threads may be encoding or adding theirs meanwhile."""
-        is_large = sum(piece.batch.nbytes for piece in pieces) >= _APART_BYTES * len(pieces)
-        parts = [self._joined([piece]) for piece in pieces] if is_large else [self._joined(pieces)]
-        rows, raw_size = sum(part.rows for part in parts), sum(part.nbytes for part in parts)
+        batch = self._joined(pieces)
+        raw_size = batch.nbytes
         if self.is_sparse:
-            stored = sum(len(buffer) for part in parts for buffer in part.columns()[sparse.NEW_OBS])
-            raw_size += rows * sparse.observation_bytes(self.layout) - stored
-        return EncodedGroup(pieces, self._writer.encode(*parts), rows, raw_size)
+            stored = sum(map(len, batch.columns()[sparse.NEW_OBS]))
+            raw_size += batch.rows * sparse.observation_bytes(self.layout) - stored
+        return EncodedGroup(pieces, self._writer.encode(batch), batch.rows, raw_size)
 
     def add(self, group: EncodedGroup) -> None:
         if self._sink is None:
@@ -165,7 +169,12 @@ class OpenFile:
         batches = [piece.batch for piece in pieces]
         if len({batch.layout for batch in batches}) > 1:
             batches = [self._convert(batch) for batch in batches]
-        joined = self._convert(batches[0] if len(batches) == 1 else concat(batches, allocate))
+        if len(batches) == 1:
+            joined = self._convert(batches[0])
+        elif batches[0].layout == self.layout:
+            joined = self._convert(concat(batches, allocate))
+        else:
+            joined = self._convert(sparse.join(batches, self.layout, allocate))
         counts = [piece.batch.rows for piece in pieces]
         run_ids = np.repeat(np.array([piece.run_id for piece in pieces], np.int64), counts)
         times = np.empty(joined.rows, np.int64)

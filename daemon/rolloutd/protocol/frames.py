@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from rolloutd.columns.batch import Flat
+from rolloutd.columns.paged import CompressedPage, PagedBuffer
 from rolloutd.errors import LimitError, ProtocolError
 from rolloutd.names import shorten
-from rolloutd.protocol.messages import Data, Reply, Request
+from rolloutd.protocol.messages import Data, Pages, Reply, Request
 
 VERSION = 1
 
@@ -95,6 +96,28 @@ def split_body(body: Flat, sizes: Sequence[int]) -> list[Flat]:
         buffers.append(body[start : start + size])
         start += size + padding(size)
     return buffers
+
+
+def stored_sizes(sizes: Sequence[int], pages: Pages) -> Sequence[int]:
+    """The bytes that each buffer takes in a body, before its padding."""
+    if not pages:
+        return sizes
+    return [sum(stored for _, stored in pages[n]) if n in pages else size for n, size in enumerate(sizes)]
+
+
+def to_wire(buffers: Sequence[Any]) -> tuple[list[Any], Pages]:
+    """A batch's buffers as a body has them, and the message's `pages`. A paged buffer must have no plain part."""
+    pages = {n: buffer.parts for n, buffer in enumerate(buffers) if isinstance(buffer, PagedBuffer)}
+    stored = [b"".join(page.data for page in pages[n]) if n in pages else buffer for n, buffer in enumerate(buffers)]
+    return stored, {n: [(len(page), len(page.data)) for page in parts] for n, parts in pages.items()}
+
+
+def split_pages(buffer: Flat, sizes: Sequence[tuple[int, int]]) -> list[CompressedPage]:
+    pages, start = [], 0
+    for plain, stored in sizes:
+        pages.append(CompressedPage(buffer[start : start + stored], plain))
+        start += stored
+    return pages
 
 
 def plain_size(message: Data, max_frame_size: int) -> int:

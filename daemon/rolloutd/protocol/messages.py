@@ -10,6 +10,8 @@ from rolloutd.columns.layout import Struct as Layout
 # A run's entry is stored with each of its batches and in each of its files.
 MAX_METADATA_BYTES = 48 * 1024
 
+Pages: TypeAlias = dict[int, list[tuple[int, int]]]
+
 
 class _Message(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=True):
     pass
@@ -46,6 +48,7 @@ class Declare(_Message):
 class Data(_Message):
     """A batch. The frame's body has its buffers, whose sizes are `buffers`; or an LZ4 frame of that.
 
+    With zstd, each buffer that `pages` has by its number is sent as zstd frames, of these plain and stored sizes.
     `delays` has, for each row, the nanoseconds by which it was written after `written_at`. Only labels need them.
     """
 
@@ -55,8 +58,9 @@ class Data(_Message):
     written_at: int
     buffers: list[int]
     sparse: bool = False
-    codec: Literal["none", "lz4"] = "none"
+    codec: Literal["none", "lz4", "zstd"] = "none"
     delays: list[int] = []
+    pages: Pages = {}
 
 
 class Dropped(_Message):
@@ -90,6 +94,8 @@ class Welcome(_Message):
     max_frame_size: int
     # The stream's full name, which under `output.per_user` starts with the user's.
     stream: str = ""
+    # The plain size that suits a batch with pages, or 0 from a daemon that takes none.
+    paged_batch_size: int = 0
 
 
 class Agreed(_Message):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +11,7 @@ from zlib_ng.zlib_ng import crc32
 from rolloutd.columns.arrow import allocate, stored_fields
 from rolloutd.columns.batch import Flat, flat
 from rolloutd.columns.layout import Array, Layout, Node, Optional, Ragged, fixed_arrays, has_no_elements, leaves, walk
+from rolloutd.columns.paged import CompressedPage, PagedBuffer
 from rolloutd.formats.parquet.chunks import StoredPage
 
 
@@ -39,13 +40,24 @@ def leaf_count(node: Node) -> int:
     return max(1, count + placeholders)
 
 
-def read_array(pages: Sequence[StoredPage], compression: str, node: Array, rows: int) -> Flat:
-    """`compression` is the chunk's, as pyarrow names it. Raises `ValueError` on damage."""
+def read_array(pages: Sequence[StoredPage], compression: str, node: Array, rows: int, is_lazy: bool) -> Any:
+    """`compression` is the chunk's, as pyarrow names it. Raises `ValueError` on damage.
+
+    With `is_lazy`, an image of several pages becomes a `PagedBuffer`.
+    """
     codec = None if compression == "UNCOMPRESSED" else pa.Codec("zstd" if compression == "ZSTD" else "lz4_raw")
+    if any(crc32(page.body) != page.checksum for page in pages):
+        raise ValueError("a page does not match its CRC checksum")
+    if node.cell and sum(page.plain_size for page in pages) != rows * node.nbytes:
+        raise ValueError(f"a column does not have the {rows} rows of its group")
+    if node.cell and compression == "ZSTD" and len(pages) > 1:
+        if is_lazy:
+            return PagedBuffer([CompressedPage(page.body, page.plain_size) for page in pages])
+        # zstd decodes frames that follow each other into one buffer, which spares joining the values.
+        body, size = memoryview(b"".join(page.body for page in pages)), sum(page.plain_size for page in pages)
+        pages = [pages[0]._replace(body=body, plain_size=size)]
     values = []
     for page in pages:
-        if crc32(page.body) != page.checksum:
-            raise ValueError("a page does not match its CRC checksum")
         plain = codec.decompress(page.body, page.plain_size) if codec else page.body
         values.append(_values(flat(plain), node, page.slots))
     if sum(map(len, values)) != rows * node.nbytes:

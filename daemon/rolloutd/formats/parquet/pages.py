@@ -1,6 +1,6 @@
 """A column's buffers as the contents of its leaves' pages, in the plain encoding. Most values are in that already."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -46,10 +46,11 @@ class Page(NamedTuple):
         return isinstance(self.node, Array) and self.node.cell
 
     def plain(self) -> Flat:
+        data = np.asarray(self.data)
         if self.lengths is not None:
-            return _prefixed(self.lengths, self.data)
+            return _prefixed(self.lengths, data)
         assert isinstance(self.node, Array)
-        return self.data if self.node.cell else _numbers(self.data.view(self.node.dtype))
+        return data if self.node.cell else _numbers(data.view(self.node.dtype))
 
 
 def pages(node: Node, buffers: Iterator[Flat], levels: Levels, under_optional: bool = False) -> Iterator[Page]:
@@ -131,12 +132,11 @@ def has_statistics(page: Page) -> bool:
     return not page.levels.depth and isinstance(page.node, Text | Array) and not page.is_cell
 
 
-def extremes(column: Sequence[Page]) -> tuple[bytes, bytes] | None:
+def extremes(page: Page) -> tuple[bytes, bytes] | None:
     """The least and the greatest value, plainly encoded. None where there are none, or they could mislead."""
-    node, data = column[0].node, np.concatenate([page.data for page in column]) if column[1:] else column[0].data
+    node, _, data, lengths = page
     if not isinstance(node, Array):
-        lengths = np.concatenate([page.lengths for page in column if page.lengths is not None])
-        if not len(lengths) or lengths.max() > _MAX_COMPARED_TEXT:
+        if lengths is None or not len(lengths) or lengths.max() > _MAX_COMPARED_TEXT:
             return None
         return _text_extremes(lengths, data)
     if not len(values := data.view(node.dtype)):

@@ -42,28 +42,32 @@ class ParquetReader:
             if sum(self.group_rows) != self.metadata.rows:
                 raise ValueError(f"it has {sum(self.group_rows)} rows and should have {self.metadata.rows}")
 
-    def read(self, group: int, columns: Collection[str]) -> Batch:
-        """A row group, with these columns in the file's order and every `new_obs` filled in."""
-        full = narrow(stored_layout(self.metadata.layout, sparse=False), frozenset(columns))
-        if not (self.metadata.sparse and sparse.NEW_OBS in columns):
-            return self._read(group, full)
-        wider = narrow(stored_layout(self.metadata.layout, sparse=False), frozenset({*columns, sparse.OBS}))
-        batch = self._read(group, sparse.sparse_form(wider))
+    def read(self, group: int, columns: Collection[str], rows: slice | None = None) -> Batch:
+        """Of an image, only the pages with these `rows` are decoded."""
+        stored = stored_layout(self.metadata.layout, sparse=False)
+        full = narrow(stored, frozenset(columns))
         with self._reading():
-            sparse.check_end(batch)
-        return Batch.from_columns(full, batch.rows, sparse.restore(batch, wider).columns())
+            if self.metadata.sparse and sparse.NEW_OBS in columns:
+                wider = narrow(stored, frozenset({*columns, sparse.OBS}))
+                batch = self._read(group, sparse.sparse_form(wider), rows is not None)
+                sparse.check_end(batch)
+                batch = Batch.from_columns(full, batch.rows, sparse.restore(batch, wider, arrow.allocate).columns())
+            else:
+                batch = self._read(group, full, rows is not None)
+            return batch.select(rows).plain(arrow.allocate)
 
-    def _read(self, group: int, layout: Layout) -> Batch:
-        with self._reading():
-            columns = dict(self._read_sealed(self._fetched, group, layout)) if self._fetched else {}
-            if not columns or len(columns) < len(layout.fields):
-                rest = narrow(layout, frozenset(field.key for field in layout.fields if field.key not in columns))
-                columns |= self._read_with_arrow(group, rest).columns()
-            if self._fetched:
-                self._fetched.fetch([])  # a reader may stay open for long
+    def _read(self, group: int, layout: Layout, is_lazy: bool) -> Batch:
+        columns = dict(self._read_sealed(self._fetched, group, layout, is_lazy)) if self._fetched else {}
+        if not columns or len(columns) < len(layout.fields):
+            rest = narrow(layout, frozenset(field.key for field in layout.fields if field.key not in columns))
+            columns |= self._read_with_arrow(group, rest).columns()
+        if self._fetched:
+            self._fetched.fetch([])  # a reader may stay open for long
         return Batch.from_columns(layout, self.group_rows[group], columns)
 
-    def _read_sealed(self, fetched: Fetched, group: int, layout: Layout) -> Iterator[tuple[str | int, list[Flat]]]:
+    def _read_sealed(
+        self, fetched: Fetched, group: int, layout: Layout, is_lazy: bool
+    ) -> Iterator[tuple[str | int, list[Flat]]]:
         """Check the page headers of all these columns, and yield the columns that hold only arrays."""
         by_name = arrays.stored_columns(stored_layout(self.metadata.layout, self.metadata.sparse))
         wanted = {field.key: by_name[field.key] for field in arrow.stored_fields(layout)}
@@ -74,7 +78,7 @@ class ParquetReader:
             found = [(fetched.pages(chunks[leaf]), chunks[leaf].compression) for leaf in column.leaves]
             if column.arrays:
                 pairs = zip(found, column.arrays, strict=True)
-                yield key, [arrays.read_array(*stored, node, self.group_rows[group]) for stored, node in pairs]
+                yield key, [arrays.read_array(*stored, node, self.group_rows[group], is_lazy) for stored, node in pairs]
 
     def _read_with_arrow(self, group: int, layout: Layout) -> Batch:
         names = [field.key for field in arrow.stored_fields(layout)] or [RUN_ID]

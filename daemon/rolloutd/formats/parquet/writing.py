@@ -3,17 +3,17 @@
 The numbers in structs are the field ids of `parquet.thrift`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 from zlib_ng.zlib_ng import crc32
 
-from rolloutd.columns import arrow
+from rolloutd.columns import arrow, paged
 from rolloutd.columns.batch import Batch, Flat, flat
-from rolloutd.columns.layout import Field, Layout
+from rolloutd.columns.layout import Layout
+from rolloutd.columns.paged import CompressedPage
 from rolloutd.formats.footers import MAGIC
 from rolloutd.formats.parquet.levels import Levels
 from rolloutd.formats.parquet.pages import Page, extremes, has_statistics, pages
@@ -21,9 +21,11 @@ from rolloutd.formats.parquet.schema import SchemaLeaf, schema
 from rolloutd.formats.parquet.thrift import Value, binary, i32, i64, list_of, struct
 from rolloutd.formats.seal import UNSEALED, seal
 
-# From this size, joining a column's part with others costs more than a page of its own.
-_PAGE_BYTES = 256 << 10
-
+_CODECS: dict[str, Callable[[Flat], Any]] = {
+    "none": lambda plain: plain,
+    "zstd": paged.compress,
+    "lz4": pa.Codec("lz4_raw").compress,
+}
 _CODEC_IDS = {"none": i32(0), "zstd": i32(6), "lz4": i32(7)}
 _DATA_PAGE, _PLAIN, _RLE = i32(0), i32(0), i32(3)
 _ENCODINGS = list_of([_RLE, _PLAIN])
@@ -58,31 +60,13 @@ class ParquetWriter:
         self._groups: list[Value] = []
         self._rows = self._size = 0
 
-    def encode(self, *batches: Batch) -> RowGroup:
-        tables, counts = [batch.columns() for batch in batches], [batch.rows for batch in batches]
-        chunks = [
-            self._chunk(field, column)
-            for field in self._fields
-            for column in _leaf_columns(field, [table[field.key] for table in tables], counts)
-        ]
-        return RowGroup(sum(counts), chunks)
-
-    def _chunk(self, field: Field, column: Sequence[Page]) -> _Chunk:
-        codec = self._compression if self._compressed is None or field.key in self._compressed else "none"
-        if codec == "auto":
-            codec = "zstd" if column[0].is_cell else "lz4"
-        parts: list[Any] = []
-        plain_size = 0
-        for page in column:
-            plain = page.plain()
-            if page.levels.height:
-                plain = _joined([flat(page.levels.encoded), plain])
-            body = _compress(codec, plain)
-            parts += (header := _page_header(page, len(plain), body), body)
-            plain_size += len(header) + len(plain)
-        slots = sum(page.levels.slots for page in column)
-        statistics = _statistics(column, slots) if has_statistics(column[0]) else None
-        return _Chunk(parts, codec, slots, sum(map(len, parts)), plain_size, statistics)
+    def encode(self, batch: Batch) -> RowGroup:
+        columns, chunks = batch.columns(), []
+        for field in self._fields:
+            compression = self._compression if self._compressed is None or field.key in self._compressed else "none"
+            leaves = pages(field.node, iter(columns[field.key]), Levels(batch.rows))
+            chunks += [_chunk(page, compression) for page in leaves]
+        return RowGroup(batch.rows, chunks)
 
     def add(self, sink: BinaryIO, group: RowGroup) -> None:
         self._size = self._size or sink.write(MAGIC)
@@ -113,30 +97,33 @@ class ParquetWriter:
         sink.writelines([seal(footer), len(footer).to_bytes(4, "little"), MAGIC])
 
 
-def _leaf_columns(field: Field, parts: list[list[Flat]], counts: list[int]) -> Iterator[tuple[Page, ...]]:
-    """The pages of each leaf, from the buffers that each batch has of one column."""
-    if parts[1:] and sum(len(buffer) for part in parts for buffer in part) < _PAGE_BYTES * len(parts):
-        parts, counts = [list(map(np.concatenate, zip(*parts, strict=True)))], [sum(counts)]
-    each = [pages(field.node, iter(part), Levels(rows)) for part, rows in zip(parts, counts, strict=True)]
-    return zip(*each, strict=True)
+def _chunk(page: Page, compression: str) -> _Chunk:
+    codec = compression if compression != "auto" else "zstd" if page.is_cell else "lz4"
+    slots = page.levels.slots
+    if codec == "zstd" and page.is_cell and not page.levels.height:
+        width = len(page.data) // slots
+        contents: Iterable[tuple[Any, int]] = (
+            (run, len(run) // width) for run in paged.runs(page.data, arrow.allocate)
+        )
+    else:
+        plain = page.plain()
+        if page.levels.height:
+            plain = paged.join([flat(page.levels.encoded), plain], arrow.allocate)
+        contents = [(plain, slots)]
+    parts: list[Any] = []
+    plain_size = 0
+    for content, count in contents:
+        body = content.data if isinstance(content, CompressedPage) else _CODECS[codec](content)
+        parts += (header := _page_header(count, len(content), body)), body
+        plain_size += len(header) + len(content)
+    statistics = _statistics(page) if has_statistics(page) else None
+    return _Chunk(parts, codec, slots, sum(map(len, parts)), plain_size, statistics)
 
 
-def _joined(parts: list[Flat]) -> Flat:
-    return np.concatenate(parts, out=arrow.allocate(sum(map(len, parts))))
-
-
-def _compress(codec: str, data: Flat) -> Any:
-    if codec == "none":
-        return data
-    return (pa.Codec("zstd", 1) if codec == "zstd" else pa.Codec("lz4_raw")).compress(data)
-
-
-def _page_header(page: Page, plain_size: int, body: Any) -> bytes:
+def _page_header(slots: int, plain_size: int, body: Any) -> bytes:
     checksum = crc32(body)
     signed = checksum - (checksum >> 31 << 32)
-    return struct(
-        {1: _DATA_PAGE, 2: i32(plain_size), 3: i32(len(body)), 4: i32(signed), 5: _data_header(page.levels.slots)}
-    )[1]
+    return struct({1: _DATA_PAGE, 2: i32(plain_size), 3: i32(len(body)), 4: i32(signed), 5: _data_header(slots)})[1]
 
 
 @lru_cache(maxsize=256)
@@ -144,9 +131,8 @@ def _data_header(slots: int) -> Value:
     return struct({1: i32(slots), 2: _PLAIN, 3: _RLE, 4: _RLE})
 
 
-def _statistics(column: Sequence[Page], slots: int) -> Value:
-    nulls = i64(slots - sum(page.levels.values for page in column))
-    bounds = extremes(column)
+def _statistics(page: Page) -> Value:
+    nulls, bounds = i64(page.levels.slots - page.levels.values), extremes(page)
     return struct({3: nulls, 5: binary(bounds[1]), 6: binary(bounds[0])} if bounds else {3: nulls})
 
 

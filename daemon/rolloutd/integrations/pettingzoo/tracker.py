@@ -39,6 +39,7 @@ class Feedback(NamedTuple):
     terminated: Any
     truncated: Any
     info: Any
+    typed_infos: Mapping[str, Any] = {}
 
     @property
     def is_end(self) -> bool:
@@ -147,7 +148,9 @@ class MoveTracker:
     def feedback(self, agent: Any, obs: Any, terminations: Any, truncations: Any, infos: Any) -> Feedback:
         """`obs` is the agent's own, and a copy already. The rest are the environment's dicts by agent."""
         info = snapshot(self.recording.narrow(infos.get(agent, {}))) if self.recording.has_infos else None
-        return Feedback(obs, snapshot(terminations.get(agent, False)), snapshot(truncations.get(agent, False)), info)
+        flags = snapshot(terminations.get(agent, False)), snapshot(truncations.get(agent, False))
+        typed = self.recording.typed_infos(infos.get(agent)) if self.recording.info_columns else {}
+        return Feedback(obs, *flags, info, typed)
 
     def waiting(self) -> list[Any]:
         """The agents that have an open move of this run's."""
@@ -200,7 +203,7 @@ class MoveTracker:
         row.update(agent_id=member.agent_id, module_id=member.module_id, env_t=move["env_t"])
         if self.recording.has_infos:
             row["infos"], row["reset_infos"] = feedback.info, {} if move["t"] else state.first_info
-        self._rows.append((member, row | move["extras"]))
+        self._rows.append((member, {**row, **move["extras"], **feedback.typed_infos}))
 
     def finish_agent(self, agent: Any) -> None:
         """The agent acts no more, so no row is to come for the rewards that it still has."""
@@ -215,6 +218,7 @@ class MoveTracker:
         refusals: list[Exception] = []
         for member, row in rows:
             try:
+                self.recording.check_typed_infos(row)
                 self.writer.append(row | {"rewards": _total(row["rewards"])}, member.module_id, lane=member.lane)
             except Exception as error:  # noqa: BLE001
                 error.add_note(f"while writing the row of agent {shorten(member.agent_id)} with t={row['t']}")

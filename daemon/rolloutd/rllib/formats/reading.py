@@ -89,7 +89,7 @@ class ShareReader:
         self.group_rows = [group.rows[share.policy] for group in share.groups]
         self._first_rows = list(accumulate(self.group_rows, initial=0))
 
-    def read(self, group: int, columns: Collection[str]) -> Batch:
+    def read(self, group: int, columns: Collection[str], rows: slice | None = None) -> Batch:
         policy, layout, (run,) = self._share.policy, self.metadata.layout, self.metadata.runs
         unwanted = [name for name in _LARGE if name not in columns and "rewards" in layout.nodes()]
         wanted = narrow(layout, frozenset(layout.nodes()).difference(unwanted))
@@ -98,4 +98,5 @@ class ShareReader:
             batch = self._share.renumbering.applied(batch, self._first_rows[group])
         added = {RUN_ID: run.id, WRITTEN_AT: run.started_at}
         buffers = batch.columns() | {name: [flat(np.full(batch.rows, n, np.int64))] for name, n in added.items()}
-        return Batch.from_columns(narrow(stored_layout(layout, sparse=False), frozenset(columns)), batch.rows, buffers)
+        stored = narrow(stored_layout(layout, sparse=False), frozenset(columns))
+        return Batch.from_columns(stored, batch.rows, buffers).select(rows)

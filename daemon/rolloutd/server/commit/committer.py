@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from logging import getLogger
 from time import monotonic
 
@@ -63,8 +64,8 @@ class Committer:
         self._can_pass_through = can_pass_through
         # For the last group that found no room, this has its size, that of its largest row, and the time.
         self._refused = 0, 0, -_PAUSE_SECONDS
-        # Each change waits with the event that is set once it is on disk.
-        self._changes: list[tuple[Change, anyio.Event]] = []
+        # Each change waits with the function to call once it is on disk.
+        self._changes: list[tuple[Change, Callable[[], None]]] = []
         self._batches: deque[Submission] = deque()
         self._checkpoint_due = bool(log.needless_segments())
         self._wake = Signal()
@@ -82,11 +83,15 @@ class Committer:
         self._batches.append(submission)
         self._poke()
 
+    def submit_change(self, change: Change, on_logged: Callable[[], None]) -> None:
+        """Changes are logged in the order of these calls."""
+        self._changes.append((change, on_logged))
+        self._poke()
+
     async def record(self, change: Change) -> None:
         """Returns once the change is on disk and in the state."""
         done = anyio.Event()
-        self._changes.append((change, done))
-        self._poke()
+        self.submit_change(change, done.set)
         await done.wait()
 
     def _poke(self) -> None:
@@ -145,11 +150,15 @@ class Committer:
         group: list[Submission] = []
         room = self._quota.total.group_bytes
         for submission in self._batches:
-            room -= max(submission.arrival.size, submission.arrival.record_size)
+            room -= max(submission.arrival.work, submission.arrival.record_size)
             if group and room < 0:
                 break
             group.append(submission)
-        return group
+        # A producer's batches go side by side, because frames that follow each other compress better and only once.
+        by_producer: dict[int, list[Submission]] = {}
+        for submission in group:
+            by_producer.setdefault(submission.arrival.producer, []).append(submission)
+        return list(chain.from_iterable(by_producer.values()))
 
     async def _commit(self, group: list[Submission], is_probe: bool = False) -> str | None:
         """Store the waiting changes and `group`. On failure it returns the reason, and they go on waiting."""
@@ -171,11 +180,12 @@ class Committer:
             self._note_size()
         self._shared.health.wrote(self._stream)
         self._quota.log_has_no_room = False
-        for _ in group:
-            self._finish(self._batches.popleft())
+        for submission in group:
+            self._batches.popleft()
+            self._finish(submission)
         del self._changes[: len(changes)]
-        for change, done in changes:
-            done.set()
+        for change, on_logged in changes:
+            on_logged()
             # A checkpoint holds a second copy of each layout, and must be written before segments are deleted.
             self._checkpoint_due |= isinstance(change, Declared) or (
                 isinstance(change, Published | Left) and bool(self._log.needless_segments())
@@ -196,8 +206,9 @@ class Committer:
         if is_probe and self._has_failed:
             self._log.probe()
         self._has_failed = True
-        if any(isinstance(change, Declared) and change.evolved for change in changes):
-            # The first release would misread the batches of a table that evolves, so it must refuse this spool.
+        evolves = any(isinstance(change, Declared) and change.evolved for change in changes)
+        if evolves or any(arrival.message.pages for arrival in arrivals):
+            # The first release would misread pages, and the batches of a table that evolves. It must refuse this spool.
             self._shared.spool.upgrade()
         self._log.commit(changes, arrivals)
         self._has_failed = False

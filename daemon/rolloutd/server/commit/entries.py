@@ -59,6 +59,8 @@ class Stored(_Entry, omit_defaults=True):
     labelled_at: int = 0
     # The batch's layout, as `TableState.pack` gives it.
     layout: bytes = b""
+    # With the codec zstd, the plain and the stored size of each page, by the number of its buffer.
+    pages: dict[int, list[tuple[int, int]]] = {}
 
 
 class Cut(_Entry):

@@ -1,4 +1,7 @@
-"""A batch's body: checked and compressed for the spool, and brought back from it."""
+"""A batch's body: checked and compressed for the spool, and brought back from it.
+
+A body with pages goes into the spool as it came, and its images go from there into the file without being decoded.
+"""
 
 from dataclasses import dataclass, field
 from logging import getLogger
@@ -7,11 +10,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from rolloutd.columns import sparse
+from rolloutd.columns import paged, sparse
+from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Batch, Flat, flat, widenings
-from rolloutd.columns.layout import Array, Layout, buffer_count
+from rolloutd.columns.layout import Array, Layout, buffer_count, image_bytes, image_leaves
 from rolloutd.errors import Error, ProtocolError
-from rolloutd.protocol.frames import body_size, check_lz4_size, split_body
+from rolloutd.protocol.frames import body_size, check_lz4_size, split_body, split_pages, stored_sizes
 from rolloutd.protocol.messages import Data
 from rolloutd.server.commit.entries import Stored
 from rolloutd.server.intake import padding, validate
@@ -24,16 +28,43 @@ _LZ4 = pa.Codec("lz4_frame")
 
 # A payload that shrinks less than this is kept as it is, which spares the reader its decoding.
 _WORTHWHILE = 0.9
+_PROBE_BYTES = 32 << 10
 # A payload that shrinks this far is cheaper to read back from the spool than to cache.
 _NOT_WORTH_KEEPING = 0.25
 # This covers a record's header and its entry, without the run and the buffers' sizes.
 _RECORD_OVERHEAD = 256
 # A None takes at most this much in each buffer while it is encoded.
 _ABSENT_VALUE_BYTES = 16
+# Few of the pages that a file takes are decoded, so their plain bytes count as this many times fewer.
+_PAGE_DISCOUNT = 4
 
 
-def unpack(body: Flat, entry: Data | Stored, layout: Layout) -> Batch:
-    return Batch(_form(entry, layout), entry.rows, split_body(body, entry.buffers))
+def unpack(body: Flat, entry: Data | Stored, layout: Layout, check: bool = False) -> Batch:
+    """Pages that a file can take stay compressed. With `check` every page is decoded, and a corrupt one raises."""
+    form = _form(entry, layout)
+    buffers: list[Any] = split_body(body, stored_sizes(entry.buffers, entry.pages))
+    for number, sizes in entry.pages.items():
+        pages = split_pages(buffers[number], sizes)
+        for page in pages if check else ():
+            page.check()
+        pairs = zip(pages, _stay_compressed(form, number, sizes), strict=True)
+        buffers[number] = paged.join([page if stays else page[:] for page, stays in pairs], allocate)
+    return Batch(form, entry.rows, buffers)
+
+
+def _stay_compressed(form: Layout, buffer: int, sizes: list[tuple[int, int]]) -> list[bool]:
+    width = next((image_bytes(at.node) for at in image_leaves(form) if at.buffer == buffer), 0)
+    has_whole_rows = width > 0 and not any(size % width for size, _ in sizes)
+    return [has_whole_rows and size >= paged.MIN_PAGE_BYTES for size, _ in sizes]
+
+
+def checking_size(message: Data, layout: Layout) -> int:
+    """The memory that checking a batch with pages takes: one page at a time, and two copies of all that is decoded."""
+    form, largest, decoded = _form(message, layout), 0, 0
+    for number, sizes in message.pages.items():
+        for (size, _), stays in zip(sizes, _stay_compressed(form, number, sizes), strict=True):
+            largest, decoded = max(largest, size * stays), decoded + size * (not stays)
+    return largest + 2 * decoded
 
 
 def _form(entry: Data | Stored, layout: Layout) -> Layout:
@@ -41,16 +72,23 @@ def _form(entry: Data | Stored, layout: Layout) -> Layout:
 
 
 def body_of(entry: Stored, payload: Any) -> Flat:
-    if entry.codec == "none":
+    if entry.codec != "lz4":
         return flat(payload)
     return flat(_LZ4.decompress(payload, body_size(entry.buffers)))
 
 
-def encoded_size(entry: Data | Stored, layout: Layout, stays_sparse: bool = False) -> int:
+def encoded_size(entry: Data | Stored, layout: Layout, stays_sparse: bool = False, keeps_pages: bool = False) -> int:
     """Estimate the bytes that a batch takes while it is encoded, with padding for absent values."""
-    elided = sparse.observation_bytes(layout) if entry.sparse and not stays_sparse else 0
-    absent = padding.most(_form(entry, layout), entry.buffers)
-    return sum(entry.buffers) + absent + entry.rows * (elided + 16 + 2 * len(entry.buffers))
+    form, sizes = _form(entry, layout), list(entry.buffers)
+    is_restored = entry.sparse and not stays_sparse
+    for number, pages in entry.pages.items() if keeps_pages else ():
+        for (plain, stored), stays in zip(pages, _stay_compressed(form, number, pages), strict=True):
+            # The page counts the same in a full file, in which `new_obs` has it too.
+            sizes[number] += (max(plain // _PAGE_DISCOUNT, 2 * stored) // (1 + is_restored) - plain) * stays
+    if is_restored:
+        columns = Batch(form, entry.rows, sizes).columns()
+        form, sizes = layout, Batch.from_columns(layout, 0, columns | {sparse.NEW_OBS: columns[sparse.OBS]}).buffers
+    return sum(sizes) + padding.most(form, sizes) + entry.rows * (16 + 2 * len(sizes))
 
 
 def added_size(entry: Stored, layout: Layout, wider: Layout, stays_sparse: bool) -> int:
@@ -63,6 +101,16 @@ def added_size(entry: Stored, layout: Layout, wider: Layout, stays_sparse: bool)
         size = entry.rows * at.node.nbytes if is_filled_in and isinstance(at.node, Array) else entry.buffers[at.buffer]
         widened += size * (factor - 1)
     return widened + entry.rows * _ABSENT_VALUE_BYTES * (buffer_count(wider) - buffer_count(layout))
+
+
+def _may_shrink(batch: Batch) -> bool:
+    """Most batches of numbers hardly shrink, which a part of the largest buffer tells at a fraction of the cost."""
+    largest = max(batch.buffers, key=len, default=b"")
+    return len(largest) <= 2 * _PROBE_BYTES or _shrinks(probe := largest[-_PROBE_BYTES:], _LZ4.compress(probe))
+
+
+def _shrinks(plain: Any, compressed: Any) -> bool:
+    return len(compressed) < _WORTHWHILE * len(plain)
 
 
 @dataclass(slots=True)
@@ -89,7 +137,7 @@ class IncomingBatch:
         if self.payload or self.refusal:
             return
         try:
-            batch = unpack(self._plain_body(), self.message, self.layout)
+            batch = unpack(self._plain_body(), self.message, self.layout, check=True)
             validate.check_batch(batch, self.message)
         except Error as error:
             # The cause's traceback would keep the decoded body until the next collection of cycles.
@@ -102,12 +150,12 @@ class IncomingBatch:
             self.refusal = ProtocolError(f"the daemon could not check the batch: {error!r}")
             return
         self.codec, data = self.message.codec, self.body
-        if self.codec == "none" and len(compressed := _LZ4.compress(data)) < _WORTHWHILE * len(data):
+        if self.codec == "none" and _may_shrink(batch) and _shrinks(data, compressed := _LZ4.compress(data)):
             self.codec, data = "lz4", flat(compressed)
         self.excerpt, self.payload = episodes.excerpt(batch), Payload.of(data)
 
     def _plain_body(self) -> Flat:
-        if self.message.codec == "none":
+        if self.message.codec != "lz4":
             return self.body
         check_lz4_size(self.body, self.size)
         try:
@@ -121,10 +169,16 @@ class IncomingBatch:
         return body_size(self.message.buffers)
 
     @property
+    def work(self) -> int:
+        """The size of a plain body that takes as long to prepare."""
+        return self.size // _PAGE_DISCOUNT if self.message.pages else self.size
+
+    @property
     def record_size(self) -> int:
         """An upper estimate of the bytes that the batch takes in the log."""
         payload = self.payload.data if self.payload else self.body
         entry = len(self.run) + len(self.packed_layout) + 5 * len(self.message.buffers + self.message.delays)
+        entry += 16 * sum(map(len, self.message.pages.values()))
         return len(payload) + entry + _RECORD_OVERHEAD
 
     @property
@@ -148,4 +202,5 @@ class IncomingBatch:
             codec=self.codec,
             delays=message.delays,
             layout=self.packed_layout,
+            pages=message.pages,
         )

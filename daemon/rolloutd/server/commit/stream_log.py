@@ -27,6 +27,7 @@ class StreamLog:
         self._needs: dict[str, dict[str, int]] = {}
         # Of the batches still in the log, this is the largest mean size of a row.
         self.largest_row = 0
+        self.has_pages = False
         self._ticked = monotonic()
 
     def recover(self, progress: Callable[[], None] = lambda: None) -> None:
@@ -59,6 +60,7 @@ class StreamLog:
         if isinstance(entry, Stored):
             self._needs.setdefault(position.segment, {})[entry.table] = entry.first_row + entry.rows
             self.largest_row = max(self.largest_row, sum(entry.buffers) // entry.rows)
+            self.has_pages |= bool(entry.pages)
 
     def commit(self, changes: Sequence[Change], arrivals: Sequence[IncomingBatch]) -> None:
         """Store the changes and batches under one sync, and give each batch its outcome. On an error, none counts."""

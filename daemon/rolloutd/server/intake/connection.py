@@ -18,6 +18,7 @@ from rolloutd.formats.metadata import Run
 from rolloutd.protocol import frames, messages
 from rolloutd.protocol.messages import Refused, Reply, Report, Request
 from rolloutd.protocol.states import ConnectionState, State
+from rolloutd.server.commit import payloads
 from rolloutd.server.commit.committer import Submission
 from rolloutd.server.commit.entries import Left
 from rolloutd.server.commit.payloads import IncomingBatch
@@ -33,6 +34,8 @@ from rolloutd.server.waiting import Signal, background_tasks
 
 # Clients are asked for batches of this size, because larger ones do not fit the processor's cache.
 _BATCH_BYTES = 4 << 20
+# A batch with pages is decoded a page at a time, so it may be as large as a row group of images.
+_PAGED_BATCH_BYTES = 15 << 20
 # A plain batch of this size is checked and compressed in a thread of its own. Smaller ones, and compressed ones of up
 # to `_BATCH_BYTES`, are prepared by the thread that syncs their group.
 _PARALLEL_BYTES = 256 << 10
@@ -196,14 +199,15 @@ class Connection:
             await stream.committer.changed.wait()
         plain = 0 if message.codec == "none" else frames.plain_size(message, self._shared.config.limits.max_frame_size)
         # Until its sync, a body may be held both plain and compressed.
-        memory, shared = size + (plain or size) + BATCH_OVERHEAD + _INT_BYTES * len(message.delays), self._shared
+        other_form = payloads.checking_size(message, layout) if message.pages else plain or size
+        memory, shared = size + other_form + BATCH_OVERHEAD + _INT_BYTES * len(message.delays), self._shared
         claim = Claim(memory, stream.intake, shared.intake if memory <= stream.intake.limit else shared.oversize_intake)
         try:
             body = await self._wire.read_claimed(size, claim)
             arrival = IncomingBatch(self._producer, self._run, message, layout, body, packed_layout)
-            if max(plain, size) > _OVERSIZE_BYTES:
+            if max(size, other_form, arrival.work) > _OVERSIZE_BYTES:
                 await in_thread(shared.oversize_checks, arrival.prepare)
-            elif plain > _BATCH_BYTES if plain else size >= _PARALLEL_BYTES:
+            elif arrival.work > _BATCH_BYTES if plain else size >= _PARALLEL_BYTES:
                 await shared.compressors.run(arrival.prepare)
             if self.reading.cancel_called:
                 raise Disconnected  # this batch must not overtake one that was turned back
@@ -307,7 +311,8 @@ class Connection:
         largest = config.limits.max_frame_size
         spool_size = min(config.spool.max_size, self._shared.quota.disk_size or config.spool.max_size)
         batch_size = min(_BATCH_BYTES, largest // 2, spool_size // 32, config.max_memory // 32)
-        return messages.Welcome(self._shared.spool.id, stored, batch_size, largest, stream.name)
+        paged_size = min(_PAGED_BATCH_BYTES, largest // 2, 4 * batch_size)
+        return messages.Welcome(self._shared.spool.id, stored, batch_size, largest, stream.name, paged_size)
 
     async def _declare(self, request: messages.Declare) -> messages.Agreed:
         stream, table, proposed = self._joined(), request.table, request.layout

@@ -18,6 +18,7 @@ from rolloutd.protocol.messages import MAX_METADATA_BYTES, Data
 from rolloutd.server.intake import padding
 
 _MAX_JSON_DEPTH = 100
+_MAX_PAGES = 4096
 
 
 def check_numbers(*numbers: int, least: int = 0) -> None:
@@ -34,6 +35,19 @@ def check_data(message: Data, layout: Layout) -> None:
         check_numbers(min(message.delays), message.written_at + max(message.delays))
     if len(message.buffers) != buffer_count(layout) + message.sparse:
         raise ProtocolError(f"the client sent {len(message.buffers)} buffers, which its layout does not have")
+    if message.pages or message.codec == "zstd":
+        _check_pages(message)
+
+
+def _check_pages(message: Data) -> None:
+    if not message.pages or message.codec != "zstd":
+        raise ProtocolError("the client sent a batch that has only one of `pages` and the codec zstd")
+    if sum(map(len, message.pages.values())) > _MAX_PAGES:
+        raise LimitError(f"a batch has at most {_MAX_PAGES} pages; send larger ones")
+    for number, sizes in message.pages.items():
+        is_sound = 0 <= number < len(message.buffers) and min(map(min, sizes), default=0) > 0
+        if not is_sound or sum(size for size, _ in sizes) != message.buffers[number]:
+            raise ProtocolError(f"the client sent pages whose sizes do not add up to buffer {number}")
 
 
 def check_metadata(metadata: dict[str, Any]) -> None:

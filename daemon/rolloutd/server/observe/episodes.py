@@ -139,7 +139,7 @@ class EpisodeCounter:
 def excerpt(batch: Batch) -> Batch | None:
     """A copy of the few columns that counting reads, so that the body can be freed. None without end flags."""
     layout, buffers = _counted(batch.layout)
-    return Batch(layout, batch.rows, [batch.buffers[number].copy() for number in buffers]) if buffers else None
+    return Batch(layout, batch.rows, [np.array(batch.buffers[number]) for number in buffers]) if buffers else None
 
 
 @lru_cache(maxsize=1024)

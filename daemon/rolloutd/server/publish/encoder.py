@@ -19,7 +19,7 @@ from rolloutd.disk import NO_ROOM
 from rolloutd.errors import SpoolError
 from rolloutd.formats.json_lines import TooLargeForJson
 from rolloutd.formats.registry import FORMATS, PARQUET
-from rolloutd.output.file import ROW_GROUP_BYTES, OpenFile, StagedFile, is_sparse
+from rolloutd.output.file import ROW_GROUP_BYTES, OpenFile, StagedFile, is_sparse, keeps_pages
 from rolloutd.server.commit import payloads
 from rolloutd.server.commit.entries import Cut, TableState
 from rolloutd.server.commit.payloads import IncomingBatch
@@ -92,8 +92,9 @@ class FileEncoder:
         assert batch.position is not None
         self._tail.add(self.name, batch.position)
         self.acknowledged += batch.message.rows
-        stays_sparse = is_sparse(batch.layout, self._context.output)
-        self._unencoded_size += payloads.encoded_size(batch.message, batch.layout, stays_sparse) + BATCH_OVERHEAD
+        output = self._context.output
+        size = payloads.encoded_size(batch.message, batch.layout, is_sparse(batch.layout, output), keeps_pages(output))
+        self._unencoded_size += size + BATCH_OVERHEAD
         if self._opened_at is None:
             self._opened_at = monotonic()
         self._wake.notify()

@@ -37,7 +37,9 @@ class ParallelEncode:
         self._on_growth = on_growth
         self._reader = reader
         self._file = file
-        self._bounds = GroupBounds(file.layout, stop, file.log, file.rows_left, file.group_bytes, file.is_sparse)
+        self._bounds = GroupBounds(
+            file.layout, stop, file.log, file.rows_left, file.group_bytes, file.is_sparse, file.keeps_pages
+        )
         self._available = available
         self._deadline = 0.0
         self._reading = threading.Lock()

@@ -17,7 +17,7 @@ from rolloutd.output.destination import Destination, Redirected
 from rolloutd.output.file import StagedFile
 from rolloutd.output.store import StagedFileError
 from rolloutd.server.commit.committer import Committer
-from rolloutd.server.commit.entries import Change, Cut, Published, TableState
+from rolloutd.server.commit.entries import Cut, Published, TableState
 from rolloutd.server.context import StreamContext
 from rolloutd.server.publish.encoder import Finished
 from rolloutd.server.publish.retries import Retries
@@ -38,7 +38,10 @@ class Evicted(StagedFileError):
 
 
 class Publisher:
-    """`published`, `cut` and `last_file` are as the log has them. It takes files one at a time, in order."""
+    """It takes files in order. After `resume`, `published`, `cut` and `last_file` are as the log has them.
+
+    A file's `Published` entry is not waited for, so that it can share a sync with the next file's cut.
+    """
 
     def __init__(
         self, name: str, state: TableState, context: StreamContext, committer: Committer, retries: Retries
@@ -51,6 +54,8 @@ class Publisher:
         self._committer = committer
         self._retries = retries
         self._staged: list[StagedFile] = []
+        # This is set once the publisher's latest entry is on disk.
+        self._logged: anyio.Event | None = None
         self._furthest_byte = 0
         self._moved_at = 0.0
         # A folder may only be slow, so each call that hangs doubles the time that the file's next calls get.
@@ -74,6 +79,7 @@ class Publisher:
 
     async def resume(self) -> None:
         """Wait until the store answers, so that nothing is encoded in vain. A cut whose file is there is finished."""
+        await self._until_logged()
         if (cut := self.cut) is None:
             await self._at_store(None, Destination.look)
         elif found := await self._at_store(
@@ -85,6 +91,7 @@ class Publisher:
                 self._context.metrics.published_files.add()
             self.last_file = str(FileName.of(found, cut.format))
             await self._finish(cut.stops[found.digest], found.rows)
+            await self._until_logged()
 
     async def publish(self, finished: Finished) -> None:
         """Raises `StagedFileError` if the file must be encoded again. Every other failure is waited out."""
@@ -98,14 +105,21 @@ class Publisher:
     async def _finish(self, stop: int, rows: int) -> None:
         """Log that the rows before `stop` are done with. Of those that waited, `rows` were published."""
         self._retries.clear("publish")
+        await self._until_logged()
         if lost := stop - self.published - rows:
             self._context.metrics.lost_samples.add(lost)
             self._context.metrics.note_error(f"{lost} acknowledged rows are lost to damage in the spool")
             logger.error("%s: %d acknowledged rows are lost to damage in the spool", self._retries.title, lost)
-        await self._record(Published(self._name, stop, self.last_file))
-        self.published, self.cut, self._furthest_byte, self._hung_calls = stop, None, 0, 0
-        self._shared.progress()
-        self._shared.published.notify()
+        self.cut, self._furthest_byte, self._hung_calls = None, 0, 0
+        logged = self._logged = anyio.Event()
+
+        def on_logged() -> None:
+            self.published = stop
+            logged.set()
+            self._shared.progress()
+            self._shared.published.notify()
+
+        self._committer.submit_change(Published(self._name, stop, self.last_file), on_logged)
 
     async def _place(self, file: StagedFile, stop: int, cut: Cut | None) -> tuple[str, bool]:
         if file not in self._staged:
@@ -113,7 +127,9 @@ class Publisher:
         digest = file.metadata.digest
         if cut is None:
             layout = self._state.pack(file.metadata.layout)
-            root, url = await self._at_store(None, lambda destination: (destination.root, destination.choose(file)))
+            root, url = self._context.destination.root, self._context.destination.known_url(file)
+            if url is None:
+                root, url = await self._at_store(None, lambda destination: (destination.root, destination.choose(file)))
             cut = await self._log(Cut(self._name, stop, root, url, file.format, digest, layout=layout))
         elif stop < cut.stop:
             cut = await self._log(
@@ -128,12 +144,15 @@ class Publisher:
                 cut = await self._log(replace(cut, url=redirected.url, digest=digest))
 
     async def _log(self, cut: Cut) -> Cut:
-        self.cut = cut
-        await self._record(cut)
+        self.cut, self._logged = cut, anyio.Event()
+        self._committer.submit_change(cut, self._logged.set)
+        await self._until_logged()
         return cut
 
-    async def _record(self, change: Change) -> None:
-        """Log an entry. If staged files have taken the disk's last room, they are deleted to make room for it."""
+    async def _until_logged(self) -> None:
+        """Wait for our entries. If staged files have taken the disk's last room, they are deleted to make room."""
+        if self._logged is None or self._logged.is_set():
+            return
 
         async def give_way() -> None:
             while True:
@@ -145,7 +164,7 @@ class Publisher:
 
         async with background_tasks() as tasks:
             tasks.start_soon(give_way)
-            await self._committer.record(change)
+            await self._logged.wait()
 
     def _put(self, file: StagedFile, cut: Cut, destination: Destination) -> bool:
         is_new = destination.publish(file, cut.root, cut.url, {*cut.stops, file.metadata.digest}, self._uploaded)
@@ -188,10 +207,13 @@ class Publisher:
             self._shared.progress()
 
     async def _unstage(self, file: StagedFile) -> None:
-        unlink = partial(self._shared.disk.unlink, file.path)
-        await self._retries.until_done("delete", partial(in_thread, self._shared.syncs, unlink))
-        await self._shared.measure_disk()
         quota = self._context.quota
+
+        def unlink() -> None:
+            self._shared.disk.unlink(file.path)
+            self._shared.health.watched(quota.total.measure)
+
+        await self._retries.until_done("delete", partial(in_thread, self._shared.syncs, unlink))
         self._staged.remove(file)
         quota.leaving_files -= 1
         quota.stage(-file.size)

@@ -42,6 +42,7 @@ class GroupBounds:
     size: int
     # Whether the file is sparse, so that a sparse batch keeps its size in it.
     is_sparse: bool = False
+    keeps_pages: bool = False
 
 
 class RowGroupReader:
@@ -66,10 +67,13 @@ class RowGroupReader:
                 return group
             start = max(0, group.cursor.row - entry.first_row)
             available = min(entry.rows, bounds.stop - entry.first_row) - start
-            size = payloads.encoded_size(entry, layout, bounds.is_sparse)
+            size = payloads.encoded_size(
+                entry, layout, bounds.is_sparse, bounds.keeps_pages and layout == bounds.layout
+            )
             row_size = (size + payloads.added_size(entry, layout, bounds.layout, bounds.is_sparse)) / entry.rows
             fitting = int((bounds.size - group.size) / row_size)
-            if group.pieces and fitting < min(available, rows_left):
+            # A batch is split to fill a group, unless that would decode its pages.
+            if group.pieces and fitting < (min(available, rows_left) if entry.pages else 1):
                 return group
             if (body := self._body(reader, record, entry)) is None:
                 continue
