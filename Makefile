@@ -59,12 +59,13 @@ test-boot: .venv/.test
 
 # The crash and leak tests at full length. It prints what it has measured.
 soak: .venv/.test
-	ROLLOUTD_SOAK=1 .venv/bin/pytest -s -v tests/faults/test_kills.py tests/full/test_soak.py tests/full/test_power_loss.py
+	ROLLOUTD_SOAK=1 .venv/bin/pytest -s -v tests/faults/test_kills.py tests/faults/test_live_kills.py tests/full/test_soak.py tests/full/test_power_loss.py
 
 FUZZ_SECONDS ?= 120
 fuzz: .venv/.test
 	.venv/bin/python $(PIP) atheris
 	.venv/bin/python -m tests.fuzz.frames -max_total_time=$(FUZZ_SECONDS)
+	.venv/bin/python -m tests.fuzz.feed -max_total_time=$(FUZZ_SECONDS)
 	.venv/bin/python -m tests.fuzz.spool -max_total_time=$(FUZZ_SECONDS)
 	.venv/bin/python -m tests.fuzz.pickles -max_total_time=$(FUZZ_SECONDS)
 

@@ -11,9 +11,11 @@ listen:
   socket_mode: "0660"
   # Who may forget any stream, beside root and the service's user, such as [ops, "@wheel"].
   admins: []
+  # Who may follow any stream live, beside those who may read its files. An object store's readers must be named here.
+  readers: []
   # For containers and other hosts, such as 0.0.0.0:9734. It needs tokens, and off loopback a certificate and key.
   tcp: null
-  # A token a line, each with an optional user's name after it.
+  # A token a line, each with an optional user's name after it, and then `read` if it may follow streams live.
   token_file: null
   tls_certificate: null
   tls_key: null

@@ -4,13 +4,14 @@ import argparse
 import socket
 import sys
 
-from tests.bench import importing, recording, scale, vectors, writing
+from tests.bench import importing, learning, recording, scale, vectors, writing
 from tests.bench.rollouts import DATA
 
 parts = {
     "writing": None,
     "recording": recording.main,
     "vectors": vectors.main,
+    "learning": learning.main,
     "importing": importing.main,
     "crowds": scale.crowds,
     "memory": scale.memory,

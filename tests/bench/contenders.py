@@ -97,6 +97,28 @@ def reverb(job):
     return opened
 
 
+def reverb_steps(job):
+    """An item a row, so that rows can be drawn one by one. Reverb tunes the length of its chunks itself."""
+    from reverb import Client
+
+    @contextlib.contextmanager
+    def opened():
+        rows = len(job["example"]["rewards"])
+        with Client(job["target"]).trajectory_writer(num_keep_alive_refs=rows) as writer:
+
+            def write(columns):
+                for number, row in enumerate(zip(*columns.values(), strict=True)):
+                    writer.append(dict(zip(columns, row, strict=True)))
+                    writer.create_item("bench", 1.0, {name: column[-1] for name, column in writer.history.items()})
+                    if number % 8 == 0:
+                        writer.flush(block_until_num_items=40)
+
+            yield write
+            writer.flush()
+
+    return opened
+
+
 def _own_folder(job):
     os.makedirs(folder := f"{job['target']}/{os.getpid()}")
     return folder

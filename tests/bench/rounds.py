@@ -19,8 +19,8 @@ from tests.bench import rollouts
 from tests.bench.producer import peak_bytes
 
 REVERB_PYTHON = str(Path(__file__).parents[2] / ".tools/reverb/bin/python")
-_PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-_QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "PYTHONWARNINGS": "ignore"}
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "PYTHONWARNINGS": "ignore"}
 
 
 @contextlib.contextmanager
@@ -45,7 +45,7 @@ def medians(rounds):
     return {name: statistics.median(figures[name] for figures in rounds) for name in rounds[0]}
 
 
-def _time(job, python=sys.executable, server=None, end=None):
+def time_producers(job, python=sys.executable, server=None, start=None, end=None):
     """From when all producers have their data and their imports until they, and then `end`, are done."""
     hold, release = os.pipe()
     job = {"calls": None, "seconds": 1e9, "copies": 1, "streams": 1, "warm_calls": 0, "hold": hold} | job
@@ -54,7 +54,7 @@ def _time(job, python=sys.executable, server=None, end=None):
         for seed in range(2):
             rollouts.load(job["data"], seed)
             command = [python, "-m", "tests.bench.producer", json.dumps(job | {"seed": seed})]
-            producer = subprocess.Popen(command, pass_fds=[hold], env=os.environ | _QUIET, **_PIPES)
+            producer = subprocess.Popen(command, pass_fds=[hold], env=os.environ | QUIET, **PIPES)
             producers.append(stack.enter_context(producer))
         stack.callback(os.close, hold)
         stack.callback(os.close, release)
@@ -65,6 +65,8 @@ def _time(job, python=sys.executable, server=None, end=None):
         hear()
         if end:
             end()
+        if start:
+            start()
         cpu, began = server and cpu_seconds(server), time.perf_counter()
         for producer in producers:
             producer.stdin.close()
@@ -90,21 +92,28 @@ def _with_size(figures, folder):
 
 def of_file_writer(job):
     with scratch() as root:
-        return _with_size(_time(job | {"target": root}), root)
+        return _with_size(time_producers(job | {"target": root}), root)
+
+
+@contextlib.contextmanager
+def reverb_server(capacity=1 << 30):
+    """Gives its address and its process id."""
+    command = [REVERB_PYTHON, "-m", "tests.bench.reverb_server", str(capacity)]
+    with subprocess.Popen(command, env=os.environ | QUIET, stderr=subprocess.DEVNULL, **PIPES) as server:
+        os.sync()
+        yield f"127.0.0.1:{int(server.stdout.readline())}", server.pid
 
 
 def of_reverb(job):
-    command = [REVERB_PYTHON, "-m", "tests.bench.reverb_server"]
-    with subprocess.Popen(command, env=os.environ | _QUIET, stderr=subprocess.DEVNULL, **_PIPES) as server:
-        os.sync()
-        return _time(job | {"target": f"127.0.0.1:{int(server.stdout.readline())}"}, REVERB_PYTHON, server.pid)
+    with reverb_server() as (target, pid):
+        return time_producers(job | {"target": target}, REVERB_PYTHON, pid)
 
 
 def of_rolloutd(job, *flags):
     with scratch() as root:
         with daemon_in(root, *flags) as daemon:
             job = job | {"contender": "rolloutd", "target": daemon.address}
-            figures = _time(job, server=daemon.pid, end=daemon.publish)
+            figures = time_producers(job, server=daemon.pid, end=daemon.publish)
         found = sum(_check(folder, job["data"]) for folder in Path(root, "output/bench").iterdir())
         if found != figures["samples"]:
             raise AssertionError(f"{figures['samples']} samples were written, and the files hold {found}")

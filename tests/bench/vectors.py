@@ -72,8 +72,8 @@ class Case(NamedTuple):
 
 
 _ENVIRONMENTS = {
-    "HalfCheetah x 8, sync": Case(partial(_sync, "HalfCheetah-v5", 8), 1_200, 5_000, 1_200),
-    "CartPole x 64, sync": Case(partial(_sync, "CartPole-v1", 64), 1_000, 20_000, 1_000),
+    "HalfCheetah x 8, sync": Case(partial(_sync, "HalfCheetah-v5", 8), 1_200, 5_000, 120),
+    "CartPole x 64, sync": Case(partial(_sync, "CartPole-v1", 64), 1_000, 20_000, 120),
     "ALE's own vector environment x 8": Case(_ale, 200, 500, 60),
 }
 _SIMULATORS = {

@@ -65,7 +65,7 @@ def test_a_bad_label_raises(daemon, stream):
         for arguments, labels, message in [
             ([1], {}, "at least one label"),
             ([1], {"discard": "yes"}, "discard is True or False"),
-            (["one"], {"a": 1}, "'eps_id'"),
+            ([1.5], {"a": 1}, "'eps_id'"),
             ([1], {"a": object()}, "'value'"),
         ]:
             with pytest.raises(rolloutd.Error, match=message):

@@ -55,9 +55,9 @@ def test_nested_observations_take_the_wider_dtype_of_obs_and_new_obs(daemon, str
     assert_same(daemon.dataset(stream).read()["obs"], {"x": np.array([[0], [0.1]])})
 
 
-@pytest.mark.parametrize("episode_id", [None, np.array([1, 2]), 1.5])
-def test_a_label_needs_one_episode_id(daemon, stream, episode_id):
-    with daemon.writer(stream) as writer, pytest.raises(rolloutd.UsageError, match="one episode"):
+@pytest.mark.parametrize("episode_id", [None, np.array([[1, 2]]), 1.5])
+def test_a_label_needs_episode_ids(daemon, stream, episode_id):
+    with daemon.writer(stream) as writer, pytest.raises(rolloutd.UsageError, match="by its 'eps_id'"):
         writer.label(episode_id, success=True)
 
 

@@ -119,3 +119,15 @@ def test_close_has_the_old_daemon_publish(old_daemon):
     writer.write(numbered(0, 5))
     writer.close(publish=True)
     assert_numbered(rolloutd.Dataset(old_daemon.output / "s").read(), {0: 5})
+
+
+def test_following_the_old_daemon_live_says_that_it_is_too_old(old_daemon):
+    with pytest.raises(rolloutd.VersionError, match="too old to be followed live"):
+        rolloutd.Dataset(old_daemon.output / "s", allow_empty=True).follow(live=old_daemon.address)
+
+
+def test_the_old_daemon_takes_many_labels_and_text_ids(old_daemon):
+    with old_daemon.writer("s") as writer:
+        writer.write({"eps_id": ["a", "b"]})
+        writer.label(["a", "b"], reward=[1, 2])
+    assert old_daemon.dataset("s").read(labels="reward")["reward"].tolist() == [1, 2]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.fuzz import frames, pickles, spool
+from tests.fuzz import feed, frames, pickles, spool
 
 seeded = settings(derandomize=True, database=None, deadline=None, phases=[Phase.generate], max_examples=250)
 # Hypothesis's own bytes are mostly zeros, which choose the plainest input.
@@ -13,6 +13,7 @@ inputs = st.randoms(use_true_random=True).map(lambda generator: generator.randby
 
 def test_the_plainest_input_reaches_the_end_of_each_harness():
     assert frames.run(b"")
+    assert feed.run(b"")
     assert spool.run(b"") == 1
     assert pickles.run(b"")
 
@@ -21,6 +22,12 @@ def test_the_plainest_input_reaches_the_end_of_each_harness():
 @given(inputs)
 def test_a_frame_is_refused_or_read_back(data):
     frames.run(data)
+
+
+@seeded
+@given(inputs)
+def test_a_message_of_the_feed_is_refused_or_read(data):
+    feed.run(data)
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """A vector recorder queues a step as one row where it can. Whichever way a step goes, the same is stored or raised."""
 
+import contextlib
 import warnings
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -95,7 +97,7 @@ def play(env):
                 raised.append(repr(error))
             raised.append((env.episode_ids - env.writer.run_id).tolist())
         env.close()
-    return raised, [str(warning.message).partition(":")[2] for warning in told]
+    return raised, [str(w.message).partition(":")[2] for w in told if w.category is rolloutd.RecordingWarning]
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP], ids=lambda mode: mode.value)
@@ -156,3 +158,23 @@ def test_dropped_steps_are_counted_and_the_others_are_whole(make_daemon):
     assert COUNT < len(columns["t"]) == 1000 * COUNT - env.writer.dropped < 2000
     ends = columns["terminateds"] | columns["truncateds"]
     assert (columns["new_obs"] - columns["obs"])[:, 0].tolist() == (1 + ends / 2).tolist()
+
+
+def test_a_write_that_raises_costs_only_its_own_step(record, read, monkeypatch):
+    env = record(Scripted(SPACES["vector"], AutoresetMode.NEXT_STEP), infos=False)
+    env.reset()
+    for number in range(1, 8):
+        with monkeypatch.context() as patch, contextlib.suppress(rolloutd.UnavailableError):
+            if number == 3:
+                patch.setattr(rolloutd.Writer, "_put_step", mock.Mock(side_effect=rolloutd.UnavailableError("away")))
+            env.step(np.arange(COUNT))
+    columns = read(env)
+    assert columns["t"][columns["actions"] == 0].tolist() == [0, 1, 0, 1, 2]
+
+
+def test_a_masked_entry_of_an_info_is_none(record, read):
+    env = record(Scripted(SPACES["vector"], AutoresetMode.NEXT_STEP))
+    env.reset()
+    env.unwrapped.odd = {"infos": {"m": np.ma.array([1.5, 2.5, 3.5], mask=SOME)}}
+    env.step(np.arange(COUNT))
+    assert read(env)["infos"].tolist() == [{"m": None}, {"m": 2.5}, {"m": None}]

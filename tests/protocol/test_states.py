@@ -19,26 +19,31 @@ REQUESTS = {
     "publish": m.Publish(),
     "forget": m.Forget("s"),
     "status": m.Status(),
+    "subscribe": m.Subscribe("/s"),
+    "catchup": m.CatchUp(),
 }
 REPLIES = {
     "done": m.Done(),
     "welcome": m.Welcome("spool", 0, 1, 1),
     "agreed": m.Agreed(LABELS_LAYOUT),
+    "subscribed": m.Subscribed("s", "/s", True),
     "report": m.Report("1", 1, 0.0, "", None, "", 0, 0, []),
 }
 CONTROL = {"publish": "done", "forget": "done", "status": "report"}
 # The legal requests of each state, with their replies, as docs/protocol.md gives them.
 LEGAL = {
     State.UNAUTHENTICATED: {"authenticate": "done"},
-    State.IDLE: {"hello": "welcome", **CONTROL},
+    State.IDLE: {"hello": "welcome", "subscribe": "subscribed", **CONTROL},
+    State.SUBSCRIBED: {"catchup": "done"},
     State.PRODUCING: {"declare": "agreed", "data": None, "dropped": None, "goodbye": "done", **CONTROL},
     State.CLOSED: {},
 }
-NEXT = {"authenticate": State.IDLE, "hello": State.PRODUCING, "goodbye": State.CLOSED}
+NEXT = {"authenticate": State.IDLE, "hello": State.PRODUCING, "subscribe": State.SUBSCRIBED, "goodbye": State.CLOSED}
 PATHS = {
     State.UNAUTHENTICATED: [],
     State.IDLE: ["authenticate"],
     State.PRODUCING: ["authenticate", "hello", "declare"],
+    State.SUBSCRIBED: ["authenticate", "subscribe"],
     State.CLOSED: ["authenticate", "hello", "goodbye"],
 }
 LEGAL_PAIRS = [(state, name) for state in State for name in LEGAL[state]]
@@ -66,6 +71,8 @@ def test_a_unix_socket_needs_no_token():
 def test_a_request_out_of_turn_is_refused_with_its_reason(state):
     for name in REQUESTS.keys() - LEGAL[state].keys():
         words = {"authenticate": "only the first message", "hello": "hello twice"}.get(name, "must say hello")
+        if name in ("subscribe", "catchup") or (state is State.SUBSCRIBED and name != "authenticate"):
+            words = "a connection of its own"
         kind, words = {
             State.UNAUTHENTICATED: (AccessError, "must be `authenticate`"),
             State.CLOSED: (ProtocolError, "after the connection's end"),
@@ -79,7 +86,7 @@ def test_a_request_takes_only_its_own_reply_and_only_once(state, name):
     for answer, reply in REPLIES.items():
         connection = reach(state)
         rule = connection.on_request(REQUESTS[name])
-        assert rule.refusal_closes == (name in ("authenticate", "hello", "data"))
+        assert rule.refusal_closes == (name in ("authenticate", "hello", "data", "subscribe", "catchup"))
         assert connection.state is state
         if answer == LEGAL[state][name]:
             connection.on_reply(reply)

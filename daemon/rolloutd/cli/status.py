@@ -11,7 +11,7 @@ import msgspec
 from rolloutd import addresses
 from rolloutd.cli import options
 from rolloutd.cli.logs import printable
-from rolloutd.cli.printing import aligned
+from rolloutd.cli.printing import aligned, counted
 from rolloutd.client.control import ask
 from rolloutd.errors import UnavailableError
 from rolloutd.protocol.messages import Report, Status, StreamReport
@@ -65,6 +65,10 @@ def _text(report: Report) -> str:
         *(_table(report.streams) if report.streams else ["No streams yet."]),
     ]
     for s in report.streams:
+        if s.subscribers:
+            lines.append(
+                f"{s.name}: {counted(s.subscribers, 'subscriber')}, at most {s.subscriber_lag:,} samples behind"
+            )
         if s.dropped:
             lines.append(f"{s.name}: writers dropped {s.dropped:,} samples")
         if s.error:

@@ -101,13 +101,13 @@ class AsyncWriter(BaseWriter):
         await self._wait(partial(self._writer._get_ready, table, as_batch(sample)))
         await self._copy(partial(self._writer._append, sample, table, lane, may_wait=False))
 
-    async def label(self, episode_id: int, /, **labels: Any) -> None:
+    async def label(self, episode_id: Any, /, **labels: Any) -> None:
         async with self._call_order:
             await self._wait(partial(self._writer._get_ready, names.LABELS, None))
             await self._copy(partial(self._writer.label, episode_id, **labels))
 
-    def episode(self) -> "AsyncEpisode":
-        return AsyncEpisode(self)
+    def episode(self, episode_id: int | str | None = None) -> "AsyncEpisode":
+        return AsyncEpisode(self, episode_id)
 
     async def flush(self, timeout: float | None = None) -> None:
         await self._after_earlier_calls(partial(self._writer.flush, timeout))

@@ -39,6 +39,9 @@ class Channel:
         self._protocol = ConnectionState(needs_token=sock.family != socket.AF_UNIX)
         self._opening = frames.PREAMBLE
 
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
     def close(self) -> None:
         self._socket.close()
 
@@ -81,10 +84,11 @@ class Channel:
         ready = dict(poll.poll(None if timeout is None else max(0.0, timeout) * 1000))
         if self._socket.fileno() not in ready:
             return []
-        data = self._socket.recv(1 << 16)
+        takes_rows = self._protocol.takes_rows
+        data = self._socket.recv(1 << 20 if takes_rows else 1 << 16)
         if not data:
             raise ConnectionResetError("the daemon closed the connection")
-        replies = self._parser.feed(self._plain(data))
+        replies = self._parser.feed(self._plain(data), takes_rows)
         for reply in replies:
             self._protocol.on_reply(reply)
         return replies

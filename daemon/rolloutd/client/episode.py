@@ -9,7 +9,9 @@ import numpy as np
 from rolloutd.columns.encode import length_of
 from rolloutd.columns.foreign import plain
 from rolloutd.columns.numbers import is_scalar
-from rolloutd.errors import ColumnError
+from rolloutd.columns.steps import as_id
+from rolloutd.errors import ColumnError, UsageError
+from rolloutd.names import shorten
 
 if TYPE_CHECKING:
     from rolloutd.client.writer import BaseWriter, Writer  # noqa: F401
@@ -20,7 +22,7 @@ _W = TypeVar("_W", bound="BaseWriter")
 class Numbers:
     """Adds `eps_id` and `t`. Each module, and each `agent_id` in it, counts its own steps."""
 
-    def __init__(self, episode_id: int) -> None:
+    def __init__(self, episode_id: int | str) -> None:
         self._id = episode_id
         self._steps: dict[tuple[str | None, str | None], int] = {}
 
@@ -47,7 +49,11 @@ class Numbers:
             if rows is None:
                 yield {**values, "eps_id": self._id, "t": first}
             else:
-                yield {**values, "eps_id": np.full(rows, self._id), "t": np.arange(first, after)}
+                yield {
+                    **values,
+                    "eps_id": np.full(rows, self._id, object if isinstance(self._id, str) else None),
+                    "t": np.arange(first, after),
+                }
         except Exception:
             if self._steps[module_id, agent] == after:
                 self._steps[module_id, agent] = first
@@ -63,8 +69,10 @@ def _checked(values: Any) -> Mapping[str, Any]:
 class BaseEpisode(Generic[_W]):
     """What `Episode` and `AsyncEpisode` share."""
 
-    def __init__(self, writer: _W) -> None:
-        self.id = writer.new_episode_id()
+    def __init__(self, writer: _W, episode_id: int | str | None = None) -> None:
+        self.id = writer.new_episode_id() if episode_id is None else as_id(episode_id)
+        if not isinstance(self.id, int | str):
+            raise UsageError(f"an episode's id is an integer or a text; got {shorten(episode_id)}")
         self._writer: _W = writer
         self._numbers = Numbers(self.id)
 

@@ -1,6 +1,6 @@
 """Steps of vector environments, each queued as one row, and sorted into lanes when many are sent together.
 
-A step costs its caller one comparison of its arrays' types, and one copy of them into a *record*. Observations are
+A step costs its caller one comparison of its arrays' types, and copying them into one *record*. Observations are
 not in the record, since the recorder's copy of each serves as `new_obs` and then as `obs`.
 """
 
@@ -31,6 +31,8 @@ _MIN_STEPS = 8
 # A number takes at most this much as JSON.
 _NUMBER_BYTES = 25
 _MAX_FORMS = 256
+# Infos are encoded from this many bytes of arrays at a time, since their objects take thirty times as much.
+_INFO_BYTES_AT_ONCE = 128 << 10
 # From this size, observations are picked one by one, since that costs less than stacking them all first.
 _WIDE_BYTES = 8 << 10
 
@@ -69,6 +71,8 @@ class _Form(NamedTuple):
     record: np.dtype[np.void]
     fields: dict[KeyPath, str]
     info_fields: dict[str, str]
+    # About the memory that the step takes, with its infos as JSON.
+    size: int
 
 
 class _Rarities(NamedTuple):
@@ -132,7 +136,7 @@ class LaneRows:
         leaves = len(self._obs_paths)
         record = b"".join(map(np.ndarray.tobytes, (step.kept, *arrays[2 * leaves :], *given.values())))
         obs, new_obs = (arrays[:1], arrays[1:2]) if self.is_flat else map(self._obs_leaves, (step.obs, step.new_obs))
-        size, rarities = self._step_bytes + len(record), None
+        size, rarities = form.size, None
         has_texts = step.has_infos and (step.last_infos or step.reset_infos or (infos is not None and not given))
         if step.ended or has_texts:
             texts = self._encode_infos(step, are_packed=bool(given)) if has_texts else ({}, {})
@@ -155,7 +159,7 @@ class LaneRows:
         except AttributeError:
             return None
         record = kept + b"".join(map(np.ndarray.tobytes, values[2:]))
-        return (self._key, samples, form, record, arrays[:1], arrays[1:2], None), self._step_bytes + len(record)
+        return (self._key, samples, form, record, arrays[:1], arrays[1:2], None), form.size
 
     def _obs_leaves(self, obs: Any) -> list[NDArray[Any]]:
         return [trees.at(obs, path) for path in self._obs_paths]
@@ -194,8 +198,9 @@ class LaneRows:
         record = np.dtype(
             [("", bool, (count,)), *(("", a.dtype, a.shape) for a in (*others.values(), *infos.values()))]
         )
+        size = self._step_bytes + record.itemsize + count * info_bytes // 2
         fields = iter((record.names or ())[1:])
-        return _Form(record, {path: next(fields) for path in others}, {key: next(fields) for key in infos})
+        return _Form(record, {path: next(fields) for path in others}, {key: next(fields) for key in infos}, size)
 
     def _encode_infos(self, step: VectorStep, are_packed: bool) -> tuple[dict[int, bytes], dict[int, bytes]]:
         """Infos that are not in the record are encoded now, while they are unchanged and a warning can be given."""
@@ -265,9 +270,10 @@ class LaneRows:
                 for path, name in form.fields.items():
                     arrays[path][steps] = table[name]
             if form.info_fields:
-                size = len(numbers) * self._count
-                given = {key: table[f].reshape(size, *table[f].shape[2:]) for key, f in form.info_fields.items()}
-                texts[0][steps] = np.fromiter(Dicts(given, size).dumps(), object, size).reshape(-1, self._count)
+                given = {
+                    key: table[f].reshape(kept[steps].size, *table[f].shape[2:]) for key, f in form.info_fields.items()
+                }
+                texts[0][steps] = np.fromiter(chain.from_iterable(_dumps(given)), object).reshape(-1, self._count)
         for number, each in rare.items():
             for column, ready in zip(texts, each.texts, strict=True):
                 if ready:
@@ -308,6 +314,13 @@ class _Frames:
 def _joined(arrays: Sequence[NDArray[Any]], dtype: str) -> NDArray[Any]:
     with np.errstate(invalid="ignore"):  # NumPy would warn of a signalling NaN
         return np.concatenate(arrays, dtype=dtype)
+
+
+def _dumps(given: dict[str, NDArray[Any]]) -> Iterator[list[bytes]]:
+    rows = len(next(iter(given.values())))
+    step = max(1, rows * _INFO_BYTES_AT_ONCE // max(sum(array.nbytes for array in given.values()), 1))
+    for start in range(0, rows, step):
+        yield Dicts({key: array[start : start + step] for key, array in given.items()}, min(step, rows - start)).dumps()
 
 
 def _chosen(texts: NDArray[Any] | None, rows: NDArray[np.int64]) -> tuple[NDArray[Any], list[bytes]]:

@@ -234,6 +234,18 @@ class PrivateDaemon:
             log.close()
 
 
+def running_daemons(folder: str) -> list[str]:
+    """The sockets of this user's private daemons whose output holds `folder`, and that have no `storage_options`."""
+    outputs = (folder[:end] for end in reversed(range(1, len(folder))) if folder[end] == "/")
+    leases = [LeaseFolder(_folder_for(PrivateOutput(output, {}), dict(os.environ))) for output in outputs]
+    sockets = []
+    for lease in leases:
+        with contextlib.suppress(FileNotFoundError):
+            os.close(lease.open())
+            sockets.append(lease.socket)
+    return sockets
+
+
 def _open(path: str) -> FileIO:
     """Open or make a file, at its end."""
     return FileIO(path, "a+")

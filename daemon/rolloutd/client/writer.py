@@ -16,6 +16,7 @@ from rolloutd.client import lifecycle
 from rolloutd.client.agreeing import Negotiation
 from rolloutd.client.compressing import LARGE_BYTES
 from rolloutd.client.episode import Episode
+from rolloutd.client.labelling import label_columns
 from rolloutd.client.lane_rows import LaneRows, VectorStep
 from rolloutd.client.options import WriterOptions, check_number
 from rolloutd.client.outbox import BUFFER_OVERHEAD, Row, TableRows
@@ -25,8 +26,8 @@ from rolloutd.client.rows import TRANSITION, SampleRows, TransitionRows
 from rolloutd.columns import declared
 from rolloutd.columns.batch import split
 from rolloutd.columns.encode import TableEncoder
-from rolloutd.columns.foreign import plain, to_numpy
-from rolloutd.columns.labels import DISCARD, LABELS_LAYOUT
+from rolloutd.columns.foreign import plain
+from rolloutd.columns.labels import LABELS_LAYOUT
 from rolloutd.errors import ColumnError, LimitError, UsageError
 from rolloutd.protocol.frames import ALIGNMENT, MAX_MESSAGE_SIZE
 
@@ -314,25 +315,24 @@ class Writer(BaseWriter):
         rows, numbering = rollouts.flatten(_as_dict(columns), keep, self._rollouts.get(table), self.new_episode_id)
         return rows, lambda: self._rollouts.update({table: numbering})
 
-    def episode(self) -> Episode:
-        """Start an episode, which numbers its samples."""
-        return Episode(self)
+    def episode(self, episode_id: int | str | None = None) -> Episode:
+        """Start an episode, which numbers its samples. It gets a new id, unless you give one such as a request's."""
+        return Episode(self, episode_id)
 
-    def label(self, episode_id: int, /, **labels: Any) -> None:
-        """Attach values to an episode, at any time. `discard=True` hides it from readers."""
-        if not labels:
-            raise UsageError("give at least one label, as in label(episode.id, success=True)")
-        if not isinstance(_as_python(episode_id), int):
-            raise UsageError(f"label one episode, by its 'eps_id'; got {names.shorten(episode_id)}")
-        labels = {name: _as_python(value) for name, value in labels.items()}
-        if not isinstance(labels.get(DISCARD, False), bool):
-            raise UsageError(f"discard is True or False; got {names.shorten(labels[DISCARD])}")
-        columns = {"eps_id": [episode_id] * len(labels), "name": list(labels), "value": list(labels.values())}
+    def label(self, episode_id: Any, /, **labels: Any) -> None:
+        """Attach values to an episode, at any time. `discard=True` hides it from readers.
+
+        With a list or an array of ids, each label is a list or an array with a value for each, or one scalar for all.
+        """
         # Every daemon has the same layout for labels, so there is nothing to agree on.
-        batch = self._producer.make_encoder(LABELS_LAYOUT).batch(columns)
-        self._check_size(batch.nbytes, len(batch.buffers))
-        cost = batch.nbytes + BUFFER_OVERHEAD * len(batch.buffers)
-        self._producer.put([(names.LABELS, [copied(batch, time_ns())], cost)])
+        batch = self._producer.make_encoder(LABELS_LAYOUT).batch(label_columns(episode_id, labels))
+        now = time_ns()
+        parts = [copied(part, now) for part in split(batch, self._producer.outbox.batch_size) if part.rows]
+        for part in parts:
+            self._check_size(part.size, len(batch.buffers))
+        if parts:
+            cost = batch.nbytes + BUFFER_OVERHEAD * len(batch.buffers) * len(parts)
+            self._producer.put([(names.LABELS, parts, cost)])
 
     def flush(self, timeout: float | None = None) -> None:
         """Return once all that is queued is acknowledged, which means synced to the daemon's disk."""
@@ -406,9 +406,3 @@ def _as_dict(columns: Any) -> Mapping[str, Any]:
 
 def as_batch(sample: Any) -> dict[str, Any]:
     return {name: [value] for name, value in _as_dict(sample).items()}
-
-
-def _as_python(value: Any) -> Any:
-    """Turn an array library's scalar into Python's, because a query can match `true` but not a tagged scalar."""
-    array = to_numpy(value) if getattr(value, "ndim", None) == 0 else None
-    return value if array is None else array.item()

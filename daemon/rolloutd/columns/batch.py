@@ -307,7 +307,7 @@ def _validate_text(data: Flat, lengths: NDArray[Any], is_json: bool) -> None:
 
 def _validate_json(data: Flat, bounds: NDArray[np.int64]) -> None:
     """Parse every value. Loading its tags is slow, so that is done only for a value that a reader might refuse."""
-    text, edges = data.tobytes(), bounds.tolist()
+    text, edges = data.data, bounds.tolist()
     unchecked: set[int] = set()
     for pattern in _UNCHECKED_TAGS:
         position = 0
@@ -316,14 +316,14 @@ def _validate_json(data: Flat, bounds: NDArray[np.int64]) -> None:
             unchecked.add(value)
             position = edges[value + 1]
     # Only a long value, or one with many opening brackets, can have too many parts or be nested too deeply.
-    brackets = np.diff(np.searchsorted(np.flatnonzero(data | 0x20 == ord("{")), bounds))
-    suspects = unchecked.union(
-        np.flatnonzero((brackets > tagged.MAX_DEPTH) | (np.diff(bounds) > MAX_JSON_PARTS)).tolist()
-    )
+    is_suspect = np.diff(bounds) > 2 * tagged.MAX_DEPTH
+    if len(data) <= MAX_JSON_PARTS:
+        is_suspect &= np.diff(np.searchsorted(np.flatnonzero(data | 0x20 == ord("{")), bounds)) > tagged.MAX_DEPTH
+    suspects = unchecked.union(np.flatnonzero(is_suspect).tolist())
     values = list(map(text.__getitem__, map(slice, edges, edges[1:])))
     for value in suspects:
-        _validate_long_json(values[value], value in unchecked)
-        values[value] = b""
+        _validate_long_json(values[value].tobytes(), value in unchecked)
+        values[value] = text[:0]
     deque(map(_parse_json, filter(None, values)), 0)
 
 

@@ -107,7 +107,13 @@ def _is_mask(value: Any, count: int) -> bool:
 
 def _entry(member: Member, index: int) -> Any:
     values = member.values
-    return values if member.is_shared else values.item(index) if _are_python_numbers(values) else values[index]
+    return (
+        values
+        if member.is_shared
+        else values[index : index + 1].tolist()[0]
+        if _are_python_numbers(values)
+        else values[index]
+    )
 
 
 def _are_python_numbers(values: Any) -> bool:

@@ -1,12 +1,13 @@
 """Buffers that stay compressed from the writer to the file.
 
-A *compressed page* is one zstd frame with whole rows of one leaf. For an image that is exactly the body of a Parquet
+A *compressed page* is one zstd frame with a part of one buffer. With whole rows of an image it is the body of a Parquet
 page, so a file can take a copy of it. A `PagedBuffer` stands in a batch's `buffers` for a plain array. It can be
 measured, sliced and joined, and is decoded only where a slice ends inside a page, or when NumPy asks for it.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -62,19 +63,28 @@ class CompressedPage:
 
     def _decode(self, stop: int | None = None) -> NDArray[np.uint8]:
         """All of the page, or only its first bytes."""
+        if stop is not None:
+            self.decode_into(start := empty(stop))
+            return start
+        with self._decoding() as decompressor:
+            return np.frombuffer(decompressor.decompress(self.data, allow_extra_data=False), np.uint8)
+
+    def decode_into(self, target: NDArray[np.uint8]) -> None:
+        if len(self.known) >= len(target):
+            target[:] = self.known[: len(target)]
+            return
+        with self._decoding() as decompressor:
+            if decompressor.stream_reader(self.data, read_size=len(self.data)).readinto(target) < len(target):
+                raise ColumnError("a page is corrupt: it is cut short")
+
+    @contextmanager
+    def _decoding(self) -> Iterator[Any]:
         try:
             if (size := zstandard.frame_content_size(self.data)) != self._size:
                 raise ColumnError(f"a page is corrupt: it should have {self._size} bytes, and its header says {size}")
-            if stop is None:
-                return np.frombuffer(_codecs.decompressor.decompress(self.data, allow_extra_data=False), np.uint8)
-            if len(start := _codecs.decompressor.stream_reader(self.data).read(stop)) < stop:
-                raise ColumnError("a page is corrupt: it is cut short")
-            return np.frombuffer(start, np.uint8)
+            yield _codecs.decompressor
         except zstandard.ZstdError as error:
             raise ColumnError(f"a page is corrupt: {error}") from None
-
-    def decode_into(self, target: NDArray[np.uint8]) -> None:
-        target[:] = self.known if len(self.known) == self._size else self._decode()
 
     def check(self) -> None:
         """Decode a page that came from outside. What passes is the same bytes to every reader's zstd."""

@@ -102,6 +102,13 @@ def _shifted(obs: PagedBuffer, values: Flat, stored: list[int], width: int) -> A
     return paged.join(parts)
 
 
+def full_columns(batch: Batch, layout: Layout, wanted: Layout, allocate: Allocate = empty) -> Batch:
+    """The `wanted` columns of a batch of `layout`, which may be sparse. `new_obs` is restored only if it is wanted."""
+    if batch.layout != layout and NEW_OBS in wanted.nodes():
+        batch = restore(batch.plain(allocate), layout, allocate)
+    return Batch.from_columns(wanted, batch.rows, batch.columns())
+
+
 def conform(batch: Batch, own: Layout, layout: Layout) -> Batch:
     """`Batch.conform` for a batch of `own` that may be sparse. It stays so where `layout` has a sparse form."""
     if own == layout:

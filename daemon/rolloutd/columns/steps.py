@@ -6,6 +6,7 @@ The functions take columns as `decode` gives them. A new end flag is one more na
 import re
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -139,12 +140,19 @@ def holds_numbers(node: Node | None) -> bool:
     return isinstance(node, Array) and np.dtype(node.dtype).kind in "biuf"
 
 
-def holds_ids(node: Node | None, *, numbers_only: bool = False) -> bool:
-    """Whether a column has at most one number or text a row. Labels need numbers."""
+def holds_ids(node: Node | None) -> bool:
+    """Whether a column has at most one number or text a row."""
     node = node.item if isinstance(node, Optional) else node
     if isinstance(node, Array):
         return node.size == 1 and holds_numbers(node)
-    return isinstance(node, Json) or (isinstance(node, Text | Bytes) and not numbers_only)
+    return isinstance(node, Json | Text | Bytes)
+
+
+def label_id_kinds(node: Node | None) -> set[str]:
+    """Which of the two kinds of id that labels have, "integer" and "text", a column can hold."""
+    node = node.item if isinstance(node, Optional) else node
+    kinds = {"integer": isinstance(node, Array | Json) and holds_ids(node), "text": isinstance(node, Text | Json)}
+    return {kind for kind, is_held in kinds.items() if is_held}
 
 
 def as_ids(column: NDArray[Any]) -> NDArray[Any]:
@@ -192,6 +200,11 @@ class IdSet:
 
     def __len__(self) -> int:
         return len(self._ids)
+
+    @cached_property
+    def kinds(self) -> set[str]:
+        """As `label_id_kinds` names them."""
+        return {"text" if isinstance(one, str) else "integer" for one in self._ids}
 
     def matches(self, column: NDArray[Any]) -> Mask:
         """Which rows hold one of the ids."""

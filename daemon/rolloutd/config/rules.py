@@ -295,6 +295,6 @@ FILE = Rule(lambda node, setting: None if node.is_null else FOLDER.read(node, se
 TCP_ADDRESS = _scalar(
     lambda text: None if text.lower() in _OFF else _address(text.removeprefix(TCP)), metavar="ADDRESS"
 )
-ADMINS = Rule(_admins)
+USERS = Rule(_admins)
 COLUMNS = Rule(_columns)
 STORAGE_OPTIONS = Rule(_storage_options, show=redact_options)

@@ -34,7 +34,8 @@ class Listen(Struct, frozen=True, kw_only=True):
         default_factory=addresses.user_socket
     )
     socket_mode: Annotated[int, rules.MODE, RESTART] = 0o660
-    admins: Annotated[tuple[str, ...], rules.ADMINS] = ()
+    admins: Annotated[tuple[str, ...], rules.USERS] = ()
+    readers: Annotated[tuple[str, ...], rules.USERS] = ()
     tcp: Annotated[
         str | None,
         rules.TCP_ADDRESS,

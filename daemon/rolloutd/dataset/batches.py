@@ -16,6 +16,7 @@ from rolloutd.dataset.files import Chunk
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.passes import Rows
 from rolloutd.dataset.scanning import OPEN_FILES
+from rolloutd.dataset.shaping import Shaping
 from rolloutd.dataset.table import Table
 from rolloutd.errors import UsageError
 from rolloutd.names import shorten
@@ -44,6 +45,8 @@ class Plan:
     shuffle_bytes: int = SHUFFLE_BYTES
     transform: Any = None
     materialize: Materialize = None
+    # By table, if labels or padding are asked for.
+    shapings: Mapping[str, Shaping] | None = None
 
     def rows(self, table: Table) -> int:
         """A shard's rows in one pass. The few that would make shards unequal are left out."""
@@ -217,7 +220,9 @@ class _Run:
                 streams[name] = passes.rebatched(parts, plan.batch_size, plan.drop_last, skip)
         for batches in itertools.zip_longest(*streams.values()):
             found = {name: batch for name, batch in zip(streams, batches, strict=True) if batch is not None}
-            yield ModuleBatch(found) if plan.by_module else batches[0]
+            if plan.shapings:
+                found = {name: plan.shapings[name].apply(batch) for name, batch in found.items()}
+            yield ModuleBatch(found) if plan.by_module else next(iter(found.values()))
 
     def _pass(self, name: str, number: int, epoch: int) -> Iterator[Rows]:
         plan = self._plan

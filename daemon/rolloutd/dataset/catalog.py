@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
+
+from msgspec import structs
 
 from rolloutd import names
 from rolloutd.columns.layout import Layout
 from rolloutd.dataset import finding, foreign
 from rolloutd.dataset.files import DataFile, grouped, in_order, probe, warn
-from rolloutd.dataset.labels import LabelHistory, Labels
+from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.table import Table
 from rolloutd.errors import ColumnError, DatasetError, Error
 from rolloutd.rllib.formats.episode_ids import EpisodeIds
@@ -22,8 +25,7 @@ class Catalog:
 
     sources: Sequence[Place]
     files: Sequence[DataFile] = ()
-    labels: Labels = field(default_factory=dict)
-    label_history: LabelHistory = field(default=LabelHistory())
+    labels: Labels = field(default_factory=Labels)
     label_folders: Sequence[Place] = ()
     # These are all of RLlib's files. Those with no rows are not among `files`.
     foreign_places: frozenset[Place] = frozenset()
@@ -35,6 +37,12 @@ class Catalog:
     layouts: Mapping[str, Layout] | None = None
     # The episodes of RLlib's files, from which those of later files are kept apart.
     episode_ids: EpisodeIds | None = None
+    # Whether no other catalog that is in use shares `labels`, so that they can be extended without a copy.
+    owns_labels: bool = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        labels = state["labels"]
+        vars(self).update(state, labels=labels if isinstance(labels, Labels) else Labels(labels))
 
     def refreshed(self, allow_empty: bool = True) -> "Catalog":
         """With the files that have appeared since, after the known ones. Of ours, only footers are read."""
@@ -61,12 +69,29 @@ class Catalog:
         parents = dict.fromkeys(place.parent for file in found.own for place in (file.place, file.place.target()))
         folders = list(dict.fromkeys([*self.label_folders, *map(listing.labels_folder, parents)]))
         label_files = [folder.child(name) for folder in folders for name in folder.listing().data_files]
-        labels, history = self.label_history.extended(self.labels, label_files)
-        left_out = self.left_out.union(aside, unmatched).difference(file.place for file in files[len(self.files) :])
-        foreign_places = self.foreign_places.union(found.foreign)
-        return Catalog(
-            self.sources, files, labels, history, folders, foreign_places, left_out, self.union, layouts, episode_ids
+        return replace(
+            self,
+            files=files,
+            labels=self.labels.extended(label_files, self.owns_labels),
+            label_folders=folders,
+            foreign_places=self.foreign_places.union(found.foreign),
+            left_out=self.left_out.union(aside, unmatched).difference(file.place for file in files[len(self.files) :]),
+            layouts=layouts,
+            episode_ids=episode_ids,
         )
+
+    def with_own_labels(self) -> "Catalog":
+        """It reads the labels beside each source, since those may be published before any row is."""
+        if self.owns_labels:
+            return self
+        folders = [listing.labels_folder(source.target()) for source in self.sources if listing.may_be_folder(source)]
+        return replace(self, labels=self.labels.copy(), label_folders=[*self.label_folders, *folders], owns_labels=True)
+
+    def expecting(self, live: DataFile) -> "Catalog":
+        """With a file of no rows that stands for the layout of these live rows, which may be in no file yet."""
+        stub = DataFile(live.place, structs.replace(live.metadata, ranges=[]), [])
+        layouts = self._layouts_with(_admit(self.files, [stub], [], self.union))
+        return replace(self, files=[*self.files, stub], layouts=layouts)
 
     def _layouts_with(self, new: Sequence[DataFile]) -> dict[str, Layout]:
         layouts = dict(self._table_layouts())
@@ -89,9 +114,9 @@ class Catalog:
         return self._table_layouts()[table]
 
     @property
-    def dropped(self) -> frozenset[int]:
+    def dropped(self) -> frozenset[Any]:
         """The episodes of which a writer has dropped steps."""
-        return self.label_history.dropped
+        return self.labels.dropped
 
     @property
     def may_change(self) -> bool:

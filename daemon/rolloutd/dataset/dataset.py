@@ -10,17 +10,21 @@ import numpy as np
 
 from rolloutd import names
 from rolloutd.dataset import arguments, filters
+from rolloutd.dataset.arrivals import Live
 from rolloutd.dataset.batches import SHUFFLE_BYTES, Batches, Plan
 from rolloutd.dataset.catalog import Catalog
 from rolloutd.dataset.episodes import Episodes, RecordedEpisode, Summary, summarize
 from rolloutd.dataset.following import Follower
+from rolloutd.dataset.groups import Groups
 from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import ModuleBatch
-from rolloutd.dataset.table import Names, Table
+from rolloutd.dataset.shaping import Shaping, label_names
+from rolloutd.dataset.table import Names, Table, listed
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.metadata import Run
 from rolloutd.table.listing import module_of
 from rolloutd.table.location import Paths, resolve
+from rolloutd.table.rows import RowSet
 
 # `sample` keeps an iterator, and its memory, for each of this many sets of arguments.
 _MAX_SAMPLERS = 8
@@ -137,7 +141,7 @@ class Dataset:
         return self._catalog.labels
 
     @property
-    def dropped(self) -> frozenset[int]:
+    def dropped(self) -> frozenset[Any]:
         """The `eps_id` of each episode of which a writer has dropped steps."""
         return self._catalog.dropped
 
@@ -200,9 +204,20 @@ class Dataset:
         """The columns that were given to `having`. This is meant for rolloutd's own readers."""
         return filters.required(self._filters or ())
 
-    def read(self, columns: Names = None) -> dict[str, Any]:
-        """Every row: for each column an array, or a dict or tuple of arrays."""
-        result: dict[str, Any] = self._each(lambda table: table.read(columns))
+    def read(self, columns: Names = None, *, labels: Names = None, pad: Any = None) -> dict[str, Any]:
+        """Every row: for each column an array, or a dict or tuple of arrays.
+
+        Args:
+            labels: Labels of the rows' episodes, to give as columns too.
+            pad: A number with which to pad each ragged column into one array, or a number by column. Such a column
+                comes with `<name>_length` and `<name>_is_pad`.
+        """
+
+        def read(table: Table) -> dict[str, Any]:
+            shaping = Shaping.of(table, table.names(columns), self.labels, labels, pad)
+            return shaping.apply(table.read(shaping.to_read))
+
+        result: dict[str, Any] = self._each(read)
         return ModuleBatch(result) if self.modules else result
 
     def batches(
@@ -215,8 +230,10 @@ class Dataset:
         drop_last: bool = False,
         transform: Any = None,
         shuffle_bytes: int = SHUFFLE_BYTES,
+        labels: Names = None,
+        pad: Any = None,
     ) -> Batches:
-        """One pass over the rows, in bounded memory.
+        """One pass over the rows, in bounded memory. `read` explains `labels` and `pad`.
 
         Args:
             batch_size: Rows in a batch; for multi-agent data, of each module that has some left.
@@ -229,8 +246,12 @@ class Dataset:
         arguments.whole("shuffle_bytes", shuffle_bytes)
         seed = int.from_bytes(os.urandom(8), "little") if seed is None else arguments.whole("seed", seed, least=0)
         chosen = {name: table.names(columns) for name, table in self._filled().items()}
+        shapings = None
+        if labels or pad is not None:
+            shapings = {name: Shaping.of(self.tables[name], chosen[name], self.labels, labels, pad) for name in chosen}
+            chosen = {name: shaping.to_read for name, shaping in shapings.items()}
         plan = Plan(self.tables, chosen, bool(self.modules), int(batch_size), shuffle, seed, drop_last)
-        return Batches(replace(plan, transform=transform, shuffle_bytes=shuffle_bytes))
+        return Batches(replace(plan, transform=transform, shuffle_bytes=shuffle_bytes, shapings=shapings))
 
     def sample(
         self,
@@ -344,6 +365,7 @@ class Dataset:
         last: int | None = None,
         poll: float = 1.0,
         timeout: float | None = None,
+        live: Live = False,
     ) -> Follower:
         """Batches of the rows that are there, and then of each file as it is published, by whichever host.
 
@@ -352,6 +374,8 @@ class Dataset:
             last: With no cursor, begin with about the newest `last` rows; 0 for only those still to come.
             poll: Seconds between looks for new files.
             timeout: End once nothing new has come for this many seconds. 0 gives only what is there.
+            live: Also give each row as soon as a daemon has synced it. True is the daemon that a writer would find,
+                and an address or a list of addresses names the daemons.
         """
         if self._filters is None:
             raise UsageError("a filtered dataset cannot be followed after pickling; filter it in this process")
@@ -359,7 +383,48 @@ class Dataset:
             raise UsageError(f"poll is a positive number of seconds; got {poll!r}")
         if last is not None:
             arguments.whole("last", last, least=0)
-        return Follower(self._catalog, self._module, self._filters, columns, cursor, last, poll, timeout)
+        return Follower(self._catalog, self._module, self._filters, columns, cursor, last, poll, timeout, live)
+
+    def follow_rows(self, rows: RowSet, live: Live) -> Follower:
+        """Just these rows, whatever filters and labels say of them by now. This is meant for rolloutd's own readers."""
+        shaping = [narrow for narrow in self._filters or () if isinstance(narrow, filters.Having)]
+        return Follower(self._catalog, self._module, shaping, None, None, None, 1.0, 0, live, rows)
+
+    def groups(
+        self,
+        by: str,
+        size: int,
+        labels: Names = None,
+        cursor: str | None = None,
+        *,
+        live: Live = False,
+        timeout: float | None = None,
+        columns: Names = None,
+        pad: Any = None,
+        poll: float = 1.0,
+        max_age: float | None = None,
+        max_bytes: int = 1 << 30,
+    ) -> Groups:
+        """Each group of `size` rows with one value of `by`, once all are there and their episodes have the `labels`.
+
+        `follow` and `read` explain the arguments that they share.
+
+        Args:
+            max_age: Give up an incomplete group once rows come that were written this many seconds after its first.
+            max_bytes: The memory for incomplete groups. Beyond it, the oldest are given up.
+        """
+        if not isinstance(by, str):
+            raise UsageError(f"by is the name of a column; got {names.shorten(by)}")
+        if self.modules:
+            raise UsageError(f"groups are of one module's rows; ask for those of dataset[{self.modules[0]!r}]")
+        size, wanted = arguments.whole("size", size), label_names(labels)
+        bounds = (
+            np.inf if max_age is None else arguments.real("max_age", max_age),
+            arguments.whole("max_bytes", max_bytes),
+        )
+        chosen = None if columns is None else listed(columns)
+        follower = self.follow(cursor, columns=[by, *(chosen or ())], poll=poll, live=live)
+        return Groups(follower, by, size, wanted, chosen, pad, timeout, *bounds, not self.include_discarded)
 
 
 def _identity(transform: Any, materialize: bool | str) -> Any:

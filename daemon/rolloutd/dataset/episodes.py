@@ -75,11 +75,11 @@ class RecordedEpisode(dict[str, Any]):
         for columns in self.values() if self._by_module else [self]:
             if AGENT not in columns:
                 raise UsageError(f"the episode was read without the column {AGENT!r}")
-            result |= {agent: trees.take(dict(columns), rows) for agent, rows in _rows_by_id(columns[AGENT])}
+            result |= {agent: trees.take(dict(columns), rows) for agent, rows in rows_by_id(columns[AGENT])}
         return result
 
 
-def _rows_by_id(column: Any) -> Iterator[tuple[Any, Any]]:
+def rows_by_id(column: Any) -> Iterator[tuple[Any, Any]]:
     """Each id in a column with the numbers of its rows, in the order in which the ids first appear."""
     ids = steps.as_ids(column)
     order, starts = steps.group(ids)
@@ -251,7 +251,7 @@ class _EpisodeReader:
     def take(self, summary: Summary) -> Columns:
         while self._reached < summary.chunks[self._name][-1]:
             self._reached, ((_, part), _) = next(self._parts)
-            for episode, rows in _rows_by_id(part[EPISODE]):
+            for episode, rows in rows_by_id(part[EPISODE]):
                 if episode in self._held:
                     self._held[episode].append(trees.take(part, rows))
         whole = trees.concat(self._held.pop(summary.id))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rolloutd import moved
 from rolloutd.columns.layout import Layout
@@ -42,11 +43,18 @@ class DataFile:
     group_rows: list[int]
     share: Share | None = None
     table_layout: Layout | None = None
+    # Rows that have come from a daemon, and are in no file yet, are read with this.
+    live: FileReader | None = None
 
     @property
     def layout(self) -> Layout:
         """The layout in which the rows are read. `metadata.layout` is the one in which they are stored."""
         return self.table_layout or self.metadata.layout
+
+    @property
+    def table_id(self) -> str:
+        """The name under which a `RowSet` has the file's rows."""
+        return f"{self.metadata.stream}:{self.metadata.table}"
 
     @property
     def is_from_rllib(self) -> bool:
@@ -93,18 +101,33 @@ class Chunk:
             mask[self.mask] = keep
         return Chunk(self.file, self.group, self.start, int(np.count_nonzero(keep)), mask)
 
-    def add_to(self, seen: RowSet) -> "Chunk":
-        """Add the whole row group to `seen`. The result has those of the group's rows that were not there before."""
-        metadata, size, offset = self.file.metadata, self.file.group_rows[self.group], -self.start
-        table = f"{metadata.stream}:{metadata.table}"
-        new: list[range] = []
-        for span in metadata.ranges:
-            shift = span.start - offset  # from a position in the group to a row's number
+    def spans(self) -> Iterator[tuple[RowRange, int]]:
+        """The ranges of rows in the whole row group, each with what a position in the group adds up to its row."""
+        size, offset = self.file.group_rows[self.group], -self.start
+        for span in self.file.metadata.ranges:
+            shift = span.start - offset
             own = RowRange(span.log, max(span.start, shift), min(span.stop, shift + size))
             if own.start < own.stop:
-                new += [range(part.start - shift, part.stop - shift) for part in seen.missing(table, own)]
-                seen.add(table, own)
+                yield own, shift
             offset += span.stop - span.start
+
+    def identities(self) -> list[tuple[str, NDArray[np.int64]]]:
+        """The chosen rows in their order, as runs of one log: its id, and the rows' numbers."""
+        runs = []
+        for span, shift in self.spans():
+            rows = np.arange(span.start, span.stop)
+            runs.append(
+                (span.log, rows if self.mask is None else rows[self.mask[span.start - shift : span.stop - shift]])
+            )
+        return runs
+
+    def add_to(self, seen: RowSet) -> "Chunk":
+        """Add the whole row group to `seen`. The result has those of the group's rows that were not there before."""
+        table, size = self.file.table_id, self.file.group_rows[self.group]
+        new: list[range] = []
+        for span, shift in self.spans():
+            new += [range(part.start - shift, part.stop - shift) for part in seen.missing(table, span)]
+            seen.add(table, span)
         rows = sum(map(len, new))
         if rows == size:
             return Chunk(self.file, self.group, self.start, rows)

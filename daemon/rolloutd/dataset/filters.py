@@ -12,7 +12,6 @@ import numpy as np
 from rolloutd.columns import steps, tagged, trees
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import decode
-from rolloutd.columns.labels import discarded
 from rolloutd.columns.layout import RUN_ID, Json, Optional
 from rolloutd.columns.steps import AGENT, EPISODE, IdSet, Mask
 from rolloutd.dataset.files import DataFile, warn
@@ -64,24 +63,27 @@ def _keep(table: Table, column: str, test: Callable[[Any], Mask]) -> Table:
     return table.only([chunk.narrowed(test(got[column])) for chunk, got in zip(table.chunks, columns, strict=True)])
 
 
-def _takes_labels(table: Table) -> bool:
-    return steps.holds_ids(table.layout.nodes().get(EPISODE), numbers_only=True)
+def require_label_ids(table: Table) -> None:
+    if not steps.label_id_kinds(table.layout.nodes().get(EPISODE)):
+        raise UsageError(f"labels belong to episodes, and the dataset has no integer or text column {EPISODE!r}")
 
 
 def can_discard(table: Table, hidden: IdSet) -> bool:
-    """Whether there are episodes to hide and the table has ids to find them by. It warns if only the ids lack."""
-    if hidden and not _takes_labels(table):
-        warn_of_kept_discards(title(table.files[0].metadata.table))
-    return bool(hidden) and _takes_labels(table)
+    kinds = steps.label_id_kinds(table.layout.nodes().get(EPISODE))
+    return can_find_discards(hidden, kinds, title(table.files[0].metadata.table))
 
 
-def warn_of_kept_discards(where: str) -> None:
-    problem = f"episodes are labelled discard=True, but {where} has no integer column {EPISODE!r} to find them by"
-    warn(f"{problem}, so their rows stay; leave them out with a filter")
+def can_find_discards(hidden: IdSet, kinds: set[str], where: str) -> bool:
+    """Whether there are episodes to hide and ids of these kinds can find them. It warns if only the ids lack."""
+    can_find = not hidden.kinds.isdisjoint(kinds)
+    if hidden and not can_find:
+        problem = f"{where} has no {' or '.join(sorted(hidden.kinds))} column {EPISODE!r} to find them by"
+        warn(f"episodes are labelled discard=True, but {problem}, so their rows stay; leave them out with a filter")
+    return can_find
 
 
 def without_discarded(table: Table, labels: Labels) -> Table:
-    hidden = discarded(labels)
+    hidden = labels.hidden
     return _keep(table, EPISODE, lambda ids: ~hidden.matches(ids)) if can_discard(table, hidden) else table
 
 
@@ -169,8 +171,7 @@ def by_label(wanted: Any) -> Filter:
     conditions = _Conditions("label", "episode", wanted)
 
     def narrow(table: Table, labels: Labels) -> Table:
-        if not _takes_labels(table):
-            raise UsageError(f"labels belong to episodes, and the dataset has no integer column {EPISODE!r}")
+        require_label_ids(table)
         conditions.check(labels.values())
 
         def test(column: Any) -> Mask:

@@ -1,30 +1,47 @@
-"""`Follower`: rows as their files are published."""
+"""`Follower`: rows as their files are published, or as daemons sync them."""
 
-import copy
-import json
+import math
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import groupby, takewhile
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from rolloutd import names
+from rolloutd.columns.batch import Batch
 from rolloutd.columns.layout import Layout
+from rolloutd.dataset import cursors
+from rolloutd.dataset.arrivals import ArrivalQueue, Live
 from rolloutd.dataset.catalog import Catalog
-from rolloutd.dataset.files import Chunk, DataFile, oldest_first, warn
+from rolloutd.dataset.files import Chunk, DataFile, warn
 from rolloutd.dataset.filters import Filter, check_keys, cutting, required, warn_of_unknown
 from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.scanning import scan, writable_columns
-from rolloutd.dataset.table import Names, Table
-from rolloutd.errors import UsageError
+from rolloutd.dataset.table import Names, Table, listed
 from rolloutd.formats.metadata import stored_layout
 from rolloutd.table.location import MissingFileError
 from rolloutd.table.rows import RowSet
 
-_CURSOR_VERSION = 1
+# While it waits for a daemon to catch up, a follower checks this often that the daemon still answers.
+_CATCH_UP_SECONDS = 0.1
+
+
+class Part(NamedTuple):
+    """One row group's chosen rows. `rows` is what `Follower.finish` has made of them."""
+
+    module: str | None
+    chunk: Chunk
+    rows: Any
+    columns: list[str]
+    # The table's layout, and those of its columns that only stand in for ones that no file has yet.
+    layout: Layout
+    awaited: frozenset[str]
+
+    def decoded(self) -> dict[str, Any]:
+        return {name: self.rows[name] for name in self.columns}
 
 
 class Follower(Iterator[Any]):
@@ -38,10 +55,12 @@ class Follower(Iterator[Any]):
     Attributes:
         layout: The layout of the table that the last batch came from.
         choose: If set, it gets the names of a table's columns and gives those to read, in place of `columns`.
+        finish: What is done with each row group in the thread that has read it.
     """
 
     layout: Layout | None = None
     choose: Callable[[list[str]], list[str]] | None = None
+    finish: Callable[[Batch], Any] = staticmethod(writable_columns)
     # The user has been warned that no file has these columns.
     _awaited: frozenset[str] = frozenset()
 
@@ -55,30 +74,51 @@ class Follower(Iterator[Any]):
         last: int | None,
         poll: float,
         timeout: float | None,
+        live: Live = False,
+        only: RowSet | None = None,
     ) -> None:
-        self._catalog = catalog
         self._module = module
         self._filters = filters
         self._columns = columns
-        self._poll = poll
         self._timeout = timeout
-        self._given = _parse(cursor)
-        # The rows of this many of the catalog's files have been given or are waiting.
-        self._known = 0
-        self._waiting: deque[Chunk] = deque()
-        self._reading: Iterator[Any] | None = None
+        self._reading: Iterator[Part | None] | None = None
+        self.arrivals = ArrivalQueue(catalog, module, cursors.loads(cursor), poll, live, only)
+        self.arrivals.on_files = partial(check_keys, filters)
         self._check_columns()
+        if self.arrivals.is_live:
+            self.arrivals.connect()
         if last is not None and cursor is None:
-            self._look()
-            self._skip_all_but(last)
+            self._begin_with(last)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reading": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "arrivals" not in state:  # Version 1 pickled the queue's fields here.
+            state["arrivals"] = ArrivalQueue(state["_catalog"], state["_module"], state["_given"], state["_poll"])
+        vars(self).update(state)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the subscriptions of `live`. A later loop makes them anew."""
+        self.arrivals.close()
+
+    @property
+    def _catalog(self) -> Catalog:
+        return self.arrivals.catalog
 
     def _check_columns(self) -> None:
         """This is done at once, since the next file may be minutes away. No rows are read: their file may have gone."""
-        named = [name for name in _listed(self._columns) if name not in required(self._filters)]
+        named = [name for name in listed(self._columns) if name not in required(self._filters)]
         tables = self._catalog.tables(self._module).values() if named else ()
         if not all(table.has(name) for table in tables for name in named):
             # The stream may have gained the column since the dataset was opened.
-            self._catalog = self._catalog.refreshed()
+            self.arrivals.catalog = self._catalog.refreshed()
             for table in self._catalog.tables(self._module).values():
                 if all(map(table.has, required(self._filters))) or not names.is_module(table.files[0].metadata.table):
                     self._expecting(table, named)
@@ -106,16 +146,23 @@ class Follower(Iterator[Any]):
     @property
     def cursor(self) -> str:
         """Text to save. A follower that starts from it gives the rows after the last batch that this one gave."""
-        return json.dumps({"version": _CURSOR_VERSION, "rows": self._given.edges}, separators=(",", ":"))
+        return cursors.dumps(self.arrivals.given)
 
     @property
     def labels(self) -> Labels:
-        """The labels as of the last look for files."""
+        """The labels as of the last batch. Those of a live follower change in place."""
         return self._catalog.labels
 
+    def watch_labels(self) -> set[Any]:
+        """A set that gets each episode whose labels change from now on. The caller empties it."""
+        self.arrivals.catalog = self._catalog.with_own_labels()
+        if self.labels.changed is None:
+            self.labels.changed = set()
+        return self.labels.changed
+
     @property
-    def dropped(self) -> frozenset[int]:
-        """The episodes of which a writer has dropped steps, as of the last look for files."""
+    def dropped(self) -> frozenset[Any]:
+        """The episodes of which a writer has dropped steps, as of the last batch."""
         return self._catalog.dropped
 
     @property
@@ -130,63 +177,93 @@ class Follower(Iterator[Any]):
         )
 
     def __next__(self) -> Any:
-        deadline = None if self._timeout is None else time.monotonic() + self._timeout
+        if (part := self.take(math.inf if self._timeout is None else self._timeout)) is None:
+            raise StopIteration
+        return part.decoded() if part.module is None else ModuleBatch({part.module: part.decoded()})
+
+    def take(self, timeout: float, until: Callable[[], object] = lambda: False) -> Part | None:
+        """The next rows. None once `until` holds, or the time is over and every row that exists has been given."""
+        arrivals, deadline, is_ending = self.arrivals, time.monotonic() + timeout, False
+        while not (part := self.next_waiting()) and not until():
+            if (left := deadline - time.monotonic()) > 0:
+                arrivals.wait(left)
+            elif arrivals.is_live and not is_ending and arrivals.receive(0):
+                continue
+            elif not is_ending:
+                arrivals.begin_catching_up()
+                is_ending = True
+            elif arrivals.is_caught_up():
+                if not arrivals.has_lost_a_file:
+                    break
+                is_ending = False
+            else:
+                arrivals.receive(_CATCH_UP_SECONDS)
+        return part
+
+    def present(self) -> Iterator[Part]:
+        """Every row that exists by now. It ends however fast more come."""
+        arrivals = self.arrivals
+        arrivals.begin_catching_up()
         while True:
-            while self._waiting:
-                if (batch := self._advance()) is not None:
-                    return batch
-            self._look()
-            if not self._waiting:
-                left = self._poll if deadline is None else deadline - time.monotonic()
-                if left <= 0:
-                    raise StopIteration
-                time.sleep(min(self._poll, left))
+            yield from iter(self.next_waiting, None)
+            if arrivals.has_lost_a_file:
+                arrivals.begin_catching_up()
+            elif arrivals.is_caught_up():
+                return
+            else:
+                arrivals.receive(_CATCH_UP_SECONDS)
 
-    def _look(self) -> None:
-        """Queue the rows of new files. Nothing is waiting when this is called."""
-        self._catalog = self._catalog.refreshed()
-        files, self._known = self._catalog.files[self._known :], len(self._catalog.files)
-        check_keys(self._filters, files)
-        planned = copy.deepcopy(self._given) if files else self._given
-        for file in oldest_first(files):
-            if self._module in (None, file.metadata.table):
-                self._waiting += (new for chunk in file.chunks() if (new := chunk.add_to(planned)).rows)
+    def _begin_with(self, last: int) -> None:
+        arrivals = self.arrivals
+        arrivals.begin_catching_up()
+        self.skip_all_but(last)
+        kept = len(arrivals.waiting)
+        while not arrivals.is_caught_up():
+            arrivals.receive(_CATCH_UP_SECONDS)
+            # Live rows wait in memory, so they are thinned out as they come.
+            if len(arrivals.waiting) > 2 * kept or arrivals.is_caught_up():
+                self.skip_all_but(last)
+                kept = len(arrivals.waiting)
 
-    def _skip_all_but(self, last: int) -> None:
+    def skip_all_but(self, last: int) -> None:
         """Keep whole row groups: as few of each table's newest as have `last` rows that pass the filters."""
         counts: dict[str, int] = {}
-        kept: deque[Chunk] = deque()
-        for file, group in groupby(reversed(self._waiting), lambda chunk: chunk.file):
+        skipped = []
+        for file, group in groupby(reversed(self.arrivals.waiting), lambda chunk: chunk.file):
             chunks, table = list(group), file.metadata.table
             rows: dict[int, int] = {}
             if counts.get(table, 0) < last:
-                with suppress(MissingFileError):  # `_advance` warns of it
+                with suppress(MissingFileError):  # `next_waiting` warns of it
                     rows = {chunk.group: chunk.rows for chunk in self._filtered(file, chunks).chunks}
             for chunk in chunks:
                 if counts.get(table, 0) < last:
                     counts[table] = counts.get(table, 0) + rows.get(chunk.group, 0)
-                    kept.appendleft(chunk)
                 else:
-                    chunk.add_to(self._given)
-        self._waiting = kept
+                    skipped.append(chunk)
+        if skipped:
+            self.arrivals.skip(skipped)
+            self._reading = None
 
-    def _advance(self) -> Any:
-        """The next row group's rows; None where the filters leave none."""
-        file = self._waiting[0].file
-        # After an error no reader is left, so that a retry starts from the same rows.
-        reading, self._reading = self._reading or self._read_file(file), None
-        try:
-            batch = next(reading)
-        except MissingFileError:
-            # Another file may have these rows too, so the next look plans all files anew.
-            self._waiting.clear()
-            self._catalog, self._known = self._catalog.without(file), 0
-            warn(f"{file.place} has gone before it was read; its rows are skipped unless another file has them")
-            return None
-        self._waiting.popleft().add_to(self._given)
-        if self._waiting and self._waiting[0].file is file:
-            self._reading = reading
-        return batch
+    def next_waiting(self) -> Part | None:
+        """The next row group of which the filters leave any rows."""
+        arrivals = self.arrivals
+        while arrivals.waiting:
+            file = arrivals.waiting[0].file
+            # After an error no reader is left, so that a retry starts from the same rows.
+            reading, self._reading = self._reading or self._read_file(file), None
+            try:
+                part = next(reading)
+            except MissingFileError:
+                arrivals.forget(file)
+                warn(f"{file.place} has gone before it was read; its rows are skipped unless another file has them")
+                continue
+            arrivals.pop()
+            if arrivals.waiting and arrivals.waiting[0].file is file:
+                self._reading = reading
+            if part:
+                self.layout = part.layout
+                return part
+        return None
 
     def _filtered(self, file: DataFile, chunks: list[Chunk]) -> Table:
         viewed = file.read_as(self._catalog.layout(file.metadata.table))
@@ -195,42 +272,19 @@ class Follower(Iterator[Any]):
             table = narrow(table, self._catalog.labels)
         return table
 
-    def _read_file(self, file: DataFile) -> Iterator[Any]:
-        chunks = list(takewhile(lambda chunk: chunk.file is file, self._waiting))
+    def _read_file(self, file: DataFile) -> Iterator[Part | None]:
+        chunks = list(takewhile(lambda chunk: chunk.file is file, self.arrivals.waiting))
         table = self._filtered(file, chunks)
         if not table.chunks:
             yield from [None] * len(chunks)
             return
         wanted = self.choose(table.names()) if self.choose else self._columns
-        table = self._expecting(table, _listed(wanted))
-        chosen, self.layout = table.names(wanted), table.layout
-        parts = scan(table.chunks, chosen, writable_columns)
-        kept = {chunk.group for chunk in table.chunks}
+        awaited = frozenset(name for name in listed(wanted) if not table.has(name))
+        table = self._expecting(table, listed(wanted))
+        chosen = table.names(wanted)
+        rows = scan(table.chunks, chosen, self.finish)
+        kept = {chunk.group: chunk for chunk in table.chunks}
         module = file.metadata.table if self._module is None and names.is_module(file.metadata.table) else None
         for chunk in chunks:
-            if chunk.group in kept:
-                values = next(parts)
-                columns = {name: values[name] for name in chosen}
-                yield columns if module is None else ModuleBatch({module: columns})
-            else:
-                yield None
-
-
-def _listed(columns: Names) -> list[str]:
-    return [columns] if isinstance(columns, str) else [] if columns is None else list(columns)
-
-
-def _parse(cursor: str | None) -> RowSet:
-    if cursor is None:
-        return RowSet()
-    try:
-        parsed = json.loads(cursor)
-        rows = parsed["rows"]
-        is_sound = parsed["version"] == _CURSOR_VERSION and all(
-            len(edges) % 2 == 0 and edges == sorted(set(map(int, edges))) for edges in rows.values()
-        )
-    except (TypeError, ValueError, KeyError, AttributeError):
-        is_sound = False
-    if not is_sound:
-        raise UsageError(f"{names.shorten(cursor)} is no cursor; give the text that `follower.cursor` had")
-    return RowSet(rows)
+            is_kept = chunk.group in kept
+            yield Part(module, kept[chunk.group], next(rows), chosen, table.layout, awaited) if is_kept else None

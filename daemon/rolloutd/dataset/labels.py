@@ -1,59 +1,90 @@
-"""The labels of a dataset's episodes, kept up to date as their files appear."""
+"""The labels of a dataset's episodes, kept up to date as their rows appear."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
-import numpy as np
-
-from rolloutd.columns.labels import DROPPED, LABELS_LAYOUT
+from rolloutd.columns.labels import DISCARD, DROPPED, LABELS_LAYOUT, from_stored
 from rolloutd.columns.layout import WRITTEN_AT
-from rolloutd.columns.steps import EPISODE, as_ids
+from rolloutd.columns.steps import EPISODE, IdSet
 from rolloutd.dataset.files import DataFile, in_order, probe
 from rolloutd.dataset.table import Table
 from rolloutd.errors import DatasetError
 from rolloutd.table.agreement import column_conflict
 from rolloutd.table.location import MissingFileError, Place
+from rolloutd.table.rows import RowSet
 
-Labels: TypeAlias = dict[int, dict[str, Any]]
 
+class Labels(dict[Any, dict[str, Any]]):
+    """For each labelled episode, the latest value of each name. An episode's dict is replaced, and never changed."""
 
-@dataclass(frozen=True, eq=False)
-class LabelHistory:
-    """The files that have been read, and when each label that holds was written. No file is ever read again."""
+    def __init__(self, known: Mapping[Any, dict[str, Any]] | None = None) -> None:
+        super().__init__(known or {})
+        # These episodes have the label `DROPPED`, which is ours and so is not among the user's labels.
+        self.dropped: frozenset[Any] = frozenset()
+        # If this is set, it gets each episode whose labels change.
+        self.changed: set[Any] | None = None
+        # No file and no row is ever read twice.
+        self.places: frozenset[Place] = frozenset()
+        self.rows = RowSet()
+        self._times: dict[Any, dict[str, int]] = {}
+        self._discarded = {episode for episode, given in self.items() if given.get(DISCARD)}
 
-    places: frozenset[Place] = frozenset()
-    times: dict[int, dict[str, int]] = field(default_factory=dict)
-    # These episodes have the label `DROPPED`, which is ours and so is not among the user's labels.
-    dropped: frozenset[int] = frozenset()
+    def copy(self) -> "Labels":
+        other = copy.copy(self)
+        other.rows, other._times, other._discarded = self.rows.copy(), dict(self._times), set(self._discarded)
+        return other
 
-    def extended(self, labels: Labels, listed: Sequence[Place]) -> tuple[Labels, "LabelHistory"]:
-        """Add the new files among `listed`. `labels` stays unchanged, since a dataset and its followers share it."""
+    @cached_property
+    def hidden(self) -> IdSet:
+        """The episodes that are discarded."""
+        return IdSet(self._discarded)
+
+    def extended(self, listed: Sequence[Place], in_place: bool) -> "Labels":
+        """With the new files among `listed`. A dataset and its followers may share labels, which then stay as is."""
         probed = probe((place for place in listed if place not in self.places), tolerate=MissingFileError)
-        files = in_order(file for file in probed.values() if isinstance(file, DataFile))
-        if not files:
-            return labels, self
+        if not (files := in_order(file for file in probed.values() if isinstance(file, DataFile))):
+            return self
+        labels = self if in_place else self.copy()
+        try:
+            labels.add(files)
+        except MissingFileError:
+            return self.extended([file.place for file in files], in_place)  # `probe` now warns of it and leaves it out
+        labels.places |= {file.place for file in files}
+        return labels
+
+    def add(self, files: Sequence[DataFile]) -> None:
+        """The files of several daemons have no order among them, so the writers' clocks decide which label holds."""
         for file in files:
             if column_conflict(file.metadata.layout, LABELS_LAYOUT):
                 raise DatasetError(f"{file.place} is in a folder of labels and holds none; move it away")
-        try:
-            rows = Table.of([file.read_as(LABELS_LAYOUT) for file in files]).read()
-        except MissingFileError:
-            return self.extended(labels, [file.place for file in files])  # `probe` now warns of it and leaves it out
-        # The files of several daemons have no order among them, so the writers' clocks decide which label holds.
-        order = np.argsort(rows[WRITTEN_AT], kind="stable")
-        order = order[rows["name"][order] != DROPPED]
-        ids, names, values, written = (rows[name][order] for name in (EPISODE, "name", "value", WRITTEN_AT))
-        episodes = as_ids(ids).tolist()
-        labels = labels | {episode: dict(labels.get(episode, {})) for episode in dict.fromkeys(episodes)}
-        times = self.times | {episode: dict(self.times.get(episode, {})) for episode in set(episodes)}
-        for episode, name, value, time in zip(episodes, names, values, written.tolist(), strict=True):
-            if time >= times[episode].get(name, time):
-                labels[episode][name], times[episode][name] = value, time
-        places = self.places.union(file.place for file in files)
-        return labels, LabelHistory(places, times, self.dropped | dropped_episodes(rows))
+        seen, files = self.rows.copy(), [file.read_as(LABELS_LAYOUT) for file in files]
+        rows = Table(files, ()).only([chunk.add_to(seen) for file in files for chunk in file.chunks()]).read()
+        dropped = set()
+        for (episode, name), value, time in zip(_named(rows), rows["value"], rows[WRITTEN_AT].tolist(), strict=True):
+            if name == DROPPED:
+                dropped.add(episode)
+            elif time >= (times := self._times.get(episode, {})).get(name, time):
+                self[episode], self._times[episode] = self.get(episode, {}) | {name: value}, times | {name: time}
+                self._note(episode, name, value)
+        self.rows, self.dropped = seen, self.dropped | dropped if dropped else self.dropped
+
+    def _note(self, episode: Any, name: str, value: Any) -> None:
+        if self.changed is not None:
+            self.changed.add(episode)
+        if name == DISCARD:
+            (self._discarded.add if value else self._discarded.discard)(episode)
+            vars(self).pop("hidden", None)
+
+    def discarded_among(self, episodes: Iterable[Any]) -> set[Any]:
+        return self._discarded.intersection(episodes)
 
 
-def dropped_episodes(rows: Mapping[str, Any]) -> frozenset[int]:
+def _named(rows: Mapping[str, Any]) -> Iterator[tuple[int | str, str]]:
+    return map(from_stored, rows[EPISODE].tolist(), rows["name"])
+
+
+def dropped_episodes(rows: Mapping[str, Any]) -> frozenset[Any]:
     """The episodes to which these rows of labels give `DROPPED`."""
-    return frozenset(as_ids(rows[EPISODE][rows["name"] == DROPPED]).tolist())
+    return frozenset(episode for episode, name in _named(rows) if name == DROPPED)

@@ -6,6 +6,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -50,10 +51,16 @@ def scan_each(
         except (DatasetError, UnicodeDecodeError) as error:
             raise DatasetError(f"{chunk.file.place} is damaged: {error}") from error
 
+    jobs = iter(jobs)
+    first = list(islice(jobs, 2))
+    # A live reader has many single chunks, for which threads would only add their own time.
+    if len(first) == 1 and first[0][0].file.live:
+        yield read(*first[0])
+        return
     pool, pid = ThreadPoolExecutor(threads, "rolloutd reader"), os.getpid()
     ahead: deque[Future[_T]] = deque()
     try:
-        for job in jobs:
+        for job in chain(first, jobs):
             ahead.append(pool.submit(read, *job))
             is_large = job[0].rows * image_bytes(job[0].file.metadata.layout) > _LARGE_BYTES
             while len(ahead) > (threads if is_large else 2 * threads):
@@ -111,7 +118,7 @@ class _Readers:
         # A file that has none of the columns is not opened.
         if present := [name for name in columns if name in stored]:
             with chunk.file.place.reaching():
-                batch = _masked(self._reader(chunk.file), chunk, present)
+                batch = _masked(chunk.file.live or self._reader(chunk.file), chunk, present)
         else:
             batch = Batch(Struct(()), chunk.rows, [])
         layout = narrow(stored_layout(chunk.file.layout, sparse=False), frozenset(columns))

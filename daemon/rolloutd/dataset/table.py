@@ -26,6 +26,10 @@ from rolloutd.table.rows import RowSet
 Names = str | Sequence[str] | None
 
 
+def listed(columns: Names) -> list[str]:
+    return [columns] if isinstance(columns, str) else [] if columns is None else list(columns)
+
+
 @dataclass(frozen=True)
 class Table:
     """`files` are all of the table's, and are read in one layout. `chunks` are the chosen rows, and none is empty."""
@@ -109,7 +113,7 @@ class Table:
     def names(self, columns: Names = None) -> list[str]:
         """The names that a caller's `columns` stands for."""
         known = [str(field.key) for field in self.layout.fields]
-        chosen = known if columns is None else [columns] if isinstance(columns, str) else list(columns)
+        chosen = known if columns is None else listed(columns)
         for name in chosen:
             if name not in known:
                 where = title(self.files[0].metadata.table)

@@ -2,13 +2,16 @@
 
 import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from rolloutd.columns import layout as layouts
+from rolloutd.columns.batch import Batch, flat
 from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Array, Field, Struct
 from rolloutd.columns.sparse import sparse_form
 from rolloutd.errors import ColumnError, DatasetError, LimitError, VersionError
@@ -75,6 +78,15 @@ def stored_layout(layout: Struct, sparse: bool) -> Struct:
     """A file's columns: the table's, and the two that the daemon adds."""
     added = (Field(RUN_ID, Array("int64")), Field(WRITTEN_AT, Array("int64")))
     return Struct((sparse_form(layout) if sparse else layout).fields + added)
+
+
+def with_added_columns(batch: Batch, run_ids: Sequence[int], times: Sequence[Any], counts: Sequence[int]) -> Batch:
+    """A batch with the daemon's two columns. Each run of `counts` rows has one run's id, and one time or one a row."""
+    written_at = np.empty(batch.rows, np.int64)
+    for time, count, stop in zip(times, counts, accumulate(counts), strict=True):
+        written_at[stop - count : stop] = time
+    added = np.repeat(np.array(run_ids, np.int64), counts), written_at
+    return Batch(stored_layout(batch.layout, sparse=False), batch.rows, [*batch.buffers, *map(flat, added)])
 
 
 def from_pairs(pairs: Mapping[bytes, bytes], name: str) -> FileMetadata:

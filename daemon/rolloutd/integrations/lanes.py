@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd.client.lane_rows import VectorStep
+from rolloutd.client.outbox import Row
 from rolloutd.client.rows import TRANSITION
 from rolloutd.columns.steps import Mask
 from rolloutd.errors import UsageError
@@ -51,10 +52,11 @@ class Step:
     rewards: Any
     terminated: Mask
     truncated: Mask
-    #: The environments that have either flag, and those whose entry in `obs` is the first of an episode, if any.
-    #: `restarted` is either `done` itself, or has only environments for which the step was nothing but a reset.
+    #: The environments that have either flag, if any, and whether this step has reset them too.
     done: Mask | None = None
-    restarted: Mask | None = None
+    resets_at_once: bool = False
+    #: The environments for which the step was nothing but a reset, if any.
+    only_reset: Mask | None = None
     #: These two give an info by an environment's index. The second is asked only for those that have restarted.
     infos: Any = None
     reset_infos: Any = None
@@ -154,12 +156,12 @@ class Lanes:
         self._given = {"actions": actions, **recording.take_extras()} if recording.extras else {"actions": actions}
         self._reuse.before_step()
 
-    def after_steady_step(self, result: Any, due: Mask) -> Mask | None:
-        """`after_step` for the usual step under next-step autoreset, at a third of the cost. It stores the same.
+    def after_steady_step(self, result: Any, due: Mask) -> tuple[Mask, tuple[Row, int]] | None:
+        """`after_step` for the usual step under next-step autoreset, at half the cost, and with `put` for its write.
 
         Every lane is live or else `due` for its reset, and all values are arrays of the same types as the last step's.
-        This returns the environments that have ended, which is `no_lanes` for none. It returns None for any other step,
-        and has then changed nothing.
+        This returns the environments that have ended, which is `no_lanes` for none, and what to `put`. It returns None
+        for any other step, and has then changed nothing.
         """
         obs, rewards, terminated, truncated, infos = result
         recording, given, none, ids, t = self._recording, self._given, self._none, self._ids, self._t
@@ -185,16 +187,20 @@ class Lanes:
         if due is not none:
             self._restart(due, None)
         self._live = self._was_live if done is due else ~done
+        return done, queued
+
+    def put(self, row: Row, size: int) -> None:
         try:
-            recording.writer._put_step(*queued)
+            self._recording.writer._put_step(row, size)
         except Exception as error:  # noqa: BLE001
-            recording.errors.handle(error, samples=samples, episodes=ids[~due].tolist())
-        return done
+            episodes = self._ids[self._was_live].tolist()
+            self._recording.errors.handle(error, samples=len(episodes), episodes=episodes)
 
     def after_step(self, step: Step) -> None:
         self._require_reset()
         self._follow_fork()
-        recording, done, restarted, problems, ids = self._recording, step.done, step.restarted, step.problems, self._ids
+        recording, done, problems, ids = self._recording, step.done, step.problems, self._ids
+        restarted = done if step.resets_at_once else step.only_reset
         obs, rewards = batches.copy_batch(step.obs, self._space), batches.copy_batch(step.rewards)
         kept = live = self._was_live
         only_reset, ended, finals, missing = self._none, [], None, self._none
@@ -202,7 +208,7 @@ class Lanes:
             live = without(live, done)
         if restarted is not None:
             live = live | restarted
-            if restarted is not done:
+            if not step.resets_at_once:
                 only_reset, kept = restarted, without(kept, restarted)
                 if batches.has_nonzero(rewards, only_reset):
                     problems.append(_RESET_REWARD)

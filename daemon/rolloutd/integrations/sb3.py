@@ -75,7 +75,7 @@ class RecordedVecEnv(LaneRecorder, VecEnvWrapper):  # type: ignore[misc]
         truncated[ended] = [bool(infos[index].get(_TRUNCATED)) for index in ended]
         step = Step(obs, rewards, done & ~truncated, truncated, infos=self._narrow(infos, done.tolist()))
         if ended:
-            step.done = step.restarted = done
+            step.done, step.resets_at_once = done, True
             step.finals = {index: infos[index].get(_FINAL_OBS) for index in ended}
             step.reset_infos = self._read_reset_infos()
         return step

@@ -148,10 +148,13 @@ class VectorRecorder(LaneRecorder, Transparent):
 
     def _after_step(self, result: Any) -> Any:
         try:
-            if not self._may_be_steady or (done := self._lanes.after_steady_step(result, self._was_due)) is None:
+            if self._may_be_steady and (steady := self._lanes.after_steady_step(result, self._was_due)):
+                done, queued = steady
+                if done is not self._none:
+                    self._due = done
+                self._lanes.put(*queued)
+            else:
                 self._lanes.after_step(self._read_step(*result))
-            elif done is not self._none:
-                self._due = done
         except Exception as error:  # noqa: BLE001
             self._lanes.abandon(error, int((~self._was_due).sum()))
         return result
@@ -164,7 +167,7 @@ class VectorRecorder(LaneRecorder, Transparent):
         keeps = None if self._recording.keeps_all else self._keeps
         if mode is AutoresetMode.NEXT_STEP:
             if self._was_due is not none:
-                step.restarted = without(self._was_due, done)
+                step.only_reset = without(self._was_due, done)
             if done is not none:
                 self._due = done
         elif mode is AutoresetMode.SAME_STEP:
@@ -188,7 +191,7 @@ class VectorRecorder(LaneRecorder, Transparent):
 
     def _read_same_step(self, step: Step, infos: Any, done: Mask) -> None:
         """Where an episode has ended, the observation is the next one's, and by gymnasium's rule the info is too."""
-        step.restarted = done
+        step.resets_at_once = True
         step.finals = vector_infos.final_observations(infos, done, self.single_observation_space)
         top = split_infos(infos, self.num_envs, self._keeps)
         last = vector_infos.final_infos(infos, self.num_envs, self._recording.keeps) if infos is not None else None

@@ -10,7 +10,6 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import BinaryIO
 
 import msgspec
@@ -20,10 +19,10 @@ from numpy.typing import NDArray
 from rolloutd import names
 from rolloutd.columns import sparse
 from rolloutd.columns.arrow import allocate
-from rolloutd.columns.batch import Batch, concat, flat, split
+from rolloutd.columns.batch import Batch, concat, split
 from rolloutd.columns.layout import Layout, buffer_count, fingerprint
 from rolloutd.config import Output
-from rolloutd.formats.metadata import FORMAT_VERSION, FileMetadata, RowRange, Run, stored_layout
+from rolloutd.formats.metadata import FORMAT_VERSION, FileMetadata, RowRange, Run, stored_layout, with_added_columns
 from rolloutd.formats.registry import FORMATS
 from rolloutd.table.names import FileName
 
@@ -175,12 +174,8 @@ class OpenFile:
             joined = self._convert(concat(batches, allocate))
         else:
             joined = self._convert(sparse.join(batches, self.layout, allocate))
-        counts = [piece.batch.rows for piece in pieces]
-        run_ids = np.repeat(np.array([piece.run_id for piece in pieces], np.int64), counts)
-        times = np.empty(joined.rows, np.int64)
-        for piece, stop in zip(pieces, accumulate(counts), strict=True):
-            times[stop - piece.batch.rows : stop] = piece.written_at
-        return Batch(self._stored, joined.rows, [*joined.buffers, flat(run_ids), flat(times)])
+        run_ids, times, counts = zip(*((p.run_id, p.written_at, p.batch.rows) for p in pieces), strict=True)
+        return with_added_columns(joined, run_ids, times, counts)
 
     def _convert(self, batch: Batch) -> Batch:
         """Make a batch sparse or full, as the file is. Producers send both kinds."""

@@ -10,7 +10,7 @@ from rolloutd.columns.batch import Flat
 from rolloutd.columns.paged import CompressedPage, PagedBuffer
 from rolloutd.errors import LimitError, ProtocolError
 from rolloutd.names import shorten
-from rolloutd.protocol.messages import Data, Pages, Reply, Request
+from rolloutd.protocol.messages import Data, Pages, Reply, Request, Rows
 
 VERSION = 1
 
@@ -25,6 +25,8 @@ MAX_MESSAGE_SIZE = 4 << 20
 
 # Buffers start at multiples of this, so that their numbers can be used without a copy.
 ALIGNMENT = 8
+
+_MAX_PAGES = 4096
 
 _LZ4_HEADER = struct.Struct("<IBxQ")
 _LZ4_MAGIC, _LZ4_HAS_SIZE = 0x184D2204, 0x08
@@ -90,7 +92,7 @@ def head(message: Request | Reply, body: int = 0) -> bytes:
 
 def split_body(body: Flat, sizes: Sequence[int]) -> list[Flat]:
     if min(sizes, default=0) < 0 or body_size(sizes) != len(body):
-        raise ProtocolError(f"the client sent a batch whose buffer sizes do not add up to its {len(body)} bytes")
+        raise ProtocolError(f"a batch came whose buffer sizes do not add up to its {len(body)} bytes")
     buffers, start = [], 0
     for size in sizes:
         buffers.append(body[start : start + size])
@@ -120,7 +122,18 @@ def split_pages(buffer: Flat, sizes: Sequence[tuple[int, int]]) -> list[Compress
     return pages
 
 
-def plain_size(message: Data, max_frame_size: int) -> int:
+def check_pages(message: Data | Rows) -> None:
+    if bool(message.pages) != (message.codec == "zstd"):
+        raise ProtocolError("a batch came with only one of `pages` and the codec zstd")
+    if sum(map(len, message.pages.values())) > _MAX_PAGES:
+        raise LimitError(f"a batch has at most {_MAX_PAGES} pages; send larger ones")
+    for number, sizes in message.pages.items():
+        is_sound = 0 <= number < len(message.buffers) and min(map(min, sizes), default=0) > 0
+        if not is_sound or sum(size for size, _ in sizes) != message.buffers[number]:
+            raise ProtocolError(f"a batch came with pages whose sizes do not add up to buffer {number}")
+
+
+def plain_size(message: Data | Rows, max_frame_size: int) -> int:
     """What a compressed body takes once it is decoded, which has the same limit as any other."""
     if min(message.buffers, default=0) < 0:
         raise ProtocolError("the client sent a batch with a negative buffer size")
@@ -141,16 +154,18 @@ class ReplyParser:
     def __init__(self) -> None:
         self._pending = bytearray()
 
-    def feed(self, data: bytes) -> list[Reply]:
+    def feed(self, data: bytes, takes_rows: bool = False) -> list[Reply]:
         self._pending += data
         replies = []
         while len(self._pending) >= PREFIX.size:
             size, body = PREFIX.unpack_from(self._pending)
-            if body:
+            if body and not takes_rows:
                 raise ProtocolError("the peer is no rolloutd daemon: it answered with bytes that are no reply")
             end = PREFIX.size + size
-            if len(self._pending) < end:
+            if len(self._pending) < end + body:
                 break
-            replies.append(_parse(_replies, self._pending[PREFIX.size : end], "daemon"))
-            del self._pending[:end]
+            replies.append(reply := _parse(_replies, self._pending[PREFIX.size : end], "daemon"))
+            if isinstance(reply, Rows):
+                reply.body = self._pending[end : end + body]
+            del self._pending[: end + body]
         return replies

@@ -85,6 +85,23 @@ class Status(_Message):
     pass
 
 
+class Subscribe(_Message):
+    """Asks for the rows that are not yet in the reader's `folder`, which is a stream's real path or URL.
+
+    `stream` is the name that its files give, if it has any. With `table`, only that table and the labels are sent.
+    Batches are left out if `have` has their rows, as starts and stops under `<stream>:<table>:<log>`.
+    """
+
+    folder: str
+    stream: str = ""
+    table: str | None = None
+    have: dict[str, list[int]] = {}
+
+
+class CatchUp(_Message):
+    """Answer once every row that is synced by now has been sent."""
+
+
 class Welcome(_Message):
     """`batch_size` is the body size that suits this daemon, and `max_frame_size` the most that it takes."""
 
@@ -111,6 +128,41 @@ class Ack(_Message):
     sequence: int
 
 
+class Subscribed(_Message):
+    """Every row that will not be sent is in the daemon's `folder` by now. `last_files` has each table's latest file."""
+
+    stream: str
+    folder: str
+    # Whether that is known to be the reader's folder. Otherwise it only has the same stream's name.
+    is_same_folder: bool
+    last_files: dict[str, str] = {}
+
+
+class Rows(_Message):
+    """A synced batch for a subscriber. The frame's body is its payload in the spool, which has this CRC-32.
+
+    `run` and the layouts are JSON. `table_layout` is null unless the table may evolve, and then holds `layout`.
+    """
+
+    stream: str
+    table: str
+    log: str
+    first_row: int
+    rows: int
+    written_at: int
+    run: msgspec.Raw
+    layout: msgspec.Raw
+    table_layout: msgspec.Raw
+    buffers: list[int]
+    checksum: int
+    sparse: bool = False
+    codec: Literal["none", "lz4", "zstd"] = "none"
+    delays: list[int] = []
+    pages: Pages = {}
+    # The parser puts the frame's body here.
+    body: Any = None
+
+
 class Done(_Message):
     pass
 
@@ -135,6 +187,9 @@ class StreamReport(msgspec.Struct):
     # Unlike `error`, this stays once the trouble is over, and includes what writers were refused.
     last_error: str | None = None
     last_error_age: float | None = None
+    subscribers: int = 0
+    # The samples that the slowest subscriber has yet to be sent.
+    subscriber_lag: int = 0
 
 
 class Report(_Message):
@@ -183,5 +238,7 @@ class Refused(_Message):
         return _ERRORS.get(self.reason, errors.RefusedError)(self.message)
 
 
-Request: TypeAlias = Authenticate | Hello | Declare | Data | Dropped | Goodbye | Publish | Forget | Status
-Reply: TypeAlias = Welcome | Agreed | Ack | Done | Report | Refused
+Request: TypeAlias = (
+    Authenticate | Hello | Declare | Data | Dropped | Goodbye | Publish | Forget | Status | Subscribe | CatchUp
+)
+Reply: TypeAlias = Welcome | Agreed | Ack | Done | Report | Refused | Subscribed | Rows

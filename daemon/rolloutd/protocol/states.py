@@ -11,6 +11,8 @@ These invariants hold:
 6. The client keeps each batch until it is *resolved*: stored, refused or in doubt. It resolves batches in order.
 7. A batch is in doubt if it was sent, was never acknowledged, and the daemon does not know its producer. Another spool
    may have stored it, so it is never sent again.
+8. `Rows` may come at any time after a `Subscribe`. Each table's come in order, and none is missing but those that the
+   subscriber has or that were published before `Subscribed`. The daemon closes the connection rather than leave a gap.
 """
 
 from enum import Enum, auto
@@ -30,6 +32,7 @@ class State(Enum):
     UNAUTHENTICATED = auto()
     IDLE = auto()
     PRODUCING = auto()
+    SUBSCRIBED = auto()
     CLOSED = auto()
 
 
@@ -48,7 +51,12 @@ _CONTROL: dict[type[Request], RequestRule] = {
 }
 RULES: dict[State, dict[type[Request], RequestRule]] = {
     State.UNAUTHENTICATED: {messages.Authenticate: RequestRule(messages.Done, State.IDLE, refusal_closes=True)},
-    State.IDLE: {messages.Hello: RequestRule(messages.Welcome, State.PRODUCING, refusal_closes=True), **_CONTROL},
+    State.IDLE: {
+        messages.Hello: RequestRule(messages.Welcome, State.PRODUCING, refusal_closes=True),
+        messages.Subscribe: RequestRule(messages.Subscribed, State.SUBSCRIBED, refusal_closes=True),
+        **_CONTROL,
+    },
+    State.SUBSCRIBED: {messages.CatchUp: RequestRule(messages.Done, refusal_closes=True)},
     State.PRODUCING: {
         messages.Declare: RequestRule(messages.Agreed),
         messages.Data: RequestRule(None, refusal_closes=True),
@@ -71,6 +79,10 @@ class ConnectionState:
         self._awaited: RequestRule | None = None
         self._table = ""
 
+    @property
+    def takes_rows(self) -> bool:
+        return State.SUBSCRIBED in (self.state, self._awaited and self._awaited.next_state)
+
     def on_request(self, request: Request) -> RequestRule:
         """Return the request's rule, or raise if the request is not legal now."""
         if (rule := RULES[self.state].get(type(request))) is None:
@@ -85,6 +97,8 @@ class ConnectionState:
     def on_reply(self, reply: Reply) -> None:
         """Move to the next state, or raise if the reply is not legal now."""
         if isinstance(reply, messages.Ack) and self.state in (State.PRODUCING, State.CLOSED):
+            return
+        if isinstance(reply, messages.Rows) and self.takes_rows:
             return
         rule, self._awaited = self._awaited, None
         if isinstance(reply, messages.Refused) and reply.closing:
@@ -105,6 +119,8 @@ class ConnectionState:
             return ProtocolError("the client sent a message after the connection's end")
         if isinstance(request, messages.Authenticate):
             return ProtocolError("the client sent a token, which is only the first message over TCP")
+        if self.state is State.SUBSCRIBED or isinstance(request, messages.Subscribe | messages.CatchUp):
+            return ProtocolError("a subscriber has a connection of its own, and sends `subscribe` and then `catchup`")
         if isinstance(request, messages.Hello):
             return ProtocolError("the client said hello twice")
         return ProtocolError("the client must say hello before it writes")

@@ -86,6 +86,10 @@ class DaemonContext:
         self.oversize_intake = Budget(1)
         self.stalled = Budget(config.max_memory // 8)
         self.cache = BodyCache(config.max_memory * 3 // 8)
+        # Subscribers have memory and threads of their own, so that none of them can keep a writer waiting.
+        self.feeds = Budget(config.max_memory // 8)
+        self.feeding = anyio.CapacityLimiter(config.workers)
+        self.feed_checks = anyio.CapacityLimiter(_LOOKUP_THREADS)
         # Each kind of work has its own threads, or a hung store would hold up acknowledgements.
         self.syncs = anyio.CapacityLimiter(_SYNC_THREADS)
         self.compressors = Pool("compress", max(1, config.workers // 2), self.metrics)

@@ -26,6 +26,7 @@ from rolloutd.server.observe.metrics import StreamMetrics
 from rolloutd.server.observe.recent import Rate
 from rolloutd.server.publish.pipeline import TablePipeline
 from rolloutd.server.shared import DaemonContext, in_thread
+from rolloutd.server.waiting import Signal
 
 logger = getLogger(__name__)
 
@@ -41,6 +42,10 @@ class Stream:
         self.tables: dict[str, TablePipeline] = {}
         # Each connected producer has a scope, and cancelling that ends its connection.
         self.producers: dict[int, anyio.CancelScope] = {}
+        # Each subscriber has a function that counts the samples which it has yet to be sent.
+        self.subscribers: dict[object, Callable[[], int]] = {}
+        # This is notified for each batch that is stored.
+        self.synced = Signal()
         # A stream whose log is failing can hold only so much of the daemon's memory.
         self.intake = Budget(shared.intake.limit // 4)
         # The stream's folder counts as taken from just before its first table is logged.
@@ -52,6 +57,8 @@ class Stream:
         self._rate = Rate()
         self.context = StreamContext(name, shared, self.metrics, self.quota)
         self.metrics.producers.set_function(lambda: len(self.producers))
+        self.metrics.subscribers.set_function(lambda: len(self.subscribers))
+        self.metrics.subscriber_lag_samples.set_function(self._subscriber_lag)
         self.metrics.unpublished_samples.set_function(lambda: self.unpublished(labels=False))
         self.metrics.unpublished_age_seconds.set_function(self._unpublished_age)
         self.metrics.max_file_age_seconds.set_function(lambda: self.context.output.max_file_age)
@@ -92,7 +99,7 @@ class Stream:
         """Start the stream's tasks. A stream that has a log already must be recovered first."""
         self.committer = Committer(self.context, self.log, self.producers.keys, self._stored, self._can_pass_through)
         self.declarer = Declarer(self.context, self.log.state, self._record_table, tasks)
-        self._tail = LogTail(self.log.wal)
+        self.tail = LogTail(self.log.wal)
         self._tasks = tasks
         self._scopes: list[anyio.CancelScope] = []
         for table in self.log.state.tables:
@@ -113,12 +120,13 @@ class Stream:
 
     def _add_table(self, name: str) -> None:
         self.has_folder = True
-        self.tables[name] = TablePipeline(name, self.log.state.tables[name], self.context, self._tail, self.committer)
+        self.tables[name] = TablePipeline(name, self.log.state.tables[name], self.context, self.tail, self.committer)
         self._spawn(self.tables[name])
 
     def _stored(self, arrival: IncomingBatch) -> None:
         message = arrival.message
         self.tables[message.table].stored(arrival)
+        self.synced.notify()
         if message.table == names.LABELS:
             self.metrics.labels.add(message.rows)
         else:
@@ -154,6 +162,9 @@ class Stream:
 
     def _unpublished_age(self) -> float:
         return max((table.unpublished_age for table in list(self.tables.values())), default=0.0)
+
+    def _subscriber_lag(self) -> int:
+        return max((lag() for lag in list(self.subscribers.values())), default=0)
 
     def check_producer(self, producer: int, identity: str) -> None:
         """Refuse another user's producer id. Ids are public, and an impostor could get real batches skipped."""
@@ -212,4 +223,6 @@ class Stream:
             unpublished_age=self._unpublished_age(),
             last_error=metrics.last_error[0] if metrics.last_error else None,
             last_error_age=monotonic() - metrics.last_error[1] if metrics.last_error else None,
+            subscribers=len(self.subscribers),
+            subscriber_lag=self._subscriber_lag(),
         )

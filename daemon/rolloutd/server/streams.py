@@ -18,7 +18,7 @@ from rolloutd.protocol.messages import StreamReport
 from rolloutd.server.publish.retries import LONGEST_PAUSE
 from rolloutd.server.shared import DaemonContext, in_thread
 from rolloutd.server.stream import Stream
-from rolloutd.server.waiting import background_tasks, backoff
+from rolloutd.server.waiting import Signal, background_tasks, backoff
 from rolloutd.spool.folder import Spool, is_spool
 
 logger = getLogger(__name__)
@@ -33,6 +33,8 @@ class Streams:
         self.unrecovered: dict[str, Stream] = {}
         # A writer waits for its stream's event while the log is unrecovered or is being deleted.
         self._closed: dict[str, anyio.Event] = {}
+        # This is notified when `by_name` changes.
+        self.changed = Signal()
 
     async def recover(self) -> None:
         for name in self.shared.spool.streams():
@@ -65,6 +67,7 @@ class Streams:
     def _start(self, stream: Stream) -> Stream:
         self.by_name[stream.name] = stream
         stream.start(self._tasks)
+        self.changed.notify()
         return stream
 
     def name_for(self, asked: str, user: str, producer: int | None = None) -> str:
@@ -161,6 +164,7 @@ class Streams:
             return
         del self.by_name[stream.name]
         stream.stop()
+        self.changed.notify()
         self.shared.metrics.remove(stream.name)
         self.shared.health.failures.pop(stream.name, None)
         stream.quota.update(0, 0, 0)

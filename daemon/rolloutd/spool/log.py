@@ -248,6 +248,10 @@ class Log:
         for reader in self._reader(segment, self.segments.get(segment, 0)):
             yield from self._intact(reader, (item for offset in offsets for item in islice(reader.scan(offset), 1)))
 
+    def read_bytes(self, segment: str, offset: int, size: int) -> bytes:
+        """A part of a record. It is empty if the segment is gone."""
+        return b"".join(reader.read(offset, size) for reader in self._reader(segment, 0))
+
     def _reader(self, segment: str, size: int) -> Iterator[SegmentReader]:
         """Gives none for a segment that is gone. Either no table needs it, or its rows are counted as lost."""
         try:

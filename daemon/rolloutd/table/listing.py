@@ -53,6 +53,10 @@ def streams_below(root: Place, unreadable: Callable[[Place, DatasetError], None]
     return [(folder.path.removeprefix(root.path).lstrip("/"), folder) for folder in found if folder != root]
 
 
+def may_be_folder(source: Place) -> bool:
+    return not (source.name.endswith(SUFFIXES) or glob.has_magic(source.path))
+
+
 def is_labels(folder: Place) -> bool:
     return folder.name.endswith(names.LABELS)
 

@@ -29,6 +29,28 @@ class RowSet:
             low, high = bisect_left(edges, span.start), bisect_right(edges, span.stop)
             edges[low:high] = [span.start] * (low % 2 == 0) + [span.stop] * (high % 2 == 0)
 
+    def remove(self, table: str, span: RowRange) -> None:
+        if span.start < span.stop:
+            edges = self.edges.get(f"{table}:{span.log}", [])
+            low, high = bisect_left(edges, span.start), bisect_right(edges, span.stop)
+            edges[low:high] = [span.start] * (low % 2) + [span.stop] * (high % 2)
+
+    def spans(self) -> Iterator[tuple[str, RowRange]]:
+        """Each range of rows, after its table."""
+        for key, edges in self.edges.items():
+            table, _, log = key.rpartition(":")
+            yield from ((table, RowRange(log, *bounds)) for bounds in zip(edges[::2], edges[1::2], strict=True))
+
+    def without(self, other: "RowSet") -> "RowSet":
+        rest = RowSet()
+        for table, span in self.spans():
+            for part in other.missing(table, span):
+                rest.add(table, part)
+        return rest
+
+    def copy(self) -> "RowSet":
+        return RowSet({key: list(edges) for key, edges in self.edges.items()})
+
     def missing(self, table: str, span: RowRange) -> list[RowRange]:
         """The parts of `span` that are not in the set."""
         edges = self.edges.get(f"{table}:{span.log}", [])

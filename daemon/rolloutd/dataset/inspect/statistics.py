@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd import names
-from rolloutd.columns.labels import discarded
 from rolloutd.columns.layout import describe
 from rolloutd.columns.steps import REWARDS, IdSet, Outcomes, holds_numbers, outcomes
 from rolloutd.dataset.episodes import has_episodes, tally
@@ -118,7 +117,7 @@ def survey(tables: Mapping[str, Table], labels: Labels, dropped: Collection[int]
     found = {name: outcomes([part], dropped) for name, part in tallies.items()}
     whole = outcomes(list(tallies.values()), dropped) if len(found) > 1 else next(iter(found.values()), None)
 
-    hidden = discarded(labels)
+    hidden = labels.hidden
     for table in tables.values():
         can_discard(table, hidden)
     by_table = {
@@ -213,7 +212,7 @@ def _spaces(table: Table) -> dict[str, str]:
 
 def _labels(labels: Labels, episodes: Outcomes | None) -> dict[str, LabelStatistics]:
     """The labels are the whole stream's, and the files may be only some of it."""
-    ids = np.array(list(labels), np.int64)
+    ids = np.array(list(labels), object)
     if episodes is not None and labels:
         ids = ids[IdSet(episodes.ids.tolist()).matches(ids)]
     values: dict[str, Counter[str]] = {}

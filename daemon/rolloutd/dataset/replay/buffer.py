@@ -4,7 +4,6 @@ Samples are numbered as they come, and that id modulo the capacity is their slot
 have `capacity` rows, and from then on each new sample replaces the oldest.
 """
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,12 @@ from rolloutd.columns.decode import select
 from rolloutd.columns.layout import RUN_ID, Json, Layout
 from rolloutd.columns.sparse import NEW_OBS, OBS
 from rolloutd.columns.steps import AGENT, EPISODE, NEW_OBS_MISSING, STEP, IdSet, as_ids
-from rolloutd.dataset.filters import warn_of_kept_discards
+from rolloutd.dataset.files import Chunk
+from rolloutd.dataset.filters import can_find_discards
 from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.replay.column import HeldColumn
 from rolloutd.dataset.replay.links import Links
+from rolloutd.dataset.replay.origins import Origins
 from rolloutd.dataset.replay.priorities import Priorities
 from rolloutd.dataset.replay.reach import Reach
 from rolloutd.dataset.replay.schema import Schema
@@ -28,9 +29,11 @@ _UNLIMITED = 1 << 62
 
 
 class Buffer:
-    """The arrays are meaningful in the first `used` slots. A discarded sample keeps its slot, with no id."""
+    """The arrays are meaningful in the first `used` slots. A sample that is removed keeps its slot, with no id."""
 
-    def __init__(self, schema: Schema, example: Columns, capacity: int | None, alpha: float | None) -> None:
+    def __init__(
+        self, schema: Schema, example: Columns, capacity: int | None, alpha: float | None, is_live: bool = False
+    ) -> None:
         self.schema = schema
         self.capacity = capacity or _UNLIMITED
         self.added = 0
@@ -42,6 +45,17 @@ class Buffer:
         self.ended: NDArray[np.bool_] = np.empty(0, bool)
         self.terminated: NDArray[np.bool_] = np.empty(0, bool)
         self._missing: NDArray[np.bool_] = np.empty(0, bool)
+        self.origins = Origins()
+        self._reach = Reach(self.capacity, is_live)
+        # These slots have changed since `_reach` was brought up to date.
+        self._touched: list[Slots] = []
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_reach" not in state:  # Version 1 worked it out when it was needed, and kept no origins.
+            self.origins, self._reach, self._touched = Origins(), Reach(self.capacity, False), [np.arange(self.used)]
+            self.origins.grow(len(self.ids))
+            self._reach.grow(len(self.ids))
 
     @property
     def used(self) -> int:
@@ -57,16 +71,24 @@ class Buffer:
         slots: Slots = np.arange(self.added - self.used, self.added) % self.capacity
         return slots.compress(self.ids[slots] != NONE)
 
-    @cached_property
+    @property
     def reach(self) -> Reach:
-        used = self.used
-        is_held = self.ids[:used] != NONE
-        following = self.links.next[:used] if self.schema.has_links else None
-        drawable = is_held
-        if NEW_OBS in self.schema.given:
-            lacks = following == NONE if self.schema.derives_new_obs else self._missing[:used]
-            drawable = is_held & (self.terminated[:used] | ~lacks)
-        return Reach(int(np.count_nonzero(is_held)), drawable, following)
+        """Bringing it up to date takes a time that depends only on what has changed."""
+        if self._touched:
+            links = self.links if self.schema.has_links else None
+            slots = np.concatenate(self._touched)
+            if links is not None:
+                slots = np.concatenate([slots, links.before(slots)])
+            slots = np.arange(self.used) if len(slots) > self.used // 4 else _distinct(slots)
+            drawable = is_held = self.ids[slots] != NONE
+            if NEW_OBS in self.schema.given:
+                lacks = self.links.next[slots] == NONE if self.schema.derives_new_obs else self._missing[slots]
+                drawable = is_held & (self.terminated[slots] | ~lacks)
+            self._reach.update(slots, is_held, drawable, links, self.added)
+            if self.priorities is not None:
+                self.priorities.follow(self._reach, slots)
+            self._touched = []
+        return self._reach
 
     def change(self, schema: Schema, example: Columns, old: Layout, new: Layout) -> None:
         """Convert the samples from the layout `old` to `new`. They keep their ids, priorities and links."""
@@ -87,31 +109,39 @@ class Buffer:
             self.links.grow(len(self.ids))
             self.links.add_alone(np.arange(self.used))
         self.schema, self.columns = schema, columns
-        vars(self).pop("reach", None)
+        self.touch_all()
 
-    def add(self, columns: Columns) -> None:
+    def touch_all(self) -> None:
+        self._touched = [np.arange(self.used)]
+
+    def add(self, columns: Columns, chunk: Chunk) -> None:
+        """Take the rows of `chunk`. Of more than the capacity, only the last are given ids."""
         if len(columns[RUN_ID]) > self.capacity:
             columns = select(columns, slice(-self.capacity, None))
         rows = len(columns[RUN_ID])
         ids = np.arange(self.added, self.added + rows)
         slots = ids % self.capacity
-        vars(self).pop("reach", None)
-        self._make_room(min(self.added + rows, self.capacity))
+        self.make_room(min(self.added + rows, self.capacity))
+        self._touched.append(slots)
         self.ids[slots], self.times_drawn[slots] = ids, 0
-        ends = steps.ends(columns, rows)
-        self.ended[slots], self.terminated[slots] = ends.ended, ends.terminated
-        self._missing[slots] = steps.any_set(columns, [NEW_OBS_MISSING], rows)
+        self.origins.put(slots, chunk)
         if self.priorities is not None:
             self.priorities.add(slots)
-        self._put(slots, columns, self._link(ids, slots, columns))
+        self.put_flags(slots, columns)
+        self.put_columns(slots, columns, self._link(ids, slots, columns))
         self.added += rows
+
+    def put_flags(self, slots: Slots, columns: Columns) -> None:
+        ends = steps.ends(columns, len(slots))
+        self.ended[slots], self.terminated[slots] = ends.ended, ends.terminated
+        self._missing[slots] = steps.any_set(columns, [NEW_OBS_MISSING], len(slots))
 
     def _link(self, ids: NDArray[np.int64], slots: Slots, columns: Columns) -> tuple[Slots, Slots]:
         if not self.schema.has_links:
             # Each row probably follows the one before. Images are compared before they are shared.
             later = slots[ids > 0]
             return (later - 1) % self.capacity, later
-        self.links.cut_out(slots[ids >= self.capacity])
+        self._cut_out(slots[ids >= self.capacity])
         keys = {name: as_ids(columns[name]) for name in self.schema.keys}
         if partial := [name for name in self.schema.partial_keys if name in (EPISODE, STEP)]:
             is_placed = np.all([steps.present(keys[name]) for name in partial], axis=0)
@@ -126,9 +156,13 @@ class Buffer:
     def unlink(self, slots: Slots) -> None:
         """End spans and windows at these rows."""
         self.links.cut_after(slots)
-        vars(self).pop("reach", None)
+        self._touched.append(slots)
 
-    def _put(self, slots: Slots, columns: Columns, pairs: tuple[Slots, Slots]) -> None:
+    def _cut_out(self, slots: Slots) -> None:
+        self._touched.append(self.links.before(slots))
+        self.links.cut_out(slots)
+
+    def put_columns(self, slots: Slots, columns: Columns, pairs: tuple[Slots, Slots]) -> None:
         is_shared = OBS in self.columns and NEW_OBS in self.columns
         for name, column in self.columns.items():
             if not (is_shared and name == NEW_OBS):
@@ -136,11 +170,11 @@ class Buffer:
         if is_shared:
             self.columns[NEW_OBS].put_sharing(slots, columns[NEW_OBS], self.columns[OBS], columns[OBS], pairs)
 
-    def _make_room(self, needed: int) -> None:
+    def make_room(self, needed: int) -> None:
         if needed <= len(self.ids):
             return
         size = min(max(needed, len(self.ids) * 3 // 2), self.capacity)
-        for part in (*self.columns.values(), self.links, self.priorities):
+        for part in (*self.columns.values(), self.links, self.priorities, self.origins, self._reach):
             if part is not None:
                 part.grow(size)
         self.ended, self.terminated = grown(self.ended, size), grown(self.terminated, size)
@@ -153,20 +187,28 @@ class Buffer:
 
     def discard(self, episodes: IdSet) -> bool:
         """Returns whether any of them was here."""
+        if not can_find_discards(episodes, self.schema.id_kinds, self.schema.where):
+            return False
         slots = self.held()
-        if EPISODE not in self.schema.keys or isinstance(self.keys(EPISODE, np.zeros(1, np.int64))[0], str | bytes):
-            warn_of_kept_discards(self.schema.where)
-            return False
-        if not len(slots := slots[episodes.matches(self.keys(EPISODE, slots))]):
-            return False
-        vars(self).pop("reach", None)
-        self.ids[slots] = NONE
-        if self.schema.has_links:
-            self.links.cut_out(slots)
-        return True
+        return self.remove(slots[episodes.matches(self.keys(EPISODE, slots))])
+
+    def remove(self, slots: Slots) -> bool:
+        """Returns whether there were any."""
+        if len(slots):
+            self._touched.append(slots)
+            self.ids[slots] = NONE
+            if self.schema.has_links:
+                self._cut_out(slots)
+        return len(slots) > 0
 
     def find(self, ids: NDArray[np.int64]) -> tuple[Slots, NDArray[np.bool_]]:
         """The slots of the samples that are still held, and which of `ids` those are."""
         slots = ids % self.capacity
         is_held = self.ids[slots] == ids
         return slots[is_held], is_held
+
+
+def _distinct(slots: Slots) -> Slots:
+    """Slots mostly come in runs, which sort several times faster than `np.unique` hashes them."""
+    slots = np.sort(slots, kind="stable")
+    return slots.compress(np.diff(slots, prepend=NONE) != 0)

@@ -1,6 +1,7 @@
 """Checks of a buffer's links. Only spans and windows follow links, so the checks wait for the first such draw."""
 
 from collections.abc import Set
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +12,11 @@ from rolloutd.dataset.breaks import observations_differ
 from rolloutd.dataset.episodes import warn_of_reused_ids
 from rolloutd.dataset.files import warn
 from rolloutd.dataset.replay.buffer import Buffer
-from rolloutd.dataset.replay.slots import NONE, Slots
+from rolloutd.dataset.replay.slots import Slots
 
 # Observations are compared this many at a time, since images are held compressed.
 _ROWS_AT_ONCE = 512
+_FEW_SAMPLES = 4096
 
 
 class LinkChecks:
@@ -23,23 +25,28 @@ class LinkChecks:
     def __init__(self, buffer: Buffer) -> None:
         self._buffer = buffer
         # The checks have seen this many samples and dropped episodes.
-        self._added = self._dropped = 0
+        self._added = self._dropped = self._searched = 0
         self._has_told_of_ids = self._has_told_of_breaks = False
 
-    def run(self, dropped: Set[int]) -> None:
+    def run(self, dropped: Set[Any]) -> None:
         """`dropped` has the episodes of which a writer has dropped steps."""
         buffer, schema = self._buffer, self._buffer.schema
         if (self._added, self._dropped) == (buffer.added, len(dropped)):
             return
         if schema.is_in_order:
-            linked = np.flatnonzero(buffer.links.next[: buffer.used] != NONE)
-            new = linked[buffer.ids[buffer.links.next[linked]] >= self._added]
+            new = buffer.links.before(
+                np.arange(max(self._added, buffer.reach.ids.start), buffer.added) % buffer.capacity
+            )
             if schema.can_compare_observations:
                 self._cut_breaks(new[~buffer.missing[new]])
             if dropped and EPISODE in schema.keys:
                 # Nothing shows where such an episode has lost its steps.
+                linked = new if len(dropped) == self._dropped else buffer.links.before(np.arange(buffer.used))
                 buffer.unlink(linked[IdSet(dropped).matches(buffer.keys(EPISODE, linked))])
-        if EPISODE in schema.keys and not schema.source.has_unique_ids and not self._has_told_of_ids:
+        # This one passes over all samples, so a large buffer waits until a share of them is new.
+        is_due = buffer.used <= _FEW_SAMPLES or buffer.added - self._searched >= buffer.used // 4
+        if is_due and EPISODE in schema.keys and not schema.source.has_unique_ids and not self._has_told_of_ids:
+            self._searched = buffer.added
             self._find_reused_ids()
         self._added, self._dropped = buffer.added, len(dropped)
 

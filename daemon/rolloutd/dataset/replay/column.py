@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rolloutd.columns import trees
-from rolloutd.columns.decode import decode
+from rolloutd.columns.decode import decode, select
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.layout import Field, Node, Struct
 from rolloutd.dataset.replay.leaves import Leaf, Packed, leaf_for
@@ -33,6 +33,12 @@ class HeldColumn:
     def put(self, slots: Slots, values: Any) -> None:
         for leaf, array in zip(self.leaves, trees.leaves(values), strict=True):
             leaf.put(slots, array)
+
+    def fill(self, example: Any) -> None:
+        """Put the example's first row in every slot."""
+        self.put(np.zeros(1, np.int64), select(example, slice(0, 1)))
+        for leaf in self.leaves:
+            leaf.held[1:] = leaf.held[:1]
 
     def fill_from(self, other: "HeldColumn", rows: int, source: Node, target: Node) -> None:
         """Take the first rows of a column of `source`, as a reader would give them in a column of `target`."""

@@ -1,51 +1,90 @@
 """A dataset's rows and discarded episodes, as they appear."""
 
+import time
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
-from rolloutd.columns.labels import discarded
-from rolloutd.columns.layout import Layout
 from rolloutd.columns.steps import IdSet
+from rolloutd.dataset.arrivals import Live
 from rolloutd.dataset.dataset import Dataset
-from rolloutd.dataset.labels import Labels
-from rolloutd.dataset.modules import ModuleBatch
-from rolloutd.dataset.passes import Columns
+from rolloutd.dataset.following import Follower, Part
 from rolloutd.dataset.replay.schema import RowSource, to_read
 
 # Data that does not come by module has its only table under this key.
 ONLY = ""
 
+# A learner that has been idle may spend this long at once on taking rows in.
+_MAX_CREDIT_SECONDS = 1.0
+
+
+def follow(dataset: Dataset, wanted: Sequence[str] | None, **options: Any) -> Follower:
+    tables = list(dataset.tables.values())
+    # A column that the only table lacks is refused at once, even if there are no rows to read.
+    is_known = wanted is not None and tables and not dataset.modules
+    follower = dataset.follow(columns=to_read(wanted or (), tables[0].names()) if is_known else None, **options)
+    follower.choose = None if wanted is None else partial(to_read, wanted)
+    return follower
+
+
+def source_of(follower: Follower, name: str) -> RowSource:
+    table = follower.found(name)
+    is_from_rllib = all(file.is_from_rllib for file in table.files)
+    return RowSource(follower.may_change, is_from_rllib, table.has_unique_ids, follower.cutting_columns)
+
 
 class Feed:
-    def __init__(self, dataset: Dataset, capacity: int | None, wanted: Sequence[str] | None) -> None:
-        tables = list(dataset.tables.values())
-        # A column that the only table lacks is refused at once, even if there are no rows to read.
-        is_known = wanted is not None and tables and not dataset.modules
-        columns = to_read(wanted or (), tables[0].names()) if is_known else None
-        self._follower = dataset.follow(columns=columns, last=capacity, timeout=0)
-        self._follower.choose = None if wanted is None else partial(to_read, wanted)
+    # Version 1's pickles have none of these.
+    _capacity: int | None = None
+    _credit = _paused_at = 0.0
+
+    def __init__(
+        self, dataset: Dataset, capacity: int | None, wanted: Sequence[str] | None, live: Live, cursor: str | None
+    ) -> None:
+        self._follower = follow(dataset, wanted, cursor=cursor, last=capacity, timeout=0, live=live)
         self._hides_discarded = not dataset.include_discarded
-        self._labels: Labels | None = None
-
-    def new_rows(self) -> Iterator[tuple[str, Columns, Layout]]:
-        for group in self._follower:
-            assert self._follower.layout is not None
-            for name, columns in group.items() if isinstance(group, ModuleBatch) else [(ONLY, group)]:
-                yield name, columns, self._follower.layout
-
-    def first_layout(self, name: str) -> Layout:
-        return self._follower.first_layout(name)
-
-    def source(self, name: str) -> RowSource:
-        table = self._follower.found(name)
-        is_from_rllib = all(file.is_from_rllib for file in table.files)
-        return RowSource(self._follower.may_change, is_from_rllib, table.has_unique_ids, self._follower.cutting_columns)
+        self._capacity = capacity
 
     @property
-    def dropped(self) -> frozenset[int]:
-        return self._follower.dropped
+    def follower(self) -> Follower:
+        return self._follower
+
+    @property
+    def is_live(self) -> bool:
+        return self._follower.arrivals.is_live
+
+    def arrived(self, timeout: float) -> Iterator[Part]:
+        """The rows that have come, or come within `timeout`.
+
+        Writers may be faster than a replay can be filled. So this takes at most twice the time that the caller has
+        spent between calls, and passes over files whose rows would be evicted at once.
+        """
+        began = time.monotonic()
+        self._credit = min(self._credit + 2 * max(began - self._paused_at, 0.0), _MAX_CREDIT_SECONDS)
+        follower, arrivals = self._follower, self._follower.arrivals
+        while timeout or time.monotonic() - began < self._credit:
+            if not arrivals.waiting:
+                has_heard = arrivals.wait(timeout)
+                began, timeout = time.monotonic() if timeout else began, 0.0
+                if not has_heard:
+                    break
+                if self._capacity and sum(chunk.rows for chunk in arrivals.waiting) > 2 * self._capacity:
+                    follower.skip_all_but(self._capacity)
+            timeout = 0.0
+            if part := follower.next_waiting():
+                yield part
+        self._paused_at = time.monotonic()
+        self._credit -= self._paused_at - began
+
+    @cached_property
+    def _relabelled(self) -> set[Any]:
+        changed = self._follower.watch_labels()
+        changed.update(self._follower.labels.discarded_among(self._follower.labels))
+        return changed
 
     def discarded(self) -> IdSet:
-        """The ids of the discarded episodes; none if no label has come since the last call."""
-        known, self._labels = self._labels, self._follower.labels
-        return discarded(self._labels if self._hides_discarded and self._labels is not known else {})
+        """The ids of the episodes that have been discarded since the last call."""
+        changed = self._relabelled
+        episodes = self._follower.labels.discarded_among(changed) if self._hides_discarded else ()
+        changed.clear()
+        return IdSet(episodes)

@@ -8,6 +8,9 @@ import lz4.block
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutd.columns.arrow import allocate
+from rolloutd.columns.batch import flat
+from rolloutd.columns.decode import objects
 from rolloutd.columns.layout import CELL_ELEMENTS
 from rolloutd.dataset.replay.slots import Slots
 
@@ -66,8 +69,7 @@ class Packed(Leaf):
         self._shape, self._dtype, self._size = example.shape[1:], example.dtype, example[0].nbytes
 
     def put(self, slots: Slots, values: NDArray[Any]) -> None:
-        for slot, value in zip(slots.tolist(), values, strict=True):
-            self.held[slot] = _pack(value.tobytes())
+        self.held[slots] = objects(map(_pack, _by_row(values)), len(slots))
 
     def put_sharing(
         self, slots: Slots, values: NDArray[Any], obs: "Packed", obs_values: NDArray[Any], following: dict[int, int]
@@ -77,17 +79,18 @@ class Packed(Leaf):
         `obs` holds `obs_values` already. One slot of a pair in `following` may have been put earlier.
         """
         rows = {slot: row for row, slot in enumerate(slots.tolist())}
+        new, seen = _by_row(values), _by_row(obs_values)
         for slot, row in rows.items():
-            raw, later = values[row].tobytes(), following.get(slot)
-            is_same = later in rows and raw == obs_values[rows[later]].tobytes()
-            self.held[slot] = obs.held[later] if is_same else _pack(raw)
+            later = following.get(slot)
+            is_same = later in rows and _are_same(new[row], seen[rows[later]])
+            self.held[slot] = obs.held[later] if is_same else _pack(new[row])
         for slot, later in following.items():
             if self.held[slot] == obs.held[later]:
                 self.held[slot] = obs.held[later]
 
     def take(self, slots: Slots) -> NDArray[Any]:
         size = self._size
-        result = np.empty(len(slots) * size, np.uint8)
+        result = allocate(len(slots) * size)
         target = result.data
         for start, block in zip(range(0, len(result), size), self.held.take(slots).tolist(), strict=True):
             target[start : start + size] = lz4.block.decompress(block, size)
@@ -102,7 +105,16 @@ def leaf_for(example: NDArray[Any]) -> Leaf:
     return Packed(example) if is_image or example[0].nbytes >= _LARGE_VECTOR_BYTES else Leaf(example)
 
 
-def _pack(raw: bytes) -> bytes:
+def _by_row(values: NDArray[Any]) -> NDArray[np.uint8]:
+    return flat(values).reshape(len(values), -1)
+
+
+def _are_same(one: NDArray[np.uint8], other: NDArray[np.uint8]) -> bool:
+    """This is the fastest comparison of two short runs of bytes."""
+    return len(one) == len(other) and one.tobytes().startswith(other.data)
+
+
+def _pack(raw: NDArray[np.uint8]) -> bytes:
     block: bytes = lz4.block.compress(raw, store_size=False)
     return block
 

@@ -5,6 +5,7 @@ interleaved, in any number of parts and in any order. With no `t`, a row links t
 Nothing links to or from a row that has been cut out.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from rolloutd.columns.steps import numbered
 from rolloutd.dataset.replay.slots import NONE, Slots, grown
 
 # Two consecutive rows meet at a joint: their episode, their agent, and the `t` of the later row, or else 0.
-_Joint = tuple[Any, Any, int]
+_Joint = tuple[Any, Any, Any]
 
 
 class _LooseEnds:
@@ -33,6 +34,9 @@ class _LooseEnds:
         self._joints.pop(slot, None)
         return slot
 
+    def slots(self) -> Slots:
+        return np.fromiter(self._joints, np.int64)
+
     def forget(self, slots: list[int]) -> None:
         for slot in slots:
             if slot in self._joints:
@@ -46,7 +50,25 @@ class Links:
         self._tails, self._heads = _LooseEnds(), _LooseEnds()
 
     def grow(self, size: int) -> None:
-        self.next, self._previous = grown(self.next, size), grown(self._previous, size)
+        self.next, self._previous = grown(self.next, size, NONE), grown(self._previous, size, NONE)
+
+    def before(self, slots: Slots) -> Slots:
+        """The rows that link to any of these."""
+        before = self._previous[slots]
+        return before.compress(before != NONE)
+
+    def loose_ends(self) -> tuple[Slots, Slots]:
+        """The rows that wait for a next step, and those that wait for an earlier one."""
+        return self._tails.slots(), self._heads.slots()
+
+    def restore(self, following: Slots, tails: Mapping[int, _Joint], heads: Mapping[int, _Joint]) -> None:
+        """Take `next` and the loose ends that another `Links` had. A joint has its own row's `t`, or None."""
+        linked = np.flatnonzero(following != NONE)
+        self.next[linked], self._previous[following[linked]] = following[linked], linked
+        for slot, (episode, agent, t) in tails.items():
+            self._tails.add((episode, agent, 0 if t is None else t + 1), slot)
+        for slot, joint in heads.items():
+            self._heads.add(joint, slot)
 
     def add(
         self,

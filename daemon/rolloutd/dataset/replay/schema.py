@@ -8,7 +8,17 @@ import numpy as np
 from rolloutd.columns import trees
 from rolloutd.columns.layout import RUN_ID, Array, Layout, Node, Optional
 from rolloutd.columns.sparse import NEW_OBS, OBS
-from rolloutd.columns.steps import AGENT, ENV_STEP, EPISODE, NEW_OBS_MISSING, REWARDS, STEP, as_id, is_like_a_flag
+from rolloutd.columns.steps import (
+    AGENT,
+    ENV_STEP,
+    EPISODE,
+    NEW_OBS_MISSING,
+    REWARDS,
+    STEP,
+    as_id,
+    is_like_a_flag,
+    label_id_kinds,
+)
 from rolloutd.dataset.passes import Columns
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.names import shorten
@@ -94,6 +104,13 @@ class Schema:
     @property
     def has_links(self) -> bool:
         return self.has_steps or self.is_in_order
+
+    @property
+    def id_kinds(self) -> set[str]:
+        """The kinds of id by which labels can find these rows. Version 1 knew only integers."""
+        if EPISODE not in self.keys:
+            return set()
+        return {"integer"} if self.layout is None else label_id_kinds(self.layout.nodes()[EPISODE])
 
     def is_optional(self, name: str) -> bool:
         return self.layout is not None and isinstance(self.layout.nodes().get(name), Optional)

@@ -11,8 +11,10 @@ Slots: TypeAlias = NDArray[np.int64]
 NONE = -1
 
 
-def grown(array: NDArray[Any], size: int) -> NDArray[Any]:
-    """A copy with room for `size` rows."""
+def grown(array: NDArray[Any], size: int, fill: Any = None) -> NDArray[Any]:
+    """A copy with room for `size` rows. The new ones hold `fill`, if that is given."""
     larger = np.empty((size, *array.shape[1:]), array.dtype)
     larger[: len(array)] = array
+    if fill is not None:
+        larger[len(array) :] = fill
     return larger

@@ -109,7 +109,7 @@ class TableState(msgspec.Struct):
 
     def pack(self, layout: Layout) -> bytes:
         """How an entry names a layout. Where the table has never evolved, it names none, as in version 1."""
-        return b"" if self.evolved is None or layout == self.layout else _pack_layout(layout)
+        return b"" if self.evolved is None or layout == self.layout else layout_json(layout)
 
     def unpack(self, packed: bytes) -> Layout:
         return _unpack_layout(packed) if packed else self.layout
@@ -121,7 +121,7 @@ class TableState(msgspec.Struct):
             self.evolved = current if holds(current, layout) else merge(current, layout, evolve=True)
 
 
-_pack_layout = lru_cache(maxsize=1024)(msgspec.json.encode)
+layout_json = lru_cache(maxsize=1024)(msgspec.json.encode)
 _unpack_layout = lru_cache(maxsize=1024)(msgspec.json.Decoder(Layout).decode)
 
 

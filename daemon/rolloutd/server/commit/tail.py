@@ -1,4 +1,4 @@
-"""The one reader of a stream's log, which sorts its batches into a queue for each table.
+"""The one reader of a stream's log, which sorts its batches into a queue for each table, and gives them to subscribers.
 
 A queue holds only positions, four bytes each, and has a bound. While a table keeps up, each commit adds to its
 queue directly. When the queue is full, or after a restart, the table is *behind*, and the tail scans the log for it.
@@ -8,7 +8,7 @@ One scan serves every table that is behind, so publishing costs the same however
 import threading
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from rolloutd.server.commit.entries import Stored, decode_entry
@@ -93,6 +93,10 @@ class LogTail:
                     yield reader, record, entry
                     queue.first_row = entry.first_row + entry.rows
             position = _after(Position(segment, offsets[-1]))
+
+    def since(self, start: Position, end: Position) -> Generator[tuple[SegmentReader, Record, Stored], None, None]:
+        """Every table's batches in between, for a subscriber. It gets no queue, so that it holds on to nothing."""
+        yield from self._decoded(self.log.read(start, end))
 
     def _next_offsets(self, queue: _Queue, start: Position) -> "tuple[str, array[int]] | None":
         """The queue's first positions from `start` on, all in one segment. It lets go of those before `start`."""

@@ -23,6 +23,8 @@ class Caller:
 
     user: str
     uid: int | None = None
+    # Whether the caller's token is marked for reading.
+    may_read: bool = False
 
     @classmethod
     def local(cls, uid: int) -> "Caller":
@@ -37,11 +39,11 @@ class Caller:
         """The owner of the caller's producers. Unlike `user`, it stays the same when name lookups fail."""
         return f"token:{self.user}" if self.uid is None else f"uid:{self.uid}"
 
-    def is_admin(self, admins: Collection[str]) -> bool:
-        """Admins are root, the daemon's user, and the users and `@groups` that are named. This blocks."""
+    def is_among(self, named: Collection[str]) -> bool:
+        """Whether this is root, the daemon's user, or one of the users and `@groups` that are named. This blocks."""
         if self.uid in (0, os.geteuid()):
             return True
-        return any(self._is_in(name[1:]) if name.startswith("@") else name == self.user for name in admins)
+        return any(self._is_in(name[1:]) if name.startswith("@") else name == self.user for name in named)
 
     def _is_in(self, group: str) -> bool:
         if self.uid is None:
@@ -59,7 +61,7 @@ class Guard:
     tls: ssl.SSLContext | None = None
     secrets: tuple[str, ...] = field(default=(), repr=False)
     # The keys are the tokens' hashes, so that the time of a lookup reveals nothing about a token.
-    _users: dict[bytes, str] = field(default_factory=dict, repr=False)
+    _grants: dict[bytes, tokens.Grant] = field(default_factory=dict, repr=False)
 
     @classmethod
     def load(cls, listen: Listen) -> "Guard":
@@ -72,11 +74,11 @@ class Guard:
             raise ConfigError(f"listen.token_file: {error}") from None
         if os.stat(listen.token_file).st_mode & stat.S_IROTH:
             logger.warning("every user of this machine can read %s; run `chmod o-r` on it", listen.token_file)
-        return cls(_tls(listen), tuple(users), {_digest(token): user for token, user in users.items()})
+        return cls(_tls(listen), tuple(users), {_digest(token): grant for token, grant in users.items()})
 
     def caller(self, token: str) -> Caller | None:
-        user = self._users.get(_digest(token))
-        return None if user is None else Caller(user)
+        grant = self._grants.get(_digest(token))
+        return None if grant is None else Caller(grant.user, may_read=grant.may_read)
 
 
 def _digest(token: str) -> bytes:

@@ -22,6 +22,7 @@ from rolloutd.server.commit import payloads
 from rolloutd.server.commit.committer import Submission
 from rolloutd.server.commit.entries import Left
 from rolloutd.server.commit.payloads import IncomingBatch
+from rolloutd.server.feed.subscriber import Subscriber
 from rolloutd.server.intake import validate
 from rolloutd.server.intake.access import Caller
 from rolloutd.server.intake.budget import Claim
@@ -70,6 +71,7 @@ class Connection:
         self._refusal: Refused | None = None
         self._changed = Signal()
         self._writing = anyio.Lock(fast_acquire=True)
+        self._subscriber: Subscriber | None = None
 
     async def run(self) -> None:
         try:
@@ -102,6 +104,8 @@ class Connection:
         return None
 
     def _detach(self) -> None:
+        if self._subscriber:
+            self._subscriber.detach()
         if self._stream and self._stream.producers.get(self._producer) is self.reading:
             del self._stream.producers[self._producer]
 
@@ -145,8 +149,22 @@ class Connection:
             frames.check_preamble(await self._wire.read_start(len(frames.PREAMBLE)))
             if self.is_unauthenticated:
                 await self._reply(await self._next_frame())
-        while not silence.cancelled_caught and self._protocol.state is not State.CLOSED:
+        while not silence.cancelled_caught and self._protocol.state not in (State.CLOSED, State.SUBSCRIBED):
             await self._reply(await self._next_frame())
+        if self._subscriber:
+            async with background_tasks() as tasks:
+                tasks.start_soon(self._feed, self._subscriber)
+                with contextlib.suppress(Disconnected):
+                    while True:
+                        await self._reply(await self._next_frame())
+
+    async def _feed(self, subscriber: Subscriber) -> None:
+        try:
+            with contextlib.suppress(Disconnected):
+                await subscriber.run()
+        except Error as error:
+            self._refusal = self._refuse(error, closing=True)
+        self.reading.cancel()
 
     async def _reply(self, reply: Reply | None) -> None:
         if reply:
@@ -259,6 +277,12 @@ class Connection:
                 await self._while_connected(partial(self._forget, stream))
             case messages.Authenticate(token):
                 self._authenticate(token)
+            case messages.Subscribe():
+                self._subscriber = Subscriber(self._wire, self._writing, self._streams, await self._identify())
+                return await self._subscriber.subscribe(request)
+            case messages.CatchUp():
+                assert self._subscriber is not None, "the table allows this only after a subscription"
+                await self._subscriber.catch_up()
         return messages.Done()
 
     async def _publish(self, stream: str | None) -> None:
@@ -268,7 +292,7 @@ class Connection:
 
     async def _forget(self, stream: str) -> None:
         caller, admins = await self._identify(), self._shared.config.listen.admins
-        is_admin = await in_thread(self._shared.lookups, partial(caller.is_admin, admins), abandon=True)
+        is_admin = await in_thread(self._shared.lookups, partial(caller.is_among, admins), abandon=True)
         await self._streams.forget(self._streams.find(stream, caller.user), None if is_admin else caller.user)
 
     async def _while_connected(self, work: Callable[[], Awaitable[None]]) -> None:

@@ -15,12 +15,21 @@ from rolloutd.config import split_host_port
 from rolloutd.errors import ConfigError, InUseError
 
 _CREDENTIALS = struct.Struct("iII")
+_SO_PEERGROUPS = 59
 
 
 def peer_of(sock: socket.socket) -> tuple[int, int]:
     """The process id and the user id at the other end of a Unix socket, as the kernel tells them."""
     pid, uid, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
     return pid, uid
+
+
+def groups_of(sock: socket.socket) -> frozenset[int]:
+    """The groups of the process at the other end of a Unix socket. Of one with over 256, only the primary one."""
+    groups = [_CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[2]]
+    with contextlib.suppress(OSError):
+        groups += memoryview(sock.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)).cast("I")
+    return frozenset(groups)
 
 
 @contextlib.contextmanager

@@ -9,16 +9,17 @@ from rolloutd import names
 from rolloutd.columns import spaces, sparse, tagged
 from rolloutd.columns.batch import Batch, validate
 from rolloutd.columns.decode import decode
-from rolloutd.columns.labels import DISCARD
+from rolloutd.columns.labels import DISCARD, from_stored
 from rolloutd.columns.layout import Layout, buffer_count
+from rolloutd.columns.steps import EPISODE
 from rolloutd.errors import ColumnError, DatasetError, LimitError, ProtocolError, UsageError
 from rolloutd.formats import parquet
 from rolloutd.names import shorten
+from rolloutd.protocol.frames import check_pages
 from rolloutd.protocol.messages import MAX_METADATA_BYTES, Data
 from rolloutd.server.intake import padding
 
 _MAX_JSON_DEPTH = 100
-_MAX_PAGES = 4096
 
 
 def check_numbers(*numbers: int, least: int = 0) -> None:
@@ -35,19 +36,7 @@ def check_data(message: Data, layout: Layout) -> None:
         check_numbers(min(message.delays), message.written_at + max(message.delays))
     if len(message.buffers) != buffer_count(layout) + message.sparse:
         raise ProtocolError(f"the client sent {len(message.buffers)} buffers, which its layout does not have")
-    if message.pages or message.codec == "zstd":
-        _check_pages(message)
-
-
-def _check_pages(message: Data) -> None:
-    if not message.pages or message.codec != "zstd":
-        raise ProtocolError("the client sent a batch that has only one of `pages` and the codec zstd")
-    if sum(map(len, message.pages.values())) > _MAX_PAGES:
-        raise LimitError(f"a batch has at most {_MAX_PAGES} pages; send larger ones")
-    for number, sizes in message.pages.items():
-        is_sound = 0 <= number < len(message.buffers) and min(map(min, sizes), default=0) > 0
-        if not is_sound or sum(size for size, _ in sizes) != message.buffers[number]:
-            raise ProtocolError(f"the client sent pages whose sizes do not add up to buffer {number}")
+    check_pages(message)
 
 
 def check_metadata(metadata: dict[str, Any]) -> None:
@@ -88,7 +77,8 @@ def check_batch(batch: Batch, message: Data) -> None:
 def _check_labels(batch: Batch) -> None:
     """Refuse a `discard` that is an array, because a reader must be able to tell whether it is true."""
     columns = decode(batch)
-    if any(isinstance(value, np.ndarray) and value.size != 1 for value in columns["value"][columns["name"] == DISCARD]):
+    arrays = (row for row, value in enumerate(columns["value"]) if isinstance(value, np.ndarray) and value.size != 1)
+    if any(from_stored(int(columns[EPISODE][row]), columns["name"][row])[1] == DISCARD for row in arrays):
         raise ColumnError(f"the label {DISCARD!r} is true or false, not an array")
 
 

@@ -4,7 +4,7 @@ import contextlib
 import select
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from time import monotonic
 from typing import Any
 
@@ -16,7 +16,7 @@ from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Flat, flat
 from rolloutd.errors import AccessError, ProtocolError
 from rolloutd.server.intake.budget import Budget, Claim
-from rolloutd.server.intake.sockets import peer_of
+from rolloutd.server.intake.sockets import groups_of, peer_of
 
 # Up to this size a read needs no claim, so requests pass when memory is short, and a stall costs nothing.
 SMALL = 64 << 10
@@ -56,6 +56,9 @@ class ClientSocket:
 
     def close(self) -> None:
         self._socket.close()
+
+    def groups(self) -> frozenset[int]:
+        return frozenset() if self.uid is None else groups_of(self._socket)
 
     async def start_tls(self, context: ssl.SSLContext) -> None:
         """Call this before anything is read. A client that begins in the clear is answered in the clear."""
@@ -182,18 +185,38 @@ class ClientSocket:
             raise Disconnected  # after half a frame, the client could make nothing of another
         if not (rest := self._send(memoryview(data))):
             return
-        self._is_torn = True
-        try:
+        with self._tearing():
             if rest := await self._send_within(rest, _REPLY_GRACE_SECONDS):
                 with self._counted_as_stalled(len(data)) if len(data) > SMALL else contextlib.nullcontext():
                     if await self._send_within(rest, STALL_SECONDS):
                         raise Disconnected
+
+    async def write_claimed(self, parts: AsyncIterator[bytes], claim: Claim) -> None:
+        """Write parts that together are whole frames. A client that stalls while others want its claim is dropped."""
+        if self._is_torn:
+            raise Disconnected
+        with self._tearing():
+            async for part in parts:
+                rest, began = memoryview(part), monotonic()
+                while rest := await self._send_within(rest, _REPLY_GRACE_SECONDS):
+                    if claim.is_contended or monotonic() - began > STALL_SECONDS:
+                        raise Disconnected
+
+    @contextlib.contextmanager
+    def _tearing(self) -> Iterator[None]:
+        """Unless the block ends normally, it may have left half a frame."""
+        self._is_torn = True
+        try:
+            yield
         except Disconnected:
-            # This ends the reading task too. A TLS socket's own `shutdown` would give it the rest undecrypted.
-            with contextlib.suppress(OSError):
-                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+            self.hang_up()
             raise
         self._is_torn = False
+
+    def hang_up(self) -> None:
+        """This ends the reading task too. A TLS socket's own `shutdown` would give it the rest undecrypted."""
+        with contextlib.suppress(OSError):
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
     async def _send_within(self, view: memoryview, timeout: float) -> memoryview:
         with anyio.move_on_after(timeout):

@@ -1,0 +1,102 @@
+"""`Holdings`: a replay's buffers, and how rows get into them and leave them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from rolloutd.columns.layout import RUN_ID, Json, Layout, Optional
+from rolloutd.dataset.episodes import warn_of_flags
+from rolloutd.dataset.files import warn
+from rolloutd.dataset.following import Follower, Part
+from rolloutd.dataset.modules import title
+from rolloutd.dataset.passes import Columns
+from rolloutd.dataset.replay.buffer import Buffer
+from rolloutd.dataset.replay.feed import ONLY, source_of
+from rolloutd.dataset.replay.schema import Schema
+from rolloutd.dataset.replay.staleness import Staleness
+from rolloutd.dataset.replay.state import SavedBuffer
+from rolloutd.errors import UnavailableError
+from rolloutd.table.rows import RowSet
+
+
+class Holdings:
+    """`inserted` counts the samples that have been taken in."""
+
+    def __init__(
+        self,
+        capacity: int | None,
+        alpha: float | None,
+        columns: list[str] | None,
+        bounds: Sequence[Staleness] = (),
+        is_live: bool = False,
+    ) -> None:
+        self.capacity, self.alpha, self.bounds = capacity, alpha, bounds
+        self._columns, self._is_live = columns, is_live
+        self.buffers: dict[str, Buffer] = {}
+        self.inserted = 0
+
+    @property
+    def wanted(self) -> list[str] | None:
+        return None if self._columns is None else [*self._columns, *(bound.column for bound in self.bounds)]
+
+    def add(self, part: Part, follower: Follower) -> None:
+        columns = part.decoded()
+        values = [bound.values(columns, title(part.module or ONLY)) for bound in self.bounds]
+        buffer = self._buffer_for(part, columns, follower)
+        first = buffer.added
+        buffer.add(columns, part.chunk)
+        for bound, own in zip(self.bounds, values, strict=True):
+            bound.add(buffer, np.arange(first, buffer.added), own[first - buffer.added :])
+        self.inserted += len(columns[RUN_ID])
+
+    def _buffer_for(self, part: Part, example: Columns, follower: Follower) -> Buffer:
+        name = part.module or ONLY
+        if name in self.buffers and part.layout == self.buffers[name].schema.layout:
+            return self.buffers[name]
+        schema = Schema(title(name), example, self._columns, part.layout, source_of(follower, name))
+        if name in self.buffers:
+            old = self.buffers[name].schema.layout or follower.first_layout(name)
+            _change(self.buffers[name], schema, example, old, part.layout)
+        else:
+            warn_of_flags(name, example)
+            buffer = Buffer(schema, example, self.capacity, self.alpha, self._is_live)
+            self.buffers = dict(sorted((self.buffers | {name: buffer}).items()))
+        return self.buffers[name]
+
+    def restore(self, saved: Mapping[str, SavedBuffer], follower: Follower) -> None:
+        """`follower` gives the rows that were held, and no others."""
+        for part in follower.present():
+            columns, name = part.decoded(), part.module or ONLY
+            is_first = name not in self.buffers
+            buffer = self._buffer_for(part, columns, follower)
+            if is_first:
+                saved[name].begin(buffer, columns)
+            slots = saved[name].put(buffer, columns, part.chunk)
+            for bound in self.bounds:
+                bound.add(buffer, buffer.ids[slots], bound.values(columns, title(name)))
+        for name, buffer in self.buffers.items():
+            saved[name].finish(buffer)
+        if lacking := sum(each.lacking for each in saved.values()):
+            problem = f"{lacking:,} samples of the saved replay are not in the dataset"
+            if self._is_live and (trouble := follower.arrivals.feeds.trouble):
+                raise UnavailableError(f"{problem}, and may be with its daemon: {trouble}; start that, and try again")
+            hint = "" if self._is_live else "; those that are not published yet come only with live=True"
+            warn(f"{problem}, and are left out, so draws will differ{hint}")
+
+
+def rows_of(saved: Iterable[SavedBuffer]) -> RowSet:
+    rows = RowSet()
+    for each in saved:
+        each.add_rows_to(rows)
+    return rows
+
+
+def _change(buffer: Buffer, schema: Schema, example: Columns, old: Layout, new: Layout) -> None:
+    """The table has evolved, so the samples that are held take its new layout."""
+    was_plain = [column for column in buffer.schema.given if not isinstance(old.nodes().get(column), Optional | Json)]
+    if optional := list(filter(schema.is_optional, was_plain)):
+        warn(
+            f"the columns {optional} of {schema.where} have become optional, so batches now have them as arrays of "
+            "objects, with None where a row lacks one; for plain arrays, make the replay of dataset.having(...)"
+        )
+    buffer.change(schema, example, old, new)
