@@ -59,7 +59,7 @@ test-boot: .venv/.test
 
 # The crash and leak tests at full length. It prints what it has measured.
 soak: .venv/.test
-	ROLLOUTD_SOAK=1 .venv/bin/pytest -s -v tests/faults/test_kills.py tests/faults/test_live_kills.py tests/full/test_soak.py tests/full/test_power_loss.py
+	ROLLOUTD_SOAK=1 .venv/bin/pytest -s -v tests/faults/test_kills.py tests/faults/test_live_kills.py tests/upkeep/test_model.py tests/full/test_soak.py tests/full/test_power_loss.py
 
 FUZZ_SECONDS ?= 120
 fuzz: .venv/.test

@@ -53,6 +53,8 @@ output:
   timeout: 60s
   # Record a user's `cartpole` as <user>/cartpole.
   per_user: false
+  # Delete a stream's oldest files for good, as in {max_age: 30d, max_size: 500GiB}.
+  retention: off
 
 # Overrides of `output`, by stream name or glob. Globs apply from top to bottom, then the exact name.
 streams:

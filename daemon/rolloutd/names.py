@@ -12,6 +12,8 @@ from rolloutd.errors import UsageError
 MAIN = ""
 LABELS = "@labels"
 MODULE_PREFIX = "module="
+# This is no table. The folder with this suffix has the record of what upkeep has removed from the stream.
+DELETED = "@deleted"
 
 # A name of this length, with the longest suffix that we add, is still one path component on any filesystem.
 MAX_LENGTH = 200

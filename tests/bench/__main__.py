@@ -4,7 +4,7 @@ import argparse
 import socket
 import sys
 
-from tests.bench import importing, learning, recording, scale, vectors, writing
+from tests.bench import importing, learning, recording, scale, upkeep, vectors, writing
 from tests.bench.rollouts import DATA
 
 parts = {
@@ -12,6 +12,7 @@ parts = {
     "recording": recording.main,
     "vectors": vectors.main,
     "learning": learning.main,
+    "upkeep": upkeep.main,
     "importing": importing.main,
     "crowds": scale.crowds,
     "memory": scale.memory,

@@ -51,11 +51,11 @@ def test_single_samples_are_compressed_together(daemon, stream):
 def test_the_buffer_holds_compressed_batches_through_a_kill(make_daemon):
     daemon = make_daemon().start()
     batches = [frames(start) for start in range(0, 480, 16)]
-    with daemon.writer("s", buffer_size=2 << 20) as writer:
+    with daemon.writer("s", buffer_size=4 << 20) as writer:
         writer.write(batches[0])
         writer.flush()
         daemon.process.send_signal(signal.SIGSTOP)
-        # As they are, these would take ten times the buffer.
+        # As they are, these would take six times the buffer. A batch that is sent alone keeps up to four `new_obs` raw.
         for batch in batches[1:]:
             writer.write(batch)
         assert writer.unacknowledged == 464

@@ -58,7 +58,8 @@ def test_the_buffer_is_bounded_and_a_write_past_it_queues_nothing(make_daemon):
     with pytest.raises(rolloutd.UnavailableError, match="not keeping up"):  # noqa: PT012
         for written in range(1, 100_000, 100):
             writer.write(numbered(written, written + 100))
-    assert writer.unacknowledged == written - 1 < 2500
+    # A row takes at least 32 bytes, once its `new_obs` is left out.
+    assert writer.unacknowledged == written - 1 <= 100_000 // 32 + 100
     daemon.process.send_signal(signal.SIGCONT)
     writer.close(timeout=60)
     assert_numbered(daemon.dataset("s").read(), {0: written})

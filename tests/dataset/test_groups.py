@@ -233,3 +233,46 @@ def test_very_many_labels_go_in_one_call(make_daemon):
         writer.label(np.arange(50_000), reward=np.arange(50_000) / 4)
         writer.label([], reward=[])
     assert_same(daemon.dataset("s").read(labels="reward")["reward"], np.arange(50_000) / 4)
+
+
+def test_a_row_that_came_before_a_discard_takes_the_free_place(daemon, stream, writer):
+    dataset = rolloutd.Dataset(daemon.output / stream, allow_empty=True)
+    with dataset.groups("group", 2, ["reward"], live=daemon.address, timeout=0) as groups:
+        writer.write(completions("a1", "a2", "a3"))
+        writer.flush()
+        assert list(groups) == []
+        writer.label("a1", discard=True)
+        writer.label(["a2", "a3"], reward=1.0)
+        writer.flush()
+        assert [group["eps_id"].tolist() for group in groups] == [["a2", "a3"]]
+        assert groups.waiting == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_live", [False, True])
+def test_catching_up_on_two_daemons_gives_up_no_group_that_is_whole(make_daemon, is_live):
+    one = make_daemon().start()
+    other = make_daemon(output={"path": str(one.output)}).start()
+    with one.writer("s") as first, other.writer("s") as second:
+        for group in "abcdef":
+            for number, own in enumerate([first, second], 1):
+                own.write({"group": [group], "number": [number]})
+                own.flush()
+        first.write({"group": ["z"], "number": [1]})
+        for own in () if is_live else (first, second):
+            own.publish()
+    dataset, live = rolloutd.Dataset(one.output / "s", allow_empty=True), is_live and [one.address, other.address]
+    with dataset.groups("group", 2, live=live, timeout=0, max_age=0) as groups:
+        assert sorted(group.id for group in groups) == list("abcdef")
+
+
+def test_a_live_loop_with_no_timeout_ends_though_rows_keep_coming(daemon, stream, writer):
+    dataset = rolloutd.Dataset(daemon.output / stream, allow_empty=True)
+    writer.write(completions("a1"))
+    writer.flush()
+    for make in (dataset.follow, lambda **options: dataset.groups("group", 1, **options)):
+        with make(live=daemon.address, timeout=0) as reader:
+            for count, _ in enumerate(reader):
+                assert count < 100
+                writer.write(completions("b1"))
+                writer.flush()

@@ -84,7 +84,7 @@ def test_seen_rows_agree_with_a_plain_set():
         for _ in range(8):
             a, b, c, d = sorted(rng.sample(range(40), 4))
             rows = [*range(a, b), *range(c, d)]
-            metadata = SimpleNamespace(stream="s", table="", ranges=[RowRange("log", a, b), RowRange("log", c, d)])
+            metadata = SimpleNamespace(table_id="s:", ranges=[RowRange("log", a, b), RowRange("log", c, d)])
             first = rng.randrange(1, len(rows))
             for chunk in DataFile(None, metadata, [first, len(rows) - first]).chunks():
                 own, new = rows[chunk.start : chunk.start + chunk.rows], chunk.add_to(seen)

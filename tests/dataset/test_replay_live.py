@@ -46,7 +46,7 @@ def replay(daemon, stream):
 
 def test_it_takes_rows_in_by_itself(writer, replay):
     live = replay(10)
-    with pytest.raises(rolloutd.DatasetError, match="is empty; call wait"):
+    with pytest.raises(rolloutd.DatasetError, match=r"is empty; .* or wait"):
         live.sample(1)
     threading.Thread(target=send, args=(writer, steps(0, 6))).start()
     live.wait(min_size=6, timeout=60)
@@ -117,7 +117,7 @@ def test_a_live_discard_takes_an_episode_out(writer, replay):
         ({"staleness": {"policy_version": 1}}, "needs a capacity"),
         ({"capacity": 9, "staleness": 3}, "a lag by column"),
         ({"capacity": 9, "staleness": {"version": 1}}, "no column 'version'"),
-        ({"capacity": 9, "staleness": {"obs": 1}}, "one finite number a row"),
+        ({"capacity": 9, "staleness": {"obs": 1}}, "one number a row"),
         ({"transform": 3}, "transform is a function"),
     ],
     ids=str,
@@ -267,3 +267,41 @@ def test_no_damage_to_a_state_gets_past_its_checks(writer, replay):
             except rolloutd.DatasetError:
                 continue
             assert_same(batch, expected)
+
+
+def test_rows_that_come_stale_or_with_no_version_cost_no_fresh_row(writer, replay):
+    fresh = replay(capacity=20, staleness={"policy_version": 1})
+    send(writer, steps(0, 15, version=10.0))
+    assert fresh.refresh() == 15
+    send(writer, steps(0, 20, source=1, version=0.0))
+    send(writer, steps(15, 18) | {"policy_version": np.array([10, np.nan, 10])})
+    with pytest.warns(rolloutd.DatasetWarning, match="1 rows .* no finite 'policy_version'"):
+        fresh.refresh()
+    assert set(fresh.sample(500)["index"].tolist()) == {*range(16), 17}
+    with pytest.raises(TimeoutError, match="20 rows were stale when they came"):
+        fresh.wait(20, timeout=0)
+
+
+def test_a_learner_can_go_back_to_an_earlier_version(writer, replay):
+    fresh = replay(capacity=100, staleness={"policy_version": 2})
+    send(writer, steps(0, 10, version=100))
+    fresh.refresh()
+    fresh.advance(policy_version=5)
+    send(writer, steps(10, 30, version=5))
+    send(writer, steps(30, 31, version=101))
+    fresh.refresh()
+    assert len(fresh) == 31
+
+
+def test_a_replay_that_was_saved_with_no_sample_gives_no_id_twice(writer, replay):
+    first = replay(capacity=20)
+    send(writer, steps(0, 7))
+    first.refresh()
+    writer.label(0, discard=True)
+    writer.flush()
+    first.refresh()
+    first.save(saved := io.BytesIO())
+    second = replay(capacity=20, state=io.BytesIO(saved.getvalue()))
+    send(writer, steps(7, 10))
+    second.refresh()
+    assert second.ids.tolist() == [7, 8, 9]

@@ -1,12 +1,14 @@
 """`make soak` runs these with no thinning."""
 
 import ast
+import inspect
 import os
 from pathlib import Path
 
 import pytest
 
 import rolloutd
+from rolloutd.output.stores.local import LocalStore
 from tests.support import outages, power_cuts
 from tests.support.power_cuts import World
 from tests.support.simulated_disk import Platter
@@ -58,11 +60,15 @@ def test_once_the_faults_stop_everything_is_published_within_a_bounded_number_of
 def sync_sites():
     """Every place in the source that syncs, whether through a `Disk` or around it."""
     package = Path(rolloutd.__file__).parent
-    # Only exports write through the portable store, and the simulation runs the daemon.
-    for path in sorted(set(package.rglob("*.py")) - {package / "output/stores/portable.py"}):
+    # These stories run the daemon, which writes no export and no replay's state. tests/upkeep/ covers removals.
+    others = {package / "output/stores/portable.py", package / "dataset/replay/state.py"}
+    removing, first = inspect.getsourcelines(LocalStore.remove)
+    for path in sorted(set(package.rglob("*.py")) - others):
         module = ".".join(path.relative_to(package.parent).with_suffix("").parts)
         for node in ast.walk(ast.parse(path.read_text())):
             name = node.func.attr if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else None
+            if name and module == LocalStore.__module__ and first <= node.lineno < first + len(removing):
+                continue
             if name in ("sync", "sync_folder") or (name in ("fsync", "fdatasync") and module != "rolloutd.disk"):
                 yield pytest.param((module, node.lineno), id=f"{module}:{node.lineno}")
 

@@ -62,6 +62,14 @@ class TestStoreContract:
     def test_a_folder_that_does_not_exist_is_empty(self, place):
         assert place.store().list(f"{place.root}/stream") == ([], [])
 
+    def test_removing_takes_just_the_named_files_and_can_be_repeated(self, place):
+        names = [f"{number} +%.parquet" for number in range(20)]
+        for name in (*names, "0 +%.parquet.longer"):
+            place.write(f"{place.root}/stream/{name}", b"data")
+        for _ in range(2):
+            place.store().remove(f"{place.root}/stream", names)
+            assert place.store().list(f"{place.root}/stream").files == ["0 +%.parquet.longer"]
+
     def test_a_missing_file_is_not_found(self, place):
         place.write(f"{place.root}/stream/a.parquet.longer", b"other")
         with pytest.raises(FileNotFoundError):

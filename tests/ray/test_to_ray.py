@@ -110,3 +110,13 @@ def test_a_stream_that_has_evolved_comes_whole(daemon, stream):
     for name, values in evolved.expected().items():
         assert got[name].tolist() == values.tolist(), name
     assert_same(whole(dataset.having("value").to_ray(["index", "value"]))["value"], np.flatnonzero(evolved.IS_NEW) / 10)
+
+
+def test_workers_save_a_stream_and_a_failure_leaves_none(hundred, tmp_path):
+    dataset = rolloutd.Dataset(hundred).filter(index=lambda index: index % 3 > 0)
+    saved = dataset.save(tmp_path / "s", lambda b: b | {"twice": 2 * b["index"]}, ray=True, max_num_samples_per_file=25)
+    assert_same(saved.read(dataset.columns), dataset.read())
+    assert (saved.read()["twice"].tolist(), len(saved.files)) == ((2 * dataset.read()["index"]).tolist(), 3)
+    with pytest.raises(rolloutd.UsageError, match="must return a dict"):
+        dataset.save(tmp_path / "t", lambda b: b if b["index"][0] < 60 else None, ray=True, max_num_samples_per_file=25)
+    assert [path.name for path in tmp_path.iterdir()] == ["s"]

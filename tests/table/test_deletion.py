@@ -69,7 +69,8 @@ def test_a_file_that_goes_between_the_listing_and_its_footer_is_left_out_with_a_
 
     def list_then_delete(filesystem, folder):
         listing = list_folder(filesystem, folder)
-        files[0].unlink(missing_ok=True)
+        if files[0].name in listing.files:
+            files[0].unlink()
         return listing
 
     monkeypatch.setattr(Filesystem, "list", list_then_delete)

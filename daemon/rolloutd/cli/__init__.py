@@ -14,7 +14,7 @@ from rolloutd.errors import ConfigError, Error
 
 _VERBS = (
     *("serve", "run", "demo", "status", "publish", "drain", "forget", "check-config"),
-    *("inspect", "verify", "import", "export", "bench"),
+    *("inspect", "verify", "compact", "drop", "import", "export", "bench"),
 )
 _PORTABLE_VERBS = ("inspect", "verify", "export")
 # This is `os.EX_CONFIG`, which Windows lacks.

@@ -68,7 +68,7 @@ def _lines(outcome: "ImportOutcome", folder: str) -> list[str]:
     lines = [f"Imported {samples} from {sources} into {counted(outcome.files, 'file')} in {folder}."]
     lines += [f"Modules: {', '.join(outcome.modules)}."] if outcome.modules else []
     if outcome.present:
-        lines.append(f"Left out {counted(outcome.present, 'sample')} that the stream has already.")
+        lines.append(f"Left out {counted(outcome.present, 'sample')} that the stream has already, or has dropped.")
     if outcome.skipped:
         lines.append(f"Skipped {counted(outcome.skipped, 'bad record')}.")
     if outcome.torn:

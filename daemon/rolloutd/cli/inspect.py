@@ -12,7 +12,7 @@ from rolloutd.cli.reading import json_flag, paths_and_credentials, union_flag
 from rolloutd.errors import DatasetError, VersionError
 
 if TYPE_CHECKING:
-    from rolloutd.dataset.inspect.statistics import Stages
+    from rolloutd.progress import Stages
     from rolloutd.table.location import Place
 
 
@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 @json_flag
 @union_flag
 @click.option("--plot", metavar="FILE", help="Draw returns and frames into a .png, .svg or .pdf.")
+@click.option("--by", metavar="KEY", help="Compare runs by a key of their metadata, such as seed or config.lr.")
 def command(
-    paths: Sequence[str], storage_options: dict[str, Any], as_json: bool, union: bool, plot: str | None
+    paths: Sequence[str], storage_options: dict[str, Any], as_json: bool, union: bool, plot: str | None, by: str | None
 ) -> None:
     """Show what published files hold: columns, sizes, runs, labels and episodes.
 
@@ -30,7 +31,9 @@ def command(
     """
     from rolloutd.cli import summary
     from rolloutd.dataset.catalog import Catalog
+    from rolloutd.dataset.inspect.comparison import compare
     from rolloutd.dataset.inspect.statistics import survey
+    from rolloutd.dataset.records import why_empty
     from rolloutd.table.location import resolve
 
     if plot is not None:
@@ -38,16 +41,23 @@ def command(
     with progress() as stages:
         sources = resolve(paths, storage_options)
         catalog = Catalog(sources, union=union).refreshed()
-        streams = [] if plot or catalog.files else _list(sources, stages)
+        streams = [] if plot or by or catalog.files else _list(sources, stages)
         if not streams:
-            catalog = catalog.refreshed(allow_empty=False)
+            if not (catalog := catalog.refreshed(allow_empty=False)).files:
+                raise why_empty(sources[0])
             found = survey(catalog.tables(), catalog.labels, catalog.dropped, stages)
+            compared = None if by is None else compare(found, by)
             if plot is not None:
-                from rolloutd.cli.plot import draw, save
+                from rolloutd.cli.plot import draw, draw_comparison, save
 
                 stages("Drawing", 1)
-                save(draw(found), plot)
-    if as_json:
+                save(draw_comparison(found, compared) if compared else draw(found), plot)
+    if not streams and compared:
+        if as_json:
+            print_json({"by": by, "groups": list(map(asdict, compared.groups))})
+        else:
+            print_lines(summary.of_comparison(compared))
+    elif as_json:
         print_json({"folders": streams} if streams else asdict(found.statistics))
     else:
         print_lines(summary.of_streams(streams) if streams else summary.of_dataset(found.statistics))
@@ -73,6 +83,7 @@ def _list(roots: Sequence["Place"], stages: "Stages") -> list[dict[str, Any]]:
     """The streams under output paths, from their footers alone."""
     from rolloutd.dataset.catalog import Catalog
     from rolloutd.dataset.inspect import sizes
+    from rolloutd.dataset.records import why_empty
     from rolloutd.table.listing import is_labels, streams_below
 
     def entry(name: str, folder: "Place", error: Exception | None = None) -> dict[str, Any]:
@@ -84,7 +95,7 @@ def _list(roots: Sequence["Place"], stages: "Stages") -> list[dict[str, Any]]:
     for root in roots:
         below = list(streams_below(root, lambda folder, error: listed.append(entry(folder.name, folder, error))))
         if not below and not listed:
-            raise root.why_empty()
+            raise why_empty(root)
         found += [(name, folder) for name, folder in below if not is_labels(folder)]
     advance = stages("Reading footers", len(found))
     for name, folder in found:

@@ -10,14 +10,16 @@ import matplotlib.style
 import numpy as np
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 from numpy.typing import NDArray
 
 from rolloutd.cli.logs import printable
 from rolloutd.cli.printing import counted
-from rolloutd.cli.summary import number
+from rolloutd.cli.summary import compared_value, number
 from rolloutd.columns.steps import Outcomes
 from rolloutd.dataset.inspect import excerpts
+from rolloutd.dataset.inspect.comparison import Comparison
 from rolloutd.dataset.inspect.excerpts import Strip
 from rolloutd.dataset.inspect.statistics import Inspection, has_rewards, moment
 from rolloutd.names import clipped
@@ -28,6 +30,7 @@ _FRAMES = 8
 _MAX_STRIPS = 4
 _MAX_MODULES = 8
 _MAX_POINTS = 4000
+_MAX_LEGEND = 20
 # matplotlib cannot lay out an axis whose span overflows.
 _MAX_VALUE = 1e300
 
@@ -91,6 +94,30 @@ def draw(survey: Inspection) -> Figure:
     return figure
 
 
+def draw_comparison(survey: Inspection, comparison: Comparison) -> Figure:
+    """A curve for each run, over that run's own samples. Runs that share a value share a colour."""
+    palette = matplotlib.colormaps["tab20"]
+    with _styled():
+        figure = Figure(figsize=(_INCHES, 6), layout="constrained")
+        head, chart = figure.subfigures(2, squeeze=False, height_ratios=[0.7, 5.3]).flat
+        _heading(head, survey)
+        axes, handles = chart.subplots(), []
+        for index, figures in enumerate(comparison.groups):
+            # The palette has ten strong colours, each followed by a pale one.
+            colour = palette(index * 2 % 20 + index // 10 % 2)
+            handles.append(Line2D([], [], color=colour, label=_name(compared_value(figures.value))))
+            for episodes in map(comparison.episodes.__getitem__, figures.runs):
+                own, ends = episodes.comparable(), np.cumsum(episodes.rows)[episodes.is_comparable]
+                _series(axes, ends, own.returns if comparison.has_rewards else own.lengths, colour, None, dots=False)
+        axes.set(xlabel="Samples of the run", ylabel="Return" if comparison.has_rewards else "Episode length")
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        more = f" ({_MAX_LEGEND} of {len(handles)})" if len(handles) > _MAX_LEGEND else ""
+        title = _name(comparison.key) + more
+        axes.legend(handles=handles[:_MAX_LEGEND], title=title, loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
 def _name(text: str) -> str:
     return clipped(printable(text), 60)
 
@@ -138,7 +165,7 @@ def _episodes(area: Any, survey: Inspection, whole: Outcomes) -> None:
     _time_axis(panels[-1], samples, whole.written_at)
 
 
-def _series(axes: Any, x: NDArray[Any], y: NDArray[Any], colour: str, prefix: str | None) -> None:
+def _series(axes: Any, x: NDArray[Any], y: NDArray[Any], colour: Any, prefix: str | None, dots: bool = True) -> None:
     """A dot an episode, and the mean of the last few. With no `prefix` it stays out of the legend."""
     drawable = np.abs(y) < _MAX_VALUE
     x, y = x[drawable], y[drawable].astype(float)
@@ -148,7 +175,8 @@ def _series(axes: Any, x: NDArray[Any], y: NDArray[Any], colour: str, prefix: st
     size, alpha = (22, 0.7) if len(y) < 60 else (10, 0.35) if len(y) < 2000 else (6, 0.25)
     window = int(float(f"{len(y) / 30:.1g}")) if len(y) >= 150 else 5 if len(y) >= 15 else 1
     label = None if prefix is None else prefix + (f"mean of {window:,} episodes" if window > 1 else "episodes")
-    axes.scatter(x[some], y[some], s=size, color=colour, alpha=alpha, linewidths=0)
+    if dots or len(y) == 1:
+        axes.scatter(x[some], y[some], s=size, color=colour, alpha=alpha, linewidths=0)
     sums, full = np.concatenate([[0], np.cumsum(y)]), some[some >= window - 1]
     means = (sums[full + 1] - sums[full + 1 - window]) / window
     axes.plot(x[full], means, color=colour, linewidth=1.8 if window > 1 else 1, label=label)

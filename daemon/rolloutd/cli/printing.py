@@ -5,14 +5,11 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
 
 import click
 
 from rolloutd.cli.logs import printable
-
-if TYPE_CHECKING:
-    from rolloutd.dataset.inspect.statistics import Stages
+from rolloutd.progress import Stages, no_progress
 
 
 def counted(count: int, noun: str) -> str:
@@ -41,11 +38,11 @@ def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
 
 
 @contextmanager
-def progress() -> Iterator["Stages"]:
+def progress() -> Iterator[Stages]:
     """One bar on a terminal, which each stage takes over and which is gone at the end. Any thread may advance it."""
     # Rich's own test for a terminal gives way to variables such as FORCE_COLOR, which CI sets for its logs.
     if not sys.stderr.isatty():
-        yield lambda title, total: lambda amount: None
+        yield no_progress
         return
     from rich.console import Console
     from rich.progress import Progress

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,6 +14,9 @@ from rolloutd.cli.logs import printable
 from rolloutd.cli.printing import warn
 from rolloutd.errors import DatasetError, VersionError
 from rolloutd.redaction import looks_secret
+
+if TYPE_CHECKING:
+    from rolloutd.config import Config
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 union_flag = click.option("--union", is_flag=True, help="Take streams whose columns differ, by the rules of evolve.")
@@ -28,7 +31,7 @@ def paths_and_credentials(verb: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(verb)
     def with_options(paths: Sequence[str], storage_option: Sequence[str], config: str | None, **others: Any) -> None:
         given = dict(map(parse_option, storage_option))
-        configured = {} if config is None else _configured(config, paths)
+        configured = {} if config is None else configured_options(_load(config), paths)
         with plain_messages():
             verb(paths=paths, storage_options=configured | given, **others)
 
@@ -61,11 +64,14 @@ def parse_option(text: str) -> tuple[str, Any]:
     return key, value if looks_secret(key) and isinstance(parsed, int | float) else parsed
 
 
-def _configured(file: str, paths: Sequence[str]) -> dict[str, Any]:
-    """The options that the daemon would use for the first URL."""
+def _load(file: str) -> "Config":
     from rolloutd.config import load
 
-    config = load(file)
+    return load(file)
+
+
+def configured_options(config: "Config", paths: Sequence[str]) -> dict[str, Any]:
+    """The options that the daemon would use for the first URL."""
     url = next((path for path in paths if "://" in path), "").rstrip("/")
     for pattern in reversed(config.streams):
         output = config.output_for(pattern)

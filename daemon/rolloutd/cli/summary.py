@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rolloutd.cli.printing import aligned, counted
+from rolloutd.dataset.inspect.comparison import Comparison
 from rolloutd.dataset.inspect.statistics import Spread, Statistics, TableStatistics
 from rolloutd.names import clipped
 from rolloutd.units import format_size
@@ -39,6 +40,19 @@ def of_dataset(statistics: Statistics) -> Iterator[str]:
         yield from _details(module)
     yield from _labels(statistics)
     yield from _runs(statistics.runs)
+
+
+def of_comparison(comparison: Comparison) -> list[str]:
+    rows = [[clipped(comparison.key, 40), "RUNS", "EPISODES", "SAMPLES", "LENGTH", "RETURN", "FINAL", "BEST"]]
+    for own in comparison.groups:
+        counts = (f"{count:,}" for count in (len(own.runs), own.episodes, own.samples))
+        figures = map(number, (own.mean_length, own.mean_return, own.final_return, own.best_return))
+        rows.append([compared_value(own.value), *counts, *figures])
+    return [*aligned(rows, "<>>>>>>>"), "", "FINAL is the mean return in the last tenth of each run's episodes."]
+
+
+def compared_value(value: Any) -> str:
+    return "(none)" if value is None else clipped(json.dumps(value, ensure_ascii=False), 40)
 
 
 def number(value: float | None) -> str:

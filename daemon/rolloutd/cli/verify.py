@@ -56,4 +56,9 @@ def _lines(folders: list["Folder"]) -> list[str]:
         for folder in folders
         if folder.dropped_episodes
     ]
+    notes += [
+        f"note: {counted(folder.removed_rows, 'row')} of {folder.path} went on purpose, by a drop or by retention"
+        for folder in folders
+        if folder.removed_rows
+    ]
     return [*aligned(rows, ">>><"), "", *findings, *notes, *[""] * bool(findings or notes), verdict]

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd.columns import trees
-from rolloutd.columns.layout import WRITTEN_AT, Array, Bytes, Json, Node, Optional, Text
+from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Array, Bytes, Json, Node, Optional, Text
 
 EPISODE, AGENT, STEP, ENV_STEP, REWARDS = "eps_id", "agent_id", "t", "env_t", "rewards"
 # This column is set in a row whose `new_obs` is not a real observation.
@@ -52,9 +52,10 @@ _REDUCERS: dict[str, np.ufunc] = {
     STEP: np.maximum,
     ENV_STEP: np.maximum,
     WRITTEN_AT: np.maximum,
+    RUN_ID: np.maximum,
 }
 # The columns that go into totals, each with the value that stands for none.
-_NEUTRAL = {REWARDS: 0.0, STEP: -1, ENV_STEP: -1, WRITTEN_AT: 0}
+_NEUTRAL = {REWARDS: 0.0, STEP: -1, ENV_STEP: -1, WRITTEN_AT: 0, RUN_ID: 0}
 
 
 class Ends(NamedTuple):
@@ -281,6 +282,7 @@ class Outcomes:
     written_at: NDArray[np.int64]
     first_row: NDArray[np.int64]
     last_row: NDArray[np.int64]
+    run_ids: NDArray[np.int64]
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -309,7 +311,7 @@ def outcomes(tables: Sequence[Totals], dropped: Collection[int] = ()) -> Outcome
     if dropped:
         whole["has_holes"] = whole["has_holes"] | IdSet(dropped).matches(whole[EPISODE])
     lengths = np.where(whole[ENV_STEP] >= 0, whole[ENV_STEP] + 1, whole["rows"])
-    rest = (whole[name] for name in (REWARDS, "finished", "has_holes", WRITTEN_AT, "first_row", "last_row"))
+    rest = (whole[name] for name in (REWARDS, "finished", "has_holes", WRITTEN_AT, "first_row", "last_row", RUN_ID))
     found = Outcomes(whole[EPISODE], whole["rows"], lengths, *rest)
     return found.only(np.lexsort((found.last_row, found.written_at)))
 

@@ -254,6 +254,54 @@ def _columns(node: RawValue, setting: str) -> Any:
     return _scalar(_bare_columns).read(node, setting)
 
 
+class Retention(NamedTuple):
+    """None is no limit."""
+
+    max_age: float | None = None
+    max_size: int | None = None
+
+
+def with_unit(parse: Callable[[str], Any], example: str) -> Callable[[str], Any]:
+    """For a limit beyond which data is deleted, where 30 must not be taken for seconds or bytes."""
+
+    def checked(text: str) -> Any:
+        if not text.strip()[-1:].isalpha():
+            raise RuleError(f"must have a unit, as in {example}", text)
+        return parse(text)
+
+    return checked
+
+
+parse_age = with_unit(_duration, "30d")
+_RETENTION = {
+    "max_age": _scalar(parse_age, show=exact_duration),
+    "max_size": _scalar(
+        with_unit(lambda text: _within(parse_size(text), 1, _MAX_SIZE, format_size), "500GiB"), show=exact_size
+    ),
+}
+
+
+def _is_off(node: RawValue, setting: str) -> bool:
+    return isinstance(node.value, str) and node.text(setting).strip().lower() in _OFF
+
+
+def _retention(node: RawValue, setting: str) -> Any:
+    if _is_off(node, setting):
+        return Retention()
+    if not isinstance(node.value, dict):
+        raise node.error(f"{setting} must be off, or a mapping such as {{max_age: 30d, max_size: 500GiB}}")
+    limits = {}
+    for key, child in node.value.items():
+        if key not in _RETENTION:
+            raise child.error(f"unknown setting {setting}.{key}; {setting} has max_age and max_size")
+        limits[key] = None if _is_off(child, setting) else _RETENTION[key].read(child, f"{setting}.{key}")
+    return Retention(**limits)
+
+
+def _show_retention(retention: Retention) -> Any:
+    return {key: _RETENTION[key].show(limit) for key, limit in retention._asdict().items() if limit} or None
+
+
 def _storage_options(node: RawValue, setting: str) -> Any:
     if node.is_null:
         return {}
@@ -298,3 +346,4 @@ TCP_ADDRESS = _scalar(
 USERS = Rule(_admins)
 COLUMNS = Rule(_columns)
 STORAGE_OPTIONS = Rule(_storage_options, show=redact_options)
+RETENTION = Rule(_retention, show=_show_retention)

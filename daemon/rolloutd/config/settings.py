@@ -58,6 +58,7 @@ class SpoolSettings(Struct, frozen=True, kw_only=True):
 _Format = Literal["parquet", "json"]
 _Codec = Literal["auto", "lz4", "zstd", "none"]
 _NewObs = Literal["full", "sparse"]
+_KEEP_ALL = rules.Retention()
 
 
 class Output(Struct, frozen=True, kw_only=True):
@@ -75,6 +76,7 @@ class Output(Struct, frozen=True, kw_only=True):
     evolve: Annotated[bool, rules.SWITCH] = False
     timeout: Annotated[float, rules.DURATION] = 60.0
     per_user: Annotated[bool, rules.SWITCH] = False
+    retention: Annotated[rules.Retention, rules.RETENTION] = _KEEP_ALL
 
 
 _METRICS = "127.0.0.1:9733"

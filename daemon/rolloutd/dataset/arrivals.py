@@ -55,13 +55,15 @@ class ArrivalQueue:
         self._known = 0
         self._looked_at = -math.inf
         self._must_look = False
+        # These rows of the catalog's records have been passed over.
+        self._dropped: RowSet | None = None
         self._live_kinds: set[tuple[Any, ...]] = set()
         self._doubted: set[str] = set()
         self._feeds: LiveFeeds | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy subscribes anew, and gets the rows that were waiting from the files or the daemon."""
-        forgotten = {"waiting": deque(), "_planned": self.given.copy(), "_known": 0, "_feeds": None}
+        forgotten = {"waiting": deque(), "_planned": self.given.copy(), "_known": 0, "_feeds": None, "_dropped": None}
         return vars(self) | forgotten
 
     @property
@@ -101,9 +103,24 @@ class ArrivalQueue:
         # A listing that is made while two files appear may have only the second, and the next listing has both.
         while checked < len(self.catalog.files) and not self._follow_known_files(self.catalog.files[checked:]):
             checked, self.catalog = len(self.catalog.files), self.catalog.refreshed()
+        self._pass_over_dropped()
         files, self._known = self.catalog.files[self._known :], len(self.catalog.files)
         self._queue(oldest_first(files))
         self._must_look = False
+
+    def _pass_over_dropped(self) -> None:
+        """They count as given, so that a cursor is told of them only once."""
+        if (dropped := self.catalog.records.dropped) is self._dropped:
+            return
+        missed = dropped.without(self._planned)
+        wanted = missed if self.only is None else missed.without(missed.without(self.only))
+        own = (span for table, span in wanted.spans() if self._module in (None, table.rpartition(":")[2]))
+        count = sum(span.stop - span.start for span in own)
+        self._planned.update(missed)
+        self.given.update(missed)
+        self._dropped = dropped
+        if count:
+            warn(f"{count:,} rows of {self.catalog.sources[0]} were dropped before they were read, and are skipped")
 
     def _follow_known_files(self, new: Sequence[DataFile]) -> bool:
         known = {file.place.name for file in self.catalog.files}
@@ -199,6 +216,7 @@ class ArrivalQueue:
         """Another file may have the rows of one that has gone, so all files are planned anew."""
         self.catalog, self._known, self._planned = self.catalog.without(gone), 0, self.given.copy()
         self.waiting.clear()
+        self._dropped = None
         self.close()
         self._must_look, self._looked_at = True, -math.inf
 

@@ -12,11 +12,16 @@ from rolloutd.columns.layout import Layout
 from rolloutd.dataset import finding, foreign
 from rolloutd.dataset.files import DataFile, grouped, in_order, probe, warn
 from rolloutd.dataset.labels import Labels
+from rolloutd.dataset.records import Records, dropped_from
 from rolloutd.dataset.table import Table
 from rolloutd.errors import ColumnError, DatasetError, Error
 from rolloutd.rllib.formats.episode_ids import EpisodeIds
 from rolloutd.table import agreement, listing
 from rolloutd.table.location import Place, UnreadableError
+
+# Two looks find every row while one maintainer works. Each further maintainer in that time costs one more.
+_MAX_LOOKS = 8
+_NO_RECORDS = Records()
 
 
 @dataclass(frozen=True)
@@ -39,40 +44,69 @@ class Catalog:
     episode_ids: EpisodeIds | None = None
     # Whether no other catalog that is in use shares `labels`, so that they can be extended without a copy.
     owns_labels: bool = False
+    records: Records = _NO_RECORDS
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         labels = state["labels"]
         vars(self).update(state, labels=labels if isinstance(labels, Labels) else Labels(labels))
 
     def refreshed(self, allow_empty: bool = True) -> "Catalog":
-        """With the files that have appeared since, after the known ones. Of ours, only footers are read."""
+        """With the files that have appeared since, after the known ones. Of ours, only footers are read.
+
+        A listing that is made while upkeep swaps files may have neither the old ones nor the new, but the next one has.
+        """
+        gone: list[Place] = []
+        start = self if self.files else replace(self, records=self.records.refreshed(self._source_labels(), False))
+        before, catalog = start, start._with_new_files(allow_empty, gone)
+        for _ in range(_MAX_LOOKS):
+            if catalog.records.by_folder == before.records.by_folder and not (
+                before is start and catalog.records.is_locked
+            ):
+                break
+            before, catalog = catalog, catalog._with_new_files(allow_empty, gone)
+        if before is start:
+            for place in gone:
+                warn(f"{place} has gone since it was listed, and is left out")
+        elif not catalog.foreign_places:
+            catalog = replace(catalog, files=[*self.files, *in_order(catalog.files[len(self.files) :])])
+        if not (catalog.files or allow_empty or catalog.records.dropped.count()):
+            raise DatasetError(f"{self.sources[0]} holds no data files with samples in them")
+        return catalog
+
+    def _source_labels(self) -> list[Place]:
+        """The folders of labels that the paths alone tell of."""
+        return [listing.labels_folder(source.target()) for source in self.sources if listing.may_be_folder(source)]
+
+    def _with_new_files(self, allow_empty: bool, gone: list[Place]) -> "Catalog":
         known = {file.place: True for file in self.files} | dict.fromkeys(self.foreign_places, False)
-        found = finding.find(self.sources, known)
-        if found.empty and not allow_empty:
-            raise found.empty[0].why_empty()
+        found = finding.find(self.sources, known, gone)
+        # A stream that upkeep has emptied is no mistake in a path.
+        if not allow_empty and (unknown := next((source for source in found.empty if not dropped_from(source)), None)):
+            raise unknown.why_empty()
         new, episode_ids = found.own, self.episode_ids
         if found.foreign:
             episode_ids = episode_ids.fork() if episode_ids else EpisodeIds()
             new = new + foreign.load(found.foreign, [*self.files, *found.own], episode_ids)
-        if not self.files and not new and not allow_empty:
-            raise DatasetError(f"{self.sources[0]} holds no data files with samples in them")
         # Once a stream has begun to evolve, the files that were left out may fit.
         looks_again = not _evolving(new) <= _evolving(self.files if new else ())
         aside = [place for place in found.set_aside if looks_again or place not in self.left_out]
         files, layouts = self.files, self.layouts
         if new or aside:
-            new = _admit(self.files, new, aside, self.union)
+            new = _admit(self.files, new, probe(aside, gone, tolerate=Error), self.union)
             files, layouts = [*files, *new], self._layouts_with(new)
         if unmatched := [place for place in found.unmatched if place not in self.left_out]:
             _warn_of_left_out(unmatched, "the pattern does not match there")
         # A link to a stream's folder or file seldom has a link to the labels beside it.
-        parents = dict.fromkeys(place.parent for file in found.own for place in (file.place, file.place.target()))
+        listed = [*(file.place for file in found.own), *gone]
+        parents = dict.fromkeys(place.parent for own in listed for place in (own, own.target()))
         folders = list(dict.fromkeys([*self.label_folders, *map(listing.labels_folder, parents)]))
         label_files = [folder.child(name) for folder in folders for name in folder.listing().data_files]
         return replace(
             self,
             files=files,
-            labels=self.labels.extended(label_files, self.owns_labels),
+            labels=self.labels.extended(label_files, self.owns_labels, gone),
+            # A record is written before any file goes, so it is read after all listings.
+            records=self.records.refreshed(dict.fromkeys([*folders, *self.records.by_folder])),
             label_folders=folders,
             foreign_places=self.foreign_places.union(found.foreign),
             left_out=self.left_out.union(aside, unmatched).difference(file.place for file in files[len(self.files) :]),
@@ -84,13 +118,13 @@ class Catalog:
         """It reads the labels beside each source, since those may be published before any row is."""
         if self.owns_labels:
             return self
-        folders = [listing.labels_folder(source.target()) for source in self.sources if listing.may_be_folder(source)]
-        return replace(self, labels=self.labels.copy(), label_folders=[*self.label_folders, *folders], owns_labels=True)
+        folders = [*self.label_folders, *self._source_labels()]
+        return replace(self, labels=self.labels.copy(), label_folders=folders, owns_labels=True)
 
     def expecting(self, live: DataFile) -> "Catalog":
         """With a file of no rows that stands for the layout of these live rows, which may be in no file yet."""
         stub = DataFile(live.place, structs.replace(live.metadata, ranges=[]), [])
-        layouts = self._layouts_with(_admit(self.files, [stub], [], self.union))
+        layouts = self._layouts_with(_admit(self.files, [stub], {}, self.union))
         return replace(self, files=[*self.files, stub], layouts=layouts)
 
     def _layouts_with(self, new: Sequence[DataFile]) -> dict[str, Layout]:
@@ -132,7 +166,7 @@ class Catalog:
         by_name = grouped(self.files, lambda file: file.metadata.table)
         layouts = self._table_layouts()
         return {
-            name: Table.of([file.read_as(layouts[name]) for file in by_name[name]])
+            name: Table.of([file.read_as(layouts[name]) for file in by_name[name]], self.records.dropped)
             for name in sorted(by_name)
             if module in (None, name)
         }
@@ -142,20 +176,21 @@ def _evolving(files: Sequence[DataFile]) -> set[tuple[str, str]]:
     return {(file.metadata.table, file.metadata.stream) for file in files if file.metadata.evolves}
 
 
-def _admit(known: Sequence[DataFile], new: list[DataFile], aside: list[Place], union: bool) -> list[DataFile]:
+def _admit(
+    known: Sequence[DataFile], new: list[DataFile], aside: Mapping[Place, DataFile | Error], union: bool
+) -> list[DataFile]:
     """The new files, and the set-aside ones that agree with them."""
     tables = grouped([*known, *new], lambda file: file.metadata.table)
     if len(tables) > 1 and not all(map(names.is_module, tables)):
         one, other = (tables[name][0].place for name in sorted(tables)[:2])
         raise DatasetError(f"{one} and {other} are tables of different kinds; open them as two datasets")
-    probed = probe(aside, tolerate=Error)
-    evolving = _evolving([*known, *new, *(file for file in probed.values() if isinstance(file, DataFile))])
+    evolving = _evolving([*known, *new, *(file for file in aside.values() if isinstance(file, DataFile))])
     merged = {name: agreement.MergedLayout((s for table, s in evolving if table == name), union) for name in tables}
     for name, files in tables.items():
         for file in files:
             if conflict := merged[name].add(file.metadata.stream, file.metadata.layout, file.place):
                 raise _disagreement(file.place, *conflict, files)
-    if agreeing := _agreeing(probed, merged):
+    if agreeing := _agreeing(aside, merged):
         new = in_order(new + agreeing)
     for name, files in tables.items():
         if between := merged[name].conflict_of_streams():

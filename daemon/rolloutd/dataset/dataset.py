@@ -1,7 +1,7 @@
 """`Dataset`: published files as NumPy columns."""
 
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NoReturn
@@ -9,15 +9,15 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rolloutd import names
-from rolloutd.dataset import arguments, filters
+from rolloutd.dataset import arguments, filters, splitting, stats
 from rolloutd.dataset.arrivals import Live
 from rolloutd.dataset.batches import SHUFFLE_BYTES, Batches, Plan
 from rolloutd.dataset.catalog import Catalog
 from rolloutd.dataset.episodes import Episodes, RecordedEpisode, Summary, summarize
 from rolloutd.dataset.following import Follower
 from rolloutd.dataset.groups import Groups
-from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import ModuleBatch
+from rolloutd.dataset.records import why_empty
 from rolloutd.dataset.shaping import Shaping, label_names
 from rolloutd.dataset.table import Names, Table, listed
 from rolloutd.errors import DatasetError, UsageError
@@ -75,7 +75,7 @@ class Dataset:
     @cached_property
     def tables(self) -> dict[str, Table]:
         """The chosen rows, by table. This is meant for rolloutd's own readers."""
-        return filters.apply(self._filters or (), self._catalog.tables(self._module), self.labels)
+        return filters.apply(self._filters or (), self._catalog.tables(self._module), self._catalog.labels)
 
     def _with(self, tables: dict[str, Table], *added: filters.Filter) -> "Dataset":
         other = object.__new__(Dataset)
@@ -90,7 +90,7 @@ class Dataset:
 
     def _filled(self) -> dict[str, Table]:
         if not self.tables:
-            raise self._catalog.sources[0].why_empty()
+            raise why_empty(self._catalog.sources[0])
         return self.tables
 
     def __len__(self) -> int:
@@ -135,10 +135,10 @@ class Dataset:
     def action_space(self) -> Any:
         return self._each(lambda table: table.space("action"))
 
-    @property
-    def labels(self) -> Labels:
+    @cached_property
+    def labels(self) -> dict[Any, dict[str, Any]]:
         """For each labelled episode, by `eps_id`, the latest value of each label."""
-        return self._catalog.labels
+        return dict(self._catalog.labels)
 
     @property
     def dropped(self) -> frozenset[Any]:
@@ -184,7 +184,7 @@ class Dataset:
         added += [filters.RunFilter(run, metadata)] if run is not None or metadata is not None else []
         added += [filters.by_label(label)] if label is not None else []
         added += [filters.by_column(name, wanted) for name, wanted in {**(where or {}), **columns}.items()]
-        return self._with(filters.apply(added, self.tables, self.labels), *added)
+        return self._with(filters.apply(added, self.tables, self._catalog.labels), *added)
 
     def having(self, *columns: str) -> "Dataset":
         """The rows in which none of these columns is None. Optional columns then read as plain ones.
@@ -197,7 +197,44 @@ class Dataset:
         for name in columns:
             filters.warn_of_unknown(name, self.tables.values(), "no rows match")
         added = list(map(filters.Having, columns))
-        return self._with(filters.apply(added, self.tables, self.labels), *added)
+        return self._with(filters.apply(added, self.tables, self._catalog.labels), *added)
+
+    def split(self, fractions: float | Sequence[float], seed: int = 0) -> tuple["Dataset", ...]:
+        """Two datasets, the first with about this fraction of the episodes; or one for each of several fractions.
+
+        An episode's side depends only on its `eps_id` and the seed, so it stays as the stream grows or shrinks.
+        """
+        shares = splitting.shares(fractions, seed)
+        return tuple(self._with(filters.apply([share], self.tables, self._catalog.labels), share) for share in shares)
+
+    def stats(self, columns: Names = None, quantiles: Sequence[float] = stats.QUANTILES) -> dict[str, Any]:
+        """For each array of numbers, by its dotted name: `count`, `mean`, `std`, `min`, `max` and `quantiles`."""
+        wanted = [arguments.real("a quantile", quantile, 1) for quantile in quantiles]
+        result: dict[str, Any] = self._each(lambda table: stats.of_table(table, columns, wanted))
+        return result
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        transform: Any = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        ray: bool | Mapping[str, Any] = False,
+        **settings: Any,
+    ) -> "Dataset":
+        """Write these rows as a new stream, with their runs, labels and spaces, and return its dataset.
+
+        Args:
+            path: The new stream's folder or URL, which must not hold anything.
+            transform: Maps each batch, as for `batches`. It may change columns and leave out rows.
+            ray: Read, transform and write on Ray's workers. A dict has options for their tasks.
+            settings: Those of `output`, such as `max_num_samples_per_file`, `compression` or `new_obs`.
+        """
+        from rolloutd.export.saving import refuse_shared_ids, save
+
+        refuse_shared_ids(self._catalog.tables(self._module), self._filled(), self._catalog.labels)
+        url = save(self, path, transform, storage_options, ray, settings)
+        return Dataset(url, storage_options if "://" in url else None, include_discarded=self.include_discarded)
 
     @property
     def required_columns(self) -> list[str]:
@@ -214,7 +251,7 @@ class Dataset:
         """
 
         def read(table: Table) -> dict[str, Any]:
-            shaping = Shaping.of(table, table.names(columns), self.labels, labels, pad)
+            shaping = Shaping.of(table, table.names(columns), self._catalog.labels, labels, pad)
             return shaping.apply(table.read(shaping.to_read))
 
         result: dict[str, Any] = self._each(read)
@@ -248,7 +285,9 @@ class Dataset:
         chosen = {name: table.names(columns) for name, table in self._filled().items()}
         shapings = None
         if labels or pad is not None:
-            shapings = {name: Shaping.of(self.tables[name], chosen[name], self.labels, labels, pad) for name in chosen}
+            shapings = {
+                name: Shaping.of(self.tables[name], chosen[name], self._catalog.labels, labels, pad) for name in chosen
+            }
             chosen = {name: shaping.to_read for name, shaping in shapings.items()}
         plan = Plan(self.tables, chosen, bool(self.modules), int(batch_size), shuffle, seed, drop_last)
         return Batches(replace(plan, transform=transform, shuffle_bytes=shuffle_bytes, shapings=shapings))
@@ -347,7 +386,7 @@ class Dataset:
             and (not is_bounded or min_return <= summary.total_reward <= max_return)
         ]
         by_table = {name: table.names(columns) for name, table in self.tables.items()}
-        return Episodes(chosen, self.tables, by_table, bool(self.modules), self.labels)
+        return Episodes(chosen, self.tables, by_table, bool(self.modules), self._catalog.labels)
 
     @cached_property
     def _all_episodes(self) -> Episodes:
@@ -417,6 +456,7 @@ class Dataset:
             raise UsageError(f"by is the name of a column; got {names.shorten(by)}")
         if self.modules:
             raise UsageError(f"groups are of one module's rows; ask for those of dataset[{self.modules[0]!r}]")
+        timeout = None if timeout in (None, np.inf) else arguments.real("timeout", timeout)
         size, wanted = arguments.whole("size", size), label_names(labels)
         bounds = (
             np.inf if max_age is None else arguments.real("max_age", max_age),

@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any, overload
 
 import numpy as np
+import pyarrow as pa
 
-from rolloutd.columns import steps, trees
+from rolloutd.columns import steps, tagged, trees
 from rolloutd.columns.decode import decode
-from rolloutd.columns.layout import WRITTEN_AT
+from rolloutd.columns.layout import RUN_ID, WRITTEN_AT
 from rolloutd.columns.steps import AGENT, ENV_STEP, EPISODE, REWARDS, STEP, Totals
-from rolloutd.dataset import passes
+from rolloutd.dataset import overview, passes
 from rolloutd.dataset.files import warn
 from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.modules import title
@@ -38,6 +39,7 @@ class Summary:
     written_at: int
     # By table, the indexes of the chunks that hold its rows.
     chunks: dict[str, list[int]]
+    run_id: int | None = None
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         values = state[1]
@@ -91,6 +93,14 @@ def has_episodes(table: Table) -> bool:
     return steps.holds_ids(table.layout.nodes().get(EPISODE))
 
 
+def require_episodes(table: Table) -> None:
+    if not has_episodes(table):
+        raise DatasetError(
+            f"{table.files[0].place} has no column {EPISODE!r}, with one id a row, to tell episodes apart; "
+            "record with rolloutd.record, writer.episode() or writer.write_rollout"
+        )
+
+
 def warn_of_flags(module: str, columns: Columns) -> None:
     if problem := steps.flag_warning(columns):
         warn(f"in {title(module)}, {problem}")
@@ -109,7 +119,9 @@ def warn_of_reused_ids(where: str, ids: Sequence[Any], effect: str) -> None:
 def tally(name: str, table: Table, on_chunk: Callable[[int, Totals], None], first_row: int = 0) -> Totals:
     """The totals of each agent's part of each episode. `on_chunk` gets each chunk's index and its own totals."""
     nodes = table.layout.nodes()
-    wanted = [column for column in (REWARDS, STEP, ENV_STEP, WRITTEN_AT) if steps.holds_numbers(nodes.get(column))]
+    wanted = [
+        column for column in (REWARDS, STEP, ENV_STEP, WRITTEN_AT, RUN_ID) if steps.holds_numbers(nodes.get(column))
+    ]
     wanted += [column for column in (EPISODE, AGENT) if steps.holds_ids(nodes.get(column))]
     wanted += filter(steps.is_like_a_flag, table.names())
     parts: list[Totals] = []
@@ -143,11 +155,7 @@ def summarize(tables: Mapping[str, Table], dropped: Collection[int]) -> list[Sum
 
     tallies, first_row = [], 0
     for name, table in tables.items():
-        if not has_episodes(table):
-            raise DatasetError(
-                f"{table.files[0].place} has no column {EPISODE!r}, with one id a row, to tell episodes apart; "
-                "record with rolloutd.record, writer.episode() or writer.write_rollout"
-            )
+        require_episodes(table)
         tallies += [tally(name, table, partial(note, name), first_row)] if table.chunks else []
         first_row += len(table)
     if not tallies:
@@ -156,7 +164,7 @@ def summarize(tables: Mapping[str, Table], dropped: Collection[int]) -> list[Sum
     found = found.only(np.argsort(found.last_row))
     fields = found.ids, found.rows, found.lengths, found.returns, found.finished, found.has_holes, found.written_at
     by_field = [values.tolist() for values in fields]
-    return list(map(Summary, *by_field, map(chunks.__getitem__, by_field[0])))
+    return list(map(Summary, *by_field, map(chunks.__getitem__, by_field[0]), found.run_ids.tolist()))
 
 
 class Episodes(Sequence[RecordedEpisode]):
@@ -209,6 +217,27 @@ class Episodes(Sequence[RecordedEpisode]):
             raise UsageError(f"there is no episode {shorten(episode_id)} here; it may be filtered out or discarded")
         (episode,) = self._read([self._by_id[episode_id]])
         return episode
+
+    def to_arrow(self) -> pa.Table:
+        """A row an episode: its totals, its labels as `label_<name>` and its run's metadata as `metadata_<key>`."""
+        tables, _, _, labels = self._context
+        runs = {run.id: run for table in tables.values() for file in table.files for run in file.metadata.runs}
+        run_ids = [summary.run_id for summary in self._summaries]
+        totals = {
+            EPISODE: overview.column(self.ids.tolist()),
+            "length": self.lengths,
+            "total_reward": self.returns,
+            "finished": self.finished,
+            "has_holes": np.array([summary.has_holes for summary in self._summaries], bool),
+            WRITTEN_AT: pa.array(self.written_at, pa.timestamp("ns", "UTC")),
+            RUN_ID: pa.array(run_ids, pa.int64()),
+        }
+        labelled = overview.columns("label_", [labels.get(summary.id, {}) for summary in self._summaries])
+        own = {run: number for number, run in enumerate(dict.fromkeys(run_ids))}
+        described: list[Any] = [tagged.from_plain(runs[run].metadata) if run in runs else {} for run in own]
+        positions = pa.array(map(own.get, run_ids), pa.int64())
+        metadata = {name: values.take(positions) for name, values in overview.columns("metadata_", described).items()}
+        return pa.table(totals | labelled | metadata)
 
     def sample(self, count: int, seed: int | None = None, replace: bool = False) -> list[RecordedEpisode]:
         """`count` episodes, each as likely as any other."""

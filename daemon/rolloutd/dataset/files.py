@@ -13,16 +13,13 @@ from rolloutd import moved
 from rolloutd.columns.layout import Layout
 from rolloutd.columns.steps import Mask
 from rolloutd.errors import DatasetError, DatasetWarning, Error
-from rolloutd.formats.metadata import FileMetadata, ForeignFileError, RowRange
+from rolloutd.formats.metadata import IMPORTED, FileMetadata, ForeignFileError, RowRange
 from rolloutd.formats.registry import FileReader
 from rolloutd.rllib.formats.reading import Share, ShareReader
 from rolloutd.table.location import MissingFileError, Place
 from rolloutd.table.names import FileName
 from rolloutd.table.rows import RowSet
 from rolloutd.table.storage import FOOTER_THREADS, open_reader
-
-# An import describes each source under this key of its run's metadata.
-IMPORTED = "imported"
 
 _T = TypeVar("_T")
 _Key = TypeVar("_Key")
@@ -53,8 +50,7 @@ class DataFile:
 
     @property
     def table_id(self) -> str:
-        """The name under which a `RowSet` has the file's rows."""
-        return f"{self.metadata.stream}:{self.metadata.table}"
+        return self.metadata.table_id
 
     @property
     def is_from_rllib(self) -> bool:
@@ -137,8 +133,10 @@ class Chunk:
         return Chunk(self.file, self.group, self.start, rows, mask)
 
 
-def probe(places: Iterable[Place], tolerate: type[Error] = ForeignFileError) -> dict[Place, DataFile | Error]:
-    """Each file with its footer, or with its error if that is one to `tolerate`. A file that has gone is left out."""
+def probe(
+    places: Iterable[Place], gone: list[Place], tolerate: type[Error] = ForeignFileError
+) -> dict[Place, DataFile | Error]:
+    """Each file with its footer, or with its error if that is one to `tolerate`. The others are added to `gone`."""
 
     def read_footer(place: Place) -> DataFile | Error:
         try:
@@ -153,7 +151,7 @@ def probe(places: Iterable[Place], tolerate: type[Error] = ForeignFileError) -> 
         results = dict(zip(unique, pool.map(read_footer, unique), strict=True))
     for place in unique:
         if isinstance(results[place], MissingFileError):
-            warn(f"{place} has gone since it was listed, and is left out")
+            gone.append(place)
             del results[place]
     return results
 
@@ -171,8 +169,10 @@ def oldest_first(files: Iterable[DataFile]) -> list[DataFile]:
         metadata, log = file.metadata, _first_row(file)[0]
         # A restart begins a new log, whose first file names the last file of the log before.
         previous = FileName.parse(metadata.previous or "")
-        keys = [(metadata.stream, metadata.table, each) for each in (log, previous.log if previous else log)]
-        times[file] = latest[keys[0]] = max(metadata.cut_at, *(latest.get(key, 0) for key in keys))
+        own = {(metadata.stream, metadata.table, span.log) for span in metadata.ranges}
+        keys = [*own, (metadata.stream, metadata.table, previous.log if previous else log)]
+        times[file] = max(metadata.cut_at, *(latest.get(key, 0) for key in keys))
+        latest |= dict.fromkeys(own, times[file])
     return sorted(times, key=times.__getitem__)
 
 

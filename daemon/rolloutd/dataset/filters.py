@@ -58,7 +58,7 @@ def readable(run: Run) -> Run:
     return msgspec.structs.replace(run, metadata=tagged.from_plain(run.metadata))
 
 
-def _keep(table: Table, column: str, test: Callable[[Any], Mask]) -> Table:
+def keep(table: Table, column: str, test: Callable[[Any], Mask]) -> Table:
     columns = scan(table.chunks, [column], decode)
     return table.only([chunk.narrowed(test(got[column])) for chunk, got in zip(table.chunks, columns, strict=True)])
 
@@ -84,7 +84,7 @@ def can_find_discards(hidden: IdSet, kinds: set[str], where: str) -> bool:
 
 def without_discarded(table: Table, labels: Labels) -> Table:
     hidden = labels.hidden
-    return _keep(table, EPISODE, lambda ids: ~hidden.matches(ids)) if can_discard(table, hidden) else table
+    return keep(table, EPISODE, lambda ids: ~hidden.matches(ids)) if can_discard(table, hidden) else table
 
 
 class _Conditions:
@@ -104,7 +104,7 @@ class _Conditions:
         keys, self._unchecked = self._unchecked, []
         known: set[str] = set()
         for values in candidates if keys else ():
-            known.update(_with_nested(values))
+            known.update(with_nested(values))
             if known.issuperset(keys):
                 return
         for key in (key for key in keys if key not in known):
@@ -116,11 +116,11 @@ class _Conditions:
         if callable(self._wanted):
             return bool(self._wanted(values))
         if not values.keys() >= self._wanted.keys():
-            values = _with_nested(values)
+            values = with_nested(values)
         return all(key in values and _is(values[key], wanted) for key, wanted in self._wanted.items())
 
 
-def _with_nested(values: Mapping[str, Any]) -> dict[str, Any]:
+def with_nested(values: Mapping[str, Any]) -> dict[str, Any]:
     """The values, and each one inside them under its dotted path. A key that itself has a dot comes first."""
     paths = (path[:depth] for path, _ in trees.leaves_with_paths(values) for depth in range(2, len(path) + 1))
     return {".".join(map(str, path)): trees.at(values, path) for path in paths} | dict(values)
@@ -162,7 +162,7 @@ class RunFilter:
         # Footers name their runs, so only the files that have both chosen runs and others are read.
         kinds = {file: {run.id in chosen for run in file.metadata.runs} for file in files}
         mixed = table.only([chunk for chunk in table.chunks if len(kinds[chunk.file]) > 1])
-        kept = {(chunk.file, chunk.group): chunk for chunk in _keep(mixed, RUN_ID, IdSet(chosen).matches).chunks}
+        kept = {(chunk.file, chunk.group): chunk for chunk in keep(mixed, RUN_ID, IdSet(chosen).matches).chunks}
         kept |= {(chunk.file, chunk.group): chunk for chunk in table.chunks if kinds[chunk.file] == {True}}
         return table.only([kept[key] for chunk in table.chunks if (key := (chunk.file, chunk.group)) in kept])
 
@@ -179,7 +179,7 @@ def by_label(wanted: Any) -> Filter:
             distinct = set(ids.tolist()) if ids.dtype == object else np.unique(ids).tolist()
             return IdSet(id_ for id_ in distinct if conditions.match(labels.get(id_, {}))).matches(ids)
 
-        return _keep(table, EPISODE, test)
+        return keep(table, EPISODE, test)
 
     return narrow
 

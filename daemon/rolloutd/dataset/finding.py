@@ -27,11 +27,11 @@ class Found:
     empty: list[Place] = field(default_factory=list)
 
 
-def find(sources: Sequence[Place], known: Mapping[Place, bool]) -> Found:
-    """`known` has the files that need no second look, and whether each is ours."""
+def find(sources: Sequence[Place], known: Mapping[Place, bool], gone: list[Place]) -> Found:
+    """`known` has the files that need no second look, and whether each is ours. `probe` fills `gone`."""
     found = Found()
     direct = {source: listing.find(source) for source in sources}
-    probed = files.probe(place for places in direct.values() for place in places if place not in known)
+    probed = files.probe((place for places in direct.values() for place in places if place not in known), gone)
 
     def ours(places: list[Place]) -> list[Place]:
         return [place for place in places if known.get(place) or isinstance(probed.get(place), DataFile)]
@@ -39,7 +39,7 @@ def find(sources: Sequence[Place], known: Mapping[Place, bool]) -> Found:
     for source, places in direct.items():
         others = None if ours(places) else search(source)
         if others is not None:
-            probed |= files.probe(place for place in others if place not in known and place not in probed)
+            probed |= files.probe((place for place in others if place not in known and place not in probed), gone)
             if renamed := ours(others):
                 # Files further down belong to other streams.
                 places += [place for place in renamed if place.parent == source or glob.has_magic(source.path)]

@@ -22,7 +22,7 @@ from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.scanning import scan, writable_columns
 from rolloutd.dataset.table import Names, Table, listed
 from rolloutd.formats.metadata import stored_layout
-from rolloutd.table.location import MissingFileError
+from rolloutd.table.location import DroppedRowsError, MissingFileError
 from rolloutd.table.rows import RowSet
 
 # While it waits for a daemon to catch up, a follower checks this often that the daemon still answers.
@@ -48,7 +48,7 @@ class Follower(Iterator[Any]):
     """Gives each row once, a row group at a time. After a timeout has ended a loop, another loop goes on.
 
     Rows are told apart by their log and number, not by file name or time, so a file that appears late, from
-    whichever host, is still found. A file that is deleted before its rows were given is skipped with a warning.
+    whichever host, is still found. Rows that are deleted before they were given are skipped with a warning.
 
     A batch has the columns of all the files that have been found so far, so a stream that evolves changes its batches.
 
@@ -63,6 +63,8 @@ class Follower(Iterator[Any]):
     finish: Callable[[Batch], Any] = staticmethod(writable_columns)
     # The user has been warned that no file has these columns.
     _awaited: frozenset[str] = frozenset()
+    # These rows are left of a live loop with a timeout of 0, which must end however fast more come.
+    _loop: Iterator[Part] | None = None
 
     def __init__(
         self,
@@ -82,7 +84,9 @@ class Follower(Iterator[Any]):
         self._columns = columns
         self._timeout = timeout
         self._reading: Iterator[Part | None] | None = None
-        self.arrivals = ArrivalQueue(catalog, module, cursors.loads(cursor), poll, live, only)
+        # A follower that starts afresh has not missed the rows that were dropped before its dataset was opened.
+        given = catalog.records.dropped.copy() if cursor is None and only is None else cursors.loads(cursor)
+        self.arrivals = ArrivalQueue(catalog, module, given, poll, live, only)
         self.arrivals.on_files = partial(check_keys, filters)
         self._check_columns()
         if self.arrivals.is_live:
@@ -91,7 +95,7 @@ class Follower(Iterator[Any]):
             self._begin_with(last)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_reading": None}
+        return vars(self) | {"_reading": None, "_loop": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "arrivals" not in state:  # Version 1 pickled the queue's fields here.
@@ -176,9 +180,16 @@ class Follower(Iterator[Any]):
             [file for file in self._catalog.files if (module or self._module) in (None, file.metadata.table)], ()
         )
 
+    def __iter__(self) -> Self:
+        self._loop = self.present() if self._timeout == 0 and self.arrivals.is_live else None
+        return self
+
     def __next__(self) -> Any:
-        if (part := self.take(math.inf if self._timeout is None else self._timeout)) is None:
+        loop, self._loop = self._loop, None
+        part = next(loop, None) if loop else self.take(math.inf if self._timeout is None else self._timeout)
+        if part is None:
             raise StopIteration
+        self._loop = loop
         return part.decoded() if part.module is None else ModuleBatch({part.module: part.decoded()})
 
     def take(self, timeout: float, until: Callable[[], object] = lambda: False) -> Part | None:
@@ -253,9 +264,10 @@ class Follower(Iterator[Any]):
             reading, self._reading = self._reading or self._read_file(file), None
             try:
                 part = next(reading)
-            except MissingFileError:
+            except MissingFileError as error:
                 arrivals.forget(file)
-                warn(f"{file.place} has gone before it was read; its rows are skipped unless another file has them")
+                if not isinstance(error, DroppedRowsError):  # The next look counts those rows and tells of them.
+                    warn(f"{file.place} has gone before it was read; its rows are skipped unless another file has them")
                 continue
             arrivals.pop()
             if arrivals.waiting and arrivals.waiting[0].file is file:

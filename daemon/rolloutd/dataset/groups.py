@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
@@ -95,6 +95,11 @@ class Groups(Iterator[Group]):
         # The rows of all those groups, which the follower counts as given.
         self._held = RowSet()
         self._bytes = self._newest = 0
+        # A round reads all rows that exist at its start, from every daemon. The time of the newest row before it is
+        # then settled: a group that is too old by that time does not merely wait for its daemon's turn.
+        self._round: tuple[Iterator[Part], int] | None = None
+        self._settled = 0
+        self._ends_with_round = False
         self._layout, self._given_columns = Struct(()), list[str]()
         self._has_told_of_waiting = self._has_told_of_none = False
         self.abandoned = 0
@@ -118,8 +123,14 @@ class Groups(Iterator[Group]):
         """The incomplete groups, oldest first."""
         return [Waiting(group.id, len(group.members), self._unlabelled(group)) for group in self._open]
 
+    def __iter__(self) -> Self:
+        """A live loop with a timeout of 0 is one round, so that it ends however fast rows come."""
+        self._ends_with_round = self._timeout == 0 and self._follower.arrivals.is_live
+        self._round = (self._follower.present(), self._newest) if self._ends_with_round else None
+        return self
+
     def __next__(self) -> Group:
-        deadline = time.monotonic() + self._timeout
+        deadline, is_over = time.monotonic() + self._timeout, False
         while True:
             self._take_labels()
             if self._complete:
@@ -127,14 +138,33 @@ class Groups(Iterator[Group]):
                 self._release(self._complete.popleft())
                 return group
             self._give_up_oldest()
-            if part := self._follower.take(deadline - time.monotonic(), until=lambda: self._relabelled):
+            if not self._round and self._open and self._is_old(next(iter(self._open)), self._newest):
+                self._round = self._follower.present(), self._newest
+            if self._round:
+                self._go_round(self._round)
+            elif is_over or self._ends_with_round:
+                return self._stop()
+            elif part := self._follower.take(deadline - time.monotonic(), until=lambda: self._relabelled):
                 self._take_labels()
                 self._take_rows(part)
-            elif not self._relabelled:
-                if self._open and not self._has_told_of_waiting:
-                    self._has_told_of_waiting = True
-                    warn(f"the loop ends with incomplete groups, which `waiting` lists: {self._describe(self._open)}")
-                raise StopIteration
+            else:
+                is_over = not self._relabelled
+
+    def _go_round(self, current: tuple[Iterator[Part], int]) -> None:
+        self._round = None  # After an error, the round begins anew.
+        if part := next(current[0], None):
+            self._take_labels()
+            self._take_rows(part)
+            self._round = current
+        else:
+            self._settled = current[1]
+
+    def _stop(self) -> NoReturn:
+        self._ends_with_round = False
+        if self._open and not self._has_told_of_waiting:
+            self._has_told_of_waiting = True
+            warn(f"the loop ends with incomplete groups, which `waiting` lists: {self._describe(self._open)}")
+        raise StopIteration
 
     def _choose(self, known: list[str]) -> list[str]:
         needed = [self._by, WRITTEN_AT, *[EPISODE] * (bool(self._labels) or EPISODE in known)]
@@ -156,11 +186,16 @@ class Groups(Iterator[Group]):
             members = [_Member(episodes[row], table, rows[row]) for row in own.tolist()]
             if group_id is None:
                 self._pass_over(members)
-            while members and group_id is not None:
-                group = self._with_room(group_id, int(keys[WRITTEN_AT][own[0]]))
-                room = self._size - len(group.members)
-                self._add(group, members[:room], batch.select(own[:room]))
-                members, own = members[room:], own[room:]
+            else:
+                self._deal(group_id, members, batch, own, keys[WRITTEN_AT])
+
+    def _deal(self, group_id: Any, members: list[_Member], batch: Batch, rows: Any, written_at: Any) -> None:
+        """`rows` are the members' positions in `batch` and `written_at`."""
+        while members:
+            group = self._with_room(group_id, int(written_at[rows[0]]))
+            room = self._size - len(group.members)
+            self._add(group, members[:room], batch.select(rows[:room]))
+            members, rows = members[room:], rows[room:]
 
     def _keys(self, part: Part) -> dict[str, Any]:
         nodes = part.layout.nodes()
@@ -201,11 +236,25 @@ class Groups(Iterator[Group]):
         episodes = list(self._relabelled)
         self._relabelled.clear()
         discarded = self._follower.labels.discarded_among(episodes) if self._hides_discarded else set()
+        with_room = []
+        for episode in discarded:
+            for group in list(self._by_episode.get(episode, ())):
+                self._remove_episode(group, episode)
+                with_room.append(group.id)
+        for group_id in dict.fromkeys(with_room):
+            self._move_up(group_id)
         for episode in episodes:
             for group in list(self._by_episode.get(episode, ())):
-                if episode in discarded:
-                    self._remove_episode(group, episode)
                 self._check(group)
+
+    def _move_up(self, group_id: Any) -> None:
+        """Rows that came when a group was full take the places that have become free."""
+        later = self._by_id.get(group_id, [])[1:]
+        for group in later:
+            self._close(group)
+        for group in later:
+            rows = np.arange(len(group.members))
+            self._deal(group_id, group.members, self._joined(group), rows, np.full(len(rows), group.began_at))
 
     def _remove_episode(self, group: _OpenGroup, episode: Any) -> None:
         """A discarded episode leaves its place in the group to another."""
@@ -246,12 +295,14 @@ class Groups(Iterator[Group]):
         for member in group.members:
             self._held.remove(member.table, member.row)
 
-    def _give_up_oldest(self) -> None:
+    def _is_old(self, group: _OpenGroup, now: int) -> bool:
         """Age goes by the rows' own times, so a learner that catches up gives up no more than one that keeps up."""
+        return (now - group.began_at) / 1e9 > self._max_age
+
+    def _give_up_oldest(self) -> None:
         is_full, oldest, size = self._bytes > self._max_bytes, [], self._bytes
         for group in self._open:
-            is_old = (self._newest - group.began_at) / 1e9 > self._max_age
-            if not (is_old or (is_full and size > _AFTER_GIVING_UP * self._max_bytes)):
+            if not (self._is_old(group, self._settled) or (is_full and size > _AFTER_GIVING_UP * self._max_bytes)):
                 break
             oldest.append(group)
             size -= group.size

@@ -41,16 +41,16 @@ class Labels(dict[Any, dict[str, Any]]):
         """The episodes that are discarded."""
         return IdSet(self._discarded)
 
-    def extended(self, listed: Sequence[Place], in_place: bool) -> "Labels":
+    def extended(self, listed: Sequence[Place], in_place: bool, gone: list[Place]) -> "Labels":
         """With the new files among `listed`. A dataset and its followers may share labels, which then stay as is."""
-        probed = probe((place for place in listed if place not in self.places), tolerate=MissingFileError)
+        probed = probe((place for place in listed if place not in self.places), gone, tolerate=MissingFileError)
         if not (files := in_order(file for file in probed.values() if isinstance(file, DataFile))):
             return self
         labels = self if in_place else self.copy()
         try:
             labels.add(files)
         except MissingFileError:
-            return self.extended([file.place for file in files], in_place)  # `probe` now warns of it and leaves it out
+            return self.extended([file.place for file in files], in_place, gone)  # `probe` now leaves it out
         labels.places |= {file.place for file in files}
         return labels
 

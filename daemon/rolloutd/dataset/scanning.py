@@ -5,20 +5,23 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, islice
 from typing import Any, TypeVar
 
 import numpy as np
 
-from rolloutd.columns.batch import Batch
+from rolloutd.columns.batch import Batch, concat
 from rolloutd.columns.decode import decode
 from rolloutd.columns.layout import Field, Layout, Optional, Struct, image_bytes, narrow
 from rolloutd.dataset.files import Chunk, DataFile
+from rolloutd.dataset.relocation import Excerpt, places_of
 from rolloutd.errors import DatasetError
 from rolloutd.formats.metadata import stored_layout
 from rolloutd.formats.registry import FileReader
 from rolloutd.system import usable_cpus
+from rolloutd.table.location import MissingFileError
 
 _T = TypeVar("_T")
 
@@ -112,17 +115,38 @@ class _Readers:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._open: OrderedDict[DataFile, tuple[Any, FileReader]] = OrderedDict()
+        # Many small files in a row are found in one row group of the file that has replaced them.
+        self._replacement: tuple[Chunk, list[str], Batch] | None = None
 
     def read(self, chunk: Chunk, columns: Collection[str]) -> Batch:
         stored = _names(chunk.file.metadata.layout)
         # A file that has none of the columns is not opened.
         if present := [name for name in columns if name in stored]:
-            with chunk.file.place.reaching():
-                batch = _masked(chunk.file.live or self._reader(chunk.file), chunk, present)
+            try:
+                batch = self._stored(chunk, present)
+            except MissingFileError as error:
+                batch = self._relocated(chunk, present, error)
         else:
             batch = Batch(Struct(()), chunk.rows, [])
         layout = narrow(stored_layout(chunk.file.layout, sparse=False), frozenset(columns))
         return batch if batch.layout == layout else _without_presence(batch, layout).conform(layout)
+
+    def _stored(self, chunk: Chunk, columns: list[str]) -> Batch:
+        with chunk.file.place.reaching():
+            return _masked(chunk.file.live or self._reader(chunk.file), chunk, columns)
+
+    def _relocated(self, chunk: Chunk, columns: list[str], error: MissingFileError) -> Batch:
+        places = places_of(chunk, error)
+        while True:
+            excerpts = next(places)
+            with suppress(MissingFileError):
+                return concat([self._excerpt(excerpt, columns) for excerpt in excerpts])
+
+    def _excerpt(self, excerpt: Excerpt, columns: list[str]) -> Batch:
+        group, rows = excerpt
+        if self._replacement is None or self._replacement[:2] != (group, columns):
+            self._replacement = group, columns, self._stored(group, columns)
+        return self._replacement[2].select(rows)
 
     def _reader(self, file: DataFile) -> FileReader:
         if file not in self._open:

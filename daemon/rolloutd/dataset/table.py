@@ -38,9 +38,9 @@ class Table:
     chunks: Sequence[Chunk]
 
     @classmethod
-    def of(cls, files: Sequence[DataFile]) -> "Table":
-        """Every row of the files, and each only once, though copies of a file or of a spool may repeat it."""
-        seen = RowSet()
+    def of(cls, files: Sequence[DataFile], dropped: RowSet | None = None) -> "Table":
+        """Every row that is not `dropped`, and each only once, though copies of a file or of a spool may repeat it."""
+        seen = RowSet() if dropped is None else dropped.copy()
         return cls(files, ()).only([chunk.add_to(seen) for file in files for chunk in file.chunks()])
 
     @property

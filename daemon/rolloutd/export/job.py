@@ -15,7 +15,6 @@ from rolloutd.columns.spaces import flatten
 from rolloutd.columns.sparse import NEW_OBS, OBS
 from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.episodes import has_episodes, summarize, warn_of_flags
-from rolloutd.dataset.inspect.statistics import Stages
 from rolloutd.dataset.modules import title
 from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.scanning import scan
@@ -23,6 +22,7 @@ from rolloutd.dataset.table import Table
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.export.action_scales import ExportedActions
 from rolloutd.export.spaces import flat_space, space_to_flatten
+from rolloutd.progress import Stages
 
 
 class ExportSource:

@@ -2,9 +2,9 @@
 
 import sys
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import msgspec
@@ -17,6 +17,9 @@ from rolloutd.columns.sparse import sparse_form
 from rolloutd.errors import ColumnError, DatasetError, LimitError, VersionError
 
 FORMAT_VERSION = 1
+
+# An import describes each source under this key of its run's metadata.
+IMPORTED = "imported"
 
 _KEY = b"rolloutd"
 _CHECKSUM_KEY = b"rolloutd.crc32"
@@ -68,6 +71,11 @@ class FileMetadata(_Version, omit_defaults=True):
     def rows(self) -> int:
         return sum(span.stop - span.start for span in self.ranges)
 
+    @property
+    def table_id(self) -> str:
+        """The name under which a `RowSet` has the file's rows."""
+        return f"{self.stream}:{self.table}"
+
     def to_pairs(self) -> dict[bytes, bytes]:
         text = msgspec.json.encode(self)
         return {_KEY: text, _CHECKSUM_KEY: _checksum(text)}
@@ -87,6 +95,13 @@ def with_added_columns(batch: Batch, run_ids: Sequence[int], times: Sequence[Any
         written_at[stop - count : stop] = time
     added = np.repeat(np.array(run_ids, np.int64), counts), written_at
     return Batch(stored_layout(batch.layout, sparse=False), batch.rows, [*batch.buffers, *map(flat, added)])
+
+
+def by_run(batch: Batch) -> Iterator[tuple[int, slice]]:
+    """Each stretch of one run's rows in a batch that has the daemon's two columns, after that run's id."""
+    ids = batch.buffers[-2].view(np.int64)
+    bounds = [0, *(np.flatnonzero(ids[1:] != ids[:-1]) + 1).tolist(), batch.rows]
+    return ((int(ids[start]), slice(start, stop)) for start, stop in pairwise(bounds))
 
 
 def from_pairs(pairs: Mapping[bytes, bytes], name: str) -> FileMetadata:

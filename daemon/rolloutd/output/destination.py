@@ -18,7 +18,8 @@ from rolloutd.output.opening import open_store, options_for
 from rolloutd.output.store import StagedFileError, Store
 from rolloutd.output.stores.local import LocalStore
 from rolloutd.table.agreement import column_conflict, space_conflict
-from rolloutd.table.names import FileName, own_folder, table_folder
+from rolloutd.table.deletions import DeletionRecord, read_record
+from rolloutd.table.names import FileName, in_row_order, own_folder, record_folder, table_folder
 from rolloutd.table.storage import open_reader
 
 logger = getLogger(__name__)
@@ -52,6 +53,8 @@ class Destination:
         # Another daemon began these tables with this order of keys. Their files must follow it, because version 1 and
         # SQL engines cannot read a folder with two orders.
         self.orders: dict[str, Layout] = {}
+        # The record of deletions for each folder. An attempt to publish takes it out, and puts it back on success.
+        self._records: dict[str, DeletionRecord] = {}
 
     def store(self, root: str) -> Store:
         """A cut from before a restart names its own root, which may no longer be the configured one."""
@@ -172,12 +175,20 @@ class Destination:
     def publish(
         self, file: StagedFile, root: str, url: str, digests: Collection[str], progress: Callable[[int], None]
     ) -> bool:
-        """Put the file at `url`. False if it is there already, as one of `digests` shows. Can be repeated."""
+        """Put the file at `url`. False if it is there already, as one of `digests` shows. Can be repeated.
+
+        It is also false if the file was there, and upkeep has removed it since. That can only follow a restart or a
+        failed attempt, so only then is the record of deletions read.
+        """
         folder = url.rpartition("/")[0]
+        record = self._records.pop(folder, None)
         with self._reaching(root) as store, store.lock(folder):
             is_new = not self._holds(store, url, digests)
+            record = record or read_record(store, record_folder(folder))
             if not is_new:
                 store.make_durable(url)
+            elif record.replaced.has(file.metadata.table_id, file.metadata.ranges):
+                is_new = False
             elif (other := self._folder_for(store, folder, file)) != folder:
                 raise Redirected(f"{other}/{file.name}")
             elif not os.path.exists(file.path):
@@ -185,7 +196,7 @@ class Destination:
             else:
                 # If someone gets there first this raises, and the next attempt looks at whose the file is.
                 store.put(file.path, url, progress)
-        self._ours[folder] = file.metadata.layout
+        self._ours[folder], self._records[folder] = file.metadata.layout, record
         return is_new
 
     @contextmanager
@@ -221,7 +232,7 @@ class Destination:
 
 
 def _last_footer(store: Store, folder: str, among: list[str] | None = None) -> FileMetadata | None:
-    for name in (among or store.list(folder).data_files)[::-1][:_MAX_PROBES]:
+    for name in in_row_order(among or store.list(folder).data_files)[::-1][:_MAX_PROBES]:
         try:
             return read_metadata(store, f"{folder}/{name}")
         except ForeignFileError:
@@ -233,7 +244,7 @@ def _last_footer(store: Store, folder: str, among: list[str] | None = None) -> F
 
 def _union(store: Store, folder: str, layout: Layout) -> Layout:
     """Daemons that share a folder evolve its table apart. Each log's last file holds all of that log's rows."""
-    for _, files in groupby(store.list(folder).data_files, _log_of):
+    for _, files in groupby(in_row_order(store.list(folder).data_files), _log_of):
         with suppress(ForeignFileError, VersionError):  # these tell nothing of the table's columns
             if there := _last_footer(store, folder, list(files)):
                 layout = merge(layout, there.layout, evolve=True)

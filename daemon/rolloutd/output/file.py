@@ -8,8 +8,9 @@ import contextlib
 import hashlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
@@ -22,7 +23,15 @@ from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Batch, concat, split
 from rolloutd.columns.layout import Layout, buffer_count, fingerprint
 from rolloutd.config import Output
-from rolloutd.formats.metadata import FORMAT_VERSION, FileMetadata, RowRange, Run, stored_layout, with_added_columns
+from rolloutd.formats.metadata import (
+    FORMAT_VERSION,
+    FileMetadata,
+    RowRange,
+    Run,
+    by_run,
+    stored_layout,
+    with_added_columns,
+)
 from rolloutd.formats.registry import FORMATS
 from rolloutd.table.names import FileName
 
@@ -198,7 +207,13 @@ class OpenFile:
             self._last_record = piece.record
 
     def finish(
-        self, stream: str, table: str, spaces: dict[str, dict[str, object]], previous: str | None, evolves: bool = False
+        self,
+        stream: str,
+        table: str,
+        spaces: dict[str, dict[str, object]],
+        previous: str | None,
+        evolves: bool = False,
+        cut_at: int | None = None,
     ) -> StagedFile:
         assert self._sink is not None, "no file is empty"
         self._digest.update(msgspec.json.encode(self._ranges))
@@ -213,7 +228,7 @@ class OpenFile:
             runs=[msgspec.json.decode(run, type=Run) for run in self._runs.values()],
             ranges=self._ranges,
             previous=previous,
-            cut_at=time.time_ns(),
+            cut_at=time.time_ns() if cut_at is None else cut_at,
             digest=self._digest.hexdigest()[:32],
             evolves=evolves,
         )
@@ -237,7 +252,7 @@ class FileSeries:
     """Writes one table's rows, from any number of logs, into files of full size.
 
     Each file is staged at `path`, and removed after `publish` has returned. The caller ends the series with `finish`,
-    and in any case with `discard`.
+    and in any case with `discard`. Files that replace others take over their `previous`, `evolves` and `cut_at`.
     """
 
     path: str
@@ -247,6 +262,9 @@ class FileSeries:
     table: str
     spaces: dict[str, dict[str, object]]
     publish: Callable[[StagedFile], None]
+    previous: str | None = None
+    evolves: bool = False
+    cut_at: int | None = None
 
     def __post_init__(self) -> None:
         self._file = OpenFile(self.path, self.layout, self.output, self.table)
@@ -261,8 +279,17 @@ class FileSeries:
             done = 0
             while done < batch.rows:
                 count = min(batch.rows - done, self._file.rows_left - self._rows)
-                self._hold(replace(piece, batch=batch.select(slice(done, done + count)), first_row=row))
+                part, times = batch.select(slice(done, done + count)), piece.written_at
+                if isinstance(times, np.ndarray):
+                    times = times[row - piece.first_row :][:count]
+                self._hold(replace(piece, batch=part, first_row=row, written_at=times))
                 done, row = done + count, row + count
+
+    def add_stored(self, batch: Batch, log: str, first_row: int, runs: Mapping[int, bytes]) -> None:
+        """Add rows as a reader gives them, with `run_id` and `written_at` last. `runs` has each `Run` as JSON."""
+        rows, times = Batch(self.layout, batch.rows, batch.buffers[:-2]), batch.buffers[-1].view(np.int64)
+        for run, part in by_run(batch):
+            self.add(Piece(rows.select(part), log, first_row + part.start, run, runs[run], times[part], b""))
 
     def _hold(self, piece: Piece) -> None:
         self._waiting.append(piece)
@@ -286,12 +313,17 @@ class FileSeries:
             return
         # `verify` looks in `previous` for the earlier rows of a file's first log, so another log's file is not named.
         follows = self._last is not None and self._last.metadata.ranges[0].log == self._file.log
-        previous = self._last.name if self._last and follows else None
-        self._last = self._file.finish(self.stream, self.table, self.spaces, previous)
+        previous = self._last.name if self._last and follows else None if self._last else self.previous
+        self._last = self._file.finish(self.stream, self.table, self.spaces, previous, self.evolves, self.cut_at)
         self.publish(self._last)
-        os.unlink(self.path)
+        Path(self.path).unlink(missing_ok=True)
         self.files += 1
         self._file = OpenFile(self.path, self.layout, self.output, self.table)
 
     def discard(self) -> None:
         self._file.discard()
+
+
+def encoded_runs(files: Iterable[FileMetadata]) -> dict[int, bytes]:
+    """The runs of these files, as `FileSeries.add_stored` takes them."""
+    return {run.id: msgspec.json.encode(run) for file in files for run in file.runs}

@@ -1,6 +1,6 @@
 """What the publisher needs of a place that takes files. One contract test runs over every kind."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -23,6 +23,9 @@ class Store(Storage, Protocol):
         Raises `FileExistsError`, and changes nothing, if something is there already. `progress` is told
         how many bytes have gone so far.
         """
+
+    def remove(self, folder: str, files: Sequence[str]) -> None:
+        """Delete these files of a folder, durably. One that is gone already is no error."""
 
     def make_durable(self, url: str) -> None:
         """Make durable a file that an earlier `put`, which did not return, has left at `url`."""

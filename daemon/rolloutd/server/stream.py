@@ -25,6 +25,7 @@ from rolloutd.server.intake.budget import Budget
 from rolloutd.server.observe.metrics import StreamMetrics
 from rolloutd.server.observe.recent import Rate
 from rolloutd.server.publish.pipeline import TablePipeline
+from rolloutd.server.publish.retention import RetentionTask
 from rolloutd.server.shared import DaemonContext, in_thread
 from rolloutd.server.waiting import Signal
 
@@ -94,6 +95,7 @@ class Stream:
         self.context.reconfigure()
         for table in self.tables.values():
             table.reconfigure()
+        self._start_retention()
 
     def start(self, tasks: TaskGroup) -> None:
         """Start the stream's tasks. A stream that has a log already must be recovered first."""
@@ -105,8 +107,16 @@ class Stream:
         for table in self.log.state.tables:
             self._add_table(table)
         self._spawn(self.committer)
+        self._retention: RetentionTask | None = None
+        self._start_retention()
 
-    def _spawn(self, worker: Committer | TablePipeline) -> None:
+    def _start_retention(self) -> None:
+        """A stream that has never had a limit has no task, so that it costs an idle daemon nothing."""
+        if self._retention is None and any(self.context.output.retention):
+            self._retention = RetentionTask(self.context)
+            self._spawn(self._retention)
+
+    def _spawn(self, worker: Committer | TablePipeline | RetentionTask) -> None:
         async def run(scope: anyio.CancelScope) -> None:
             with scope:
                 await worker.run()

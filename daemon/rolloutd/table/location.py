@@ -40,6 +40,10 @@ class MissingFileError(UnreadableError):
     """A file has gone since it was listed."""
 
 
+class DroppedRowsError(MissingFileError):
+    """Rows have been removed on purpose since their file was listed."""
+
+
 class Filesystem:
     """The readers' `Storage`: an fsspec filesystem that also works after a fork, which the asynchronous ones do not."""
 

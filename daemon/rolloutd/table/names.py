@@ -6,9 +6,11 @@ from typing import Self
 
 from rolloutd.formats.metadata import FileMetadata
 from rolloutd.formats.registry import FORMATS, format_of
-from rolloutd.names import LABELS, MODULE_PREFIX, is_module
+from rolloutd.names import DELETED, LABELS, MODULE_PREFIX, is_module
 
 _FILE_NAME = re.compile(r"([0-9a-f]{20})((?:\.[0-9a-f]+)*)-([0-9]{12,20})\.([a-z0-9]+)")
+_VARIANTS = re.compile(r"(?<=^[0-9a-f]{20})(?:\.[0-9a-f]+)+(?=-)")
+_MODULE_FOLDER = re.compile(rf"/{MODULE_PREFIX}[^/]*$")
 _BESIDE = re.compile(rf"(?:{LABELS}|@[0-9a-f]{{16}})(?=(?:/{MODULE_PREFIX}[^/]*)?$)")
 
 
@@ -43,6 +45,11 @@ class FileName:
         return f"{'.'.join((self.log, *self.variants))}-{self.first_row:012d}.{self.format}"
 
 
+def in_row_order(files: list[str]) -> list[str]:
+    """Names by log and first row, which a variant would upset. Those that are not ours keep their place by text."""
+    return sorted(files, key=lambda name: _VARIANTS.sub("", name))
+
+
 def is_data_file(name: str) -> bool:
     """Whether a file of this name in a table's folder is one of the table's."""
     file_format = format_of(name)
@@ -64,3 +71,8 @@ def table_folder(stream: str, table: str, set_aside: str = "") -> str:
 def own_folder(folder: str) -> str:
     """The path of a stream's or a module's folder, without the mark of labels or of files that are set aside."""
     return _BESIDE.sub("", folder)
+
+
+def record_folder(folder: str) -> str:
+    """Where the record of deletions is, for any folder of a stream."""
+    return _MODULE_FOLDER.sub("", own_folder(folder)) + DELETED

@@ -41,6 +41,17 @@ class RowSet:
             table, _, log = key.rpartition(":")
             yield from ((table, RowRange(log, *bounds)) for bounds in zip(edges[::2], edges[1::2], strict=True))
 
+    def update(self, other: "RowSet") -> None:
+        for table, span in other.spans():
+            self.add(table, span)
+
+    def count(self) -> int:
+        return sum(sum(edges[1::2]) - sum(edges[::2]) for edges in self.edges.values())
+
+    def has(self, table: str, spans: Iterable[RowRange]) -> bool:
+        """Whether all of these rows are in the set."""
+        return not any(self.missing(table, span) for span in spans)
+
     def without(self, other: "RowSet") -> "RowSet":
         rest = RowSet()
         for table, span in self.spans():
@@ -107,12 +118,19 @@ def overlaps(files: Iterable[FileRows]) -> Iterator[Overlap]:
             furthest[span.log] = span.stop, file
 
 
-def gaps(files: Sequence[FileRows], others: Sequence[FileRows] = (), unreadable: Collection[str] = ()) -> Iterator[Gap]:
-    """The rows missing before or within `files`, which `others` do not have either.
+def gaps(
+    files: Sequence[FileRows],
+    others: Sequence[FileRows] = (),
+    unreadable: Collection[str] = (),
+    dropped: Sequence[RowRange] = (),
+) -> Iterator[Gap]:
+    """The rows missing before or within `files`, which `others` do not have either and which were not `dropped`.
 
     `unreadable` names files that are there and cannot tell their rows. One of those alone makes no gap.
     """
-    rows, spans = RowSet(), [span for file in (*files, *others) for span in file.ranges]
+    rows, spans = RowSet(), [span for file in (*files, *others) for span in file.ranges] + list(dropped)
+    # The link from one log to the next goes with the rows that are dropped, so any earlier log may be the one.
+    first_to_stop_at = {span.stop: span.log for span in sorted(dropped, key=lambda span: span.log, reverse=True)}
     for span in spans:
         rows.add("", span)
     logs = {span.log for span in spans}
@@ -124,6 +142,8 @@ def gaps(files: Sequence[FileRows], others: Sequence[FileRows] = (), unreadable:
             log = file.ranges[index - 1].log if index else before.log if before else span.log
             reach = max(rows.reach("", span.log, span.start), rows.reach("", log, span.start))
             if reach >= span.start or (span.log, span.start) in found:
+                continue
+            if first_to_stop_at.get(span.start, span.log) < span.log:
                 continue
             found.add((span.log, span.start))
             if before is None or reach > before.first_row:

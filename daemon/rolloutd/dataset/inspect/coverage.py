@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from rolloutd.dataset.records import dropped_from
 from rolloutd.dataset.searching import search
 from rolloutd.errors import DatasetError
 from rolloutd.rllib.formats.survey import HDF5_SUFFIXES, refuse_hdf5
@@ -24,6 +25,8 @@ class Coverage:
     unreadable: dict[Place, DatasetError] = field(default_factory=dict)
     # A file that is named alone has been taken out of its chain on purpose.
     lone_file: Place | None = None
+    # These streams have no file left, and this many rows were removed from them on purpose.
+    emptied: dict[Place, int] = field(default_factory=dict)
 
 
 def cover(sources: Sequence[Place]) -> Coverage:
@@ -67,7 +70,11 @@ def _add_tree(coverage: Coverage, root: Place) -> bool:
     below = listing.streams_below(root, coverage.unreadable.__setitem__)
     for name, folder in below:
         _add_folder(coverage, folder, name.partition("@")[0])
-    return is_stream or bool(below) or bool(coverage.unreadable)
+    for folder in () if is_stream else [root, *map(root.child, root.listing().folders)]:
+        is_candidate = "@" not in folder.name and folder not in coverage.extras and folder not in coverage.unreadable
+        if is_candidate and (count := dropped_from(folder)):
+            coverage.emptied[folder] = count
+    return is_stream or bool(below) or bool(coverage.emptied) or bool(coverage.unreadable)
 
 
 def _add_folder(coverage: Coverage, folder: Place, dataset: str) -> None:

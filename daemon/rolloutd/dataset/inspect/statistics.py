@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +19,7 @@ from rolloutd.dataset.inspect import sizes
 from rolloutd.dataset.labels import Labels
 from rolloutd.dataset.table import Table
 from rolloutd.errors import DatasetError
-
-# This function starts a progress bar with a title and a total, and returns the function that advances the bar.
-Stages: TypeAlias = Callable[[str, float], Callable[[float], None]]
+from rolloutd.progress import Stages
 
 _COMMON_VALUES = 5
 
@@ -170,15 +168,15 @@ def _totals(
         kept = _without(episodes, hidden)
         hidden_rows, finished = int(episodes.rows.sum() - kept.rows.sum()), int(kept.finished.sum())
         compared = kept.comparable()
-        returns = _spread(compared.returns) if any(map(has_rewards, tables)) else None
+        returns = spread(compared.returns) if any(map(has_rewards, tables)) else None
         counts = len(kept), finished, len(kept) - finished, int(kept.has_holes.sum()), len(episodes) - len(kept)
-        figures = EpisodeStatistics(*counts, returns, _spread(compared.lengths))
+        figures = EpisodeStatistics(*counts, returns, spread(compared.lengths))
     stored, raw = sum(part.files for part in measured), sum(part.raw.total() for part in measured)
     files = len({file.place for table in tables for file in table.files})
     return BasicStatistics(files, sum(map(len, tables)) - hidden_rows, hidden_rows, stored, raw, raw / stored, figures)
 
 
-def _spread(values: NDArray[Any]) -> Spread:
+def spread(values: NDArray[Any]) -> Spread:
     finite = values[np.isfinite(values)]
     measures: list[Callable[[Any], Any]] = [np.mean, np.std, np.min, np.median, np.max]
     with np.errstate(all="ignore"):

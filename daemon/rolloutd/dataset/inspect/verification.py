@@ -18,19 +18,23 @@ from rolloutd.columns.layout import Layout
 from rolloutd.dataset.files import grouped
 from rolloutd.dataset.inspect.coverage import Coverage
 from rolloutd.dataset.labels import dropped_episodes
+from rolloutd.dataset.records import record_of
 from rolloutd.dataset.scanning import MAX_THREADS
 from rolloutd.errors import DatasetError, VersionError
-from rolloutd.formats.metadata import ForeignFileError, stored_layout
+from rolloutd.formats.metadata import ForeignFileError, RowRange, stored_layout
 from rolloutd.formats.registry import FileReader
 from rolloutd.rllib.formats.survey import refuse_hdf5
 from rolloutd.system import usable_cpus
 from rolloutd.table import listing
 from rolloutd.table.agreement import MergedLayout, column_conflict, space_conflict
+from rolloutd.table.deletions import DeletionRecord
 from rolloutd.table.location import Place, UnreadableError
-from rolloutd.table.names import is_module_folder
+from rolloutd.table.names import is_module_folder, record_folder
 from rolloutd.table.rows import FileRows, Gap, gaps, overlaps
 
-Kind: TypeAlias = Literal["damaged", "unreadable", "foreign", "version", "stray", "columns", "spaces", "gap", "overlap"]
+Kind: TypeAlias = Literal[
+    "damaged", "unreadable", "foreign", "version", "stray", "columns", "spaces", "gap", "overlap", "unfinished"
+]
 
 
 @dataclass(frozen=True)
@@ -48,13 +52,15 @@ class Folder:
     """A table's folder. `rows` counts those of files whose footers could be read.
 
     In a folder of labels, `dropped_episodes` counts the episodes of which a writer has dropped steps. That is no
-    finding, since those steps were never acknowledged and nothing can be mended.
+    finding, since those steps were never acknowledged and nothing can be mended. `removed_rows` counts the rows
+    that `rolloutd drop` and retention have removed from the folder's tables.
     """
 
     path: str
     files: int = 0
     rows: int = 0
     dropped_episodes: int = 0
+    removed_rows: int = 0
     findings: list[Finding] = field(default_factory=list)
 
 
@@ -100,10 +106,24 @@ def verify(coverage: Coverage, advance: Callable[[float], None]) -> list[Folder]
             for extra in extras:
                 message = f"{extra} is no data file, and may trip readers that take the whole folder; move it away"
                 folder_at(place).findings.append(Finding("stray", str(extra), message))
+    for place, count in coverage.emptied.items():
+        folder_at(place).removed_rows = count
     for place, error in coverage.unreadable.items():
         folder_at(place).findings.append(Finding("unreadable", str(place), str(error)))
     for own in grouped(files, lambda file: coverage.files[file.place]).values():
-        for place, finding in _breaks(own, coverage):
+        record = DeletionRecord()
+        for stream in dict.fromkeys(listing.labels_folder(file.place.parent.target()) for file in own):
+            try:
+                found = record_of(stream)
+            except (DatasetError, VersionError) as error:
+                place = stream.at(record_folder(stream.path))
+                kind: Kind = "unreadable" if isinstance(error, UnreadableError) else "damaged"
+                folder_at(place).findings.append(Finding(kind, str(place), str(error)))
+            else:
+                record = record.extended(found.removals.values(), found.replaced, ())
+        for table, of_table in grouped(own, lambda file: file.table).items():
+            folder_at(of_table[0].place.parent).removed_rows += sum(s.stop - s.start for s in _dropped(record, table))
+        for place, finding in _breaks(own, coverage, record):
             folder_at(place.parent).findings.append(finding)
     return sorted(folders.values(), key=lambda folder: folder.path)
 
@@ -196,22 +216,32 @@ def _evolving_conflicts(
     return {file.place: found for file in ordered if (found := merged.add("", file.layout, file.place))}
 
 
-def _breaks(files: list[_File], coverage: Coverage) -> Iterator[tuple[Place, Finding]]:
+def _dropped(record: DeletionRecord, table: tuple[str, str]) -> list[RowRange]:
+    return [span for table_id, span in record.dropped.spans() if table_id == ":".join(table)]
+
+
+def _breaks(files: list[_File], coverage: Coverage, record: DeletionRecord) -> Iterator[tuple[Place, Finding]]:
     for table, of_table in grouped((file for file in files if file.rows), lambda file: file.table).items():
-        own = [file.rows for file in of_table if file.rows]
+        own, table_id, dropped = [file.rows for file in of_table if file.rows], ":".join(table), _dropped(record, table)
+        for file in own:
+            if any(record.dropped.missing(table_id, span) != [span] for span in file.ranges):
+                message = f"{file.place} still has rows that were dropped; run that drop again, or `rolloutd compact`"
+                yield file.place, Finding("unfinished", str(file.place), message)
         for overlap in overlaps(own):
             place, rows = overlap.file.place, (overlap.start, overlap.stop)
+            is_upkeep = record.replaced.has(table_id, overlap.file.ranges)
+            remedy = "`rolloutd compact` has finished" if is_upkeep else "one of the two is moved away"
             message = (
                 f"{place} repeats {_rows(*rows)} of {overlap.other.place}; "
-                "Dataset reads them once, and other readers twice until one of the two is moved away"
+                f"Dataset reads them once, and other readers twice until {remedy}"
             )
             yield place, Finding("overlap", str(place), message, rows)
         folders = {file.place.parent for file in own}
         excused = [file.place.name for file in files if not file.rows and file.place.parent in folders]
         own = [file for file in own if file.place != coverage.lone_file]
-        if any(gaps(own, (), excused)):
+        if any(gaps(own, (), excused, dropped)):
             others = [file.rows for file in _left_out(folders, coverage) if file.rows and file.table == table]
-            for gap in gaps(own, others, excused):
+            for gap in gaps(own, others, excused, dropped):
                 yield gap.file.place, Finding("gap", str(gap.file.place), _explain(gap), (gap.start, gap.stop))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from rolloutd.columns.decode import select
 from rolloutd.columns.layout import RUN_ID, Json, Layout, Optional
 from rolloutd.dataset.episodes import warn_of_flags
 from rolloutd.dataset.files import warn
@@ -20,7 +21,7 @@ from rolloutd.table.rows import RowSet
 
 
 class Holdings:
-    """`inserted` counts the samples that have been taken in."""
+    """`inserted` counts the samples that have been taken in, and `too_stale` those that were stale when they came."""
 
     def __init__(
         self,
@@ -33,7 +34,9 @@ class Holdings:
         self.capacity, self.alpha, self.bounds = capacity, alpha, bounds
         self._columns, self._is_live = columns, is_live
         self.buffers: dict[str, Buffer] = {}
-        self.inserted = 0
+        self.inserted = self.too_stale = 0
+        # These tables were restored with no sample, so their ids go on from the saved ones once a row comes.
+        self._awaited: dict[str, SavedBuffer] = {}
 
     @property
     def wanted(self) -> list[str] | None:
@@ -42,9 +45,14 @@ class Holdings:
     def add(self, part: Part, follower: Follower) -> None:
         columns = part.decoded()
         values = [bound.values(columns, title(part.module or ONLY)) for bound in self.bounds]
-        buffer = self._buffer_for(part, columns, follower)
+        buffer, chunk = self._buffer_for(part, columns, follower), part.chunk
+        if values and not (fresh := np.all(list(map(Staleness.may_enter, self.bounds, values)), axis=0)).all():
+            self.too_stale += len(fresh) - int(fresh.sum())
+            if not fresh.any():
+                return
+            columns, chunk, values = select(columns, fresh), chunk.narrowed(fresh), [own[fresh] for own in values]
         first = buffer.added
-        buffer.add(columns, part.chunk)
+        buffer.add(columns, chunk)
         for bound, own in zip(self.bounds, values, strict=True):
             bound.add(buffer, np.arange(first, buffer.added), own[first - buffer.added :])
         self.inserted += len(columns[RUN_ID])
@@ -60,6 +68,9 @@ class Holdings:
         else:
             warn_of_flags(name, example)
             buffer = Buffer(schema, example, self.capacity, self.alpha, self._is_live)
+            if saved := self._awaited.pop(name, None):
+                saved.begin(buffer, example)
+                saved.finish(buffer)
             self.buffers = dict(sorted((self.buffers | {name: buffer}).items()))
         return self.buffers[name]
 
@@ -76,6 +87,7 @@ class Holdings:
                 bound.add(buffer, buffer.ids[slots], bound.values(columns, title(name)))
         for name, buffer in self.buffers.items():
             saved[name].finish(buffer)
+        self._awaited = {name: each for name, each in saved.items() if name not in self.buffers}
         if lacking := sum(each.lacking for each in saved.values()):
             problem = f"{lacking:,} samples of the saved replay are not in the dataset"
             if self._is_live and (trouble := follower.arrivals.feeds.trouble):

@@ -109,9 +109,9 @@ class Replay:
         """Write which rows are held, their priorities and the random state. A path is replaced in one step."""
         holdings, rng = self._holdings, json.dumps(self._rng.bit_generator.state)
         newest = {bound.column: bound.newest for bound in holdings.bounds if math.isfinite(bound.newest)}
-        counts = holdings.inserted, self._drawn
+        counts, told = (holdings.inserted, self._drawn), [bound.column for bound in holdings.bounds if bound.is_told]
         header = states.Header(
-            states.VERSION, holdings.capacity, holdings.alpha, self._feed.follower.cursor, rng, *counts, newest
+            states.VERSION, holdings.capacity, holdings.alpha, self._feed.follower.cursor, rng, *counts, newest, told
         )
         states.write(file, header, self._buffers)
 
@@ -128,7 +128,7 @@ class Replay:
         self._rng.bit_generator.state = json.loads(header.rng)
         holdings.inserted, self._drawn = header.inserted, header.drawn
         for bound in holdings.bounds:
-            bound.newest = header.newest.get(bound.column, bound.newest)
+            bound.newest, bound.is_told = header.newest.get(bound.column, bound.newest), bound.column in header.told
         return header.cursor
 
     def refresh(self) -> int:
@@ -159,7 +159,7 @@ class Replay:
             if column not in bounds:
                 raise UsageError(f"the replay's staleness has no column {column!r}; it has {list(bounds)}")
             number = int(value) if arguments.is_whole(value) else arguments.real(column, value)
-            bounds[column].newest = max(bounds[column].newest, number)
+            bounds[column].newest, bounds[column].is_told = number, True
         self._remove_stale()
 
     def wait(self, min_size: int = 1, timeout: float | None = None) -> None:
@@ -181,12 +181,19 @@ class Replay:
                 continue
             self.refresh()
             if reason := obstacle():
-                raise UnavailableError(f"the replay gave up after {timeout:g} s: {reason}; see that its writers run")
+                raise UnavailableError(f"the replay gave up after {timeout:g} s: {reason}; {self._advice()}")
+
+    def _advice(self) -> str:
+        if self._feed.is_live and (trouble := self._feed.follower.arrivals.feeds.trouble):
+            return f"a daemon does not answer: {trouble}"
+        if count := self._holdings.too_stale:
+            return f"{count:,} rows were stale when they came, so see that its writers keep up, or call advance()"
+        return "see that its writers run"
 
     def _before_draw(self, timeout: float | None) -> None:
         if self._feed.is_live:
             self._take_in(self._feed.arrived(0))
-        if self._ratio is not None or (self._holdings.bounds and self._feed.is_live):
+        if self._ratio is not None or (self._feed.is_live and (self._holdings.bounds or timeout is not None)):
             self._wait(self._obstacle, timeout)
 
     def _obstacle(self) -> str | None:
@@ -328,7 +335,7 @@ class Replay:
         if buffers := {name: buffer for name, buffer in self._buffers.items() if buffer.reach.count}:
             return buffers
         if not self._held():
-            raise DatasetError("the replay is empty; call wait(), or refresh() once samples have been published")
+            raise DatasetError("the replay is empty; call refresh() once samples have been published, or wait()")
         raise DatasetError(
             f"none of the replay's {self._held()} samples is terminated or has a known next observation; call "
             "refresh() once more is published, or leave 'new_obs' out of `columns`"

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd.dataset import arguments
+from rolloutd.dataset.files import warn
 from rolloutd.dataset.replay.buffer import Buffer
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.names import shorten
@@ -24,6 +25,8 @@ class Staleness:
         self.column = column
         self._lag = lag
         self.newest: float = -math.inf
+        # Once the learner has told its own value, that alone counts.
+        self.is_told = False
         self._heaps: dict[Buffer, list[_Run]] = {}
         self._prune_at = 64
 
@@ -43,18 +46,27 @@ class Staleness:
         if (values := columns.get(self.column)) is None:
             raise UsageError(f"{where} has no column {self.column!r}, which staleness names; it has {list(columns)}")
         is_number = isinstance(values, np.ndarray) and values.size == len(values) and values.dtype.kind in "iuf"
-        if not is_number or not np.isfinite(values).all():
+        if not is_number:
             raise DatasetError(
-                f"staleness takes one finite number a row, and column {self.column!r} of {where} has other values; "
+                f"staleness takes one number a row, and column {self.column!r} of {where} has other values; "
                 f"if some rows lack it, make the replay of dataset.having({self.column!r})"
             )
+        if not (is_finite := np.isfinite(values)).all():
+            warn(f"{np.count_nonzero(~is_finite):,} rows of {where} have no finite {self.column!r}, and count as stale")
+            values = np.where(is_finite, values, -math.inf)
         return np.ravel(values)
+
+    def may_enter(self, values: NDArray[Any]) -> NDArray[np.bool_]:
+        """Rows that are stale already must not evict fresh ones. One with no value enters, to break its episode."""
+        is_fresh: NDArray[np.bool_] = (values >= self.newest - self._lag) | (values == -math.inf)
+        return is_fresh
 
     def add(self, buffer: Buffer, ids: NDArray[np.int64], values: NDArray[Any]) -> None:
         order, heap = np.argsort(values, kind="stable"), self._heaps.setdefault(buffer, [])
         values = values[order]
         heapq.heappush(heap, (values[0].item(), int(ids.max()), values, ids[order]))
-        self.newest = max(self.newest, values[-1].item())
+        if not self.is_told:
+            self.newest = max(self.newest, values[-1].item())
         if len(heap) > self._prune_at:
             heap[:] = sorted(run for run in heap if run[1] >= buffer.added - buffer.capacity)
             self._prune_at = 2 * max(32, *map(len, self._heaps.values()))

@@ -45,6 +45,8 @@ class Header(_Version):
     inserted: int
     drawn: int
     newest: dict[str, int | float]
+    # The learner has told its own `newest` of these columns.
+    told: list[str]
     tables: dict[str, _TableHeader] = {}
 
 

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import weakref
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
 
 from rolloutd.output.stores.base import Driver, DriverSettings, ObjectExistsError, content_type
@@ -52,6 +53,12 @@ class Azure:
     async def read(self, url: str, start: int, stop: int) -> bytes:
         download = await self._blob(url).download_blob(start, stop - start, **self._limits)
         return bytes(await download.readall())
+
+    async def delete(self, url: str) -> None:
+        from azure.core.exceptions import ResourceNotFoundError
+
+        with suppress(ResourceNotFoundError):
+            await self._blob(url).delete_blob(**self._limits)
 
     async def create(self, url: str, upload: Upload) -> None:
         """Blocks cannot be aborted. They are invisible, and go at the name's next commit or after a week."""

@@ -51,5 +51,8 @@ class Driver(Protocol):
     async def create(self, url: str, upload: Upload) -> None:
         """Make the whole object visible, or nothing. Raises `ObjectExistsError` rather than replace one."""
 
+    async def delete(self, url: str) -> None:
+        """An object that is gone already is no error."""
+
     async def close(self) -> None:
         """Close its connections. No call is running, and none follows."""

@@ -91,6 +91,11 @@ class Gcs:
         span = {"Range": f"bytes={start}-{stop - 1}"}
         return (await self._request("GET", f"{objects}/{quote(key, '')}", {"alt": "media"}, span)).checked().body
 
+    async def delete(self, url: str) -> None:
+        objects, key = self._locate(url)
+        if (reply := await self._request("DELETE", f"{objects}/{quote(key, '')}", {})).status != _NOT_FOUND:
+            reply.checked()
+
     async def create(self, url: str, upload: Upload) -> None:
         objects, key = self._locate(url, "/upload")
         # The server holds the bytes against the hash, and the name against generation 0, before the object exists.

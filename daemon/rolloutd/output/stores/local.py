@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -46,6 +46,12 @@ class LocalStore:
             finally:
                 self._disk.unlink(copy)
         self.make_durable(url)
+
+    def remove(self, folder: str, files: Sequence[str]) -> None:
+        for name in files:
+            self._disk.unlink(os.path.join(folder, name))
+        if files and os.path.isdir(folder):
+            self._disk.sync_folder(folder)
 
     def make_durable(self, url: str) -> None:
         self._disk.make_folder(os.path.dirname(url))

@@ -81,6 +81,10 @@ class FsspecDriver:
     async def read(self, url: str, start: int, stop: int) -> bytes:
         return bytes(await self._step(lambda fs: fs.cat_file(_path(fs, url), start=start, end=stop)))
 
+    async def delete(self, url: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            await self._step(lambda fs: fs.rm_file(_path(fs, url)))
+
     async def create(self, url: str, upload: Upload) -> None:
         incoming = f"{self._settings.root}/{INCOMING}"
         copy = f"{incoming}/{self._mark}{secrets.token_hex(8)}"

@@ -6,7 +6,7 @@ import errno
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from time import monotonic
@@ -19,7 +19,7 @@ from rolloutd.output.stores.base import Driver, DriverSettings, ObjectExistsErro
 from rolloutd.output.stores.driver_thread import DriverThread
 from rolloutd.output.stores.upload import SeekableFile, Upload
 from rolloutd.redaction import find_secrets, redact_text
-from rolloutd.table.storage import Listing
+from rolloutd.table.storage import FOOTER_THREADS, Listing
 
 _T = TypeVar("_T")
 
@@ -101,6 +101,13 @@ class RemoteStore:
             self._run("uploading", url, create, heartbeat)
         except ObjectExistsError:
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), redact_url(url)) from None
+
+    def remove(self, folder: str, files: Sequence[str]) -> None:
+        async def delete(some: Sequence[str], driver: Driver) -> None:
+            await asyncio.gather(*(driver.delete(f"{folder}/{name}") for name in some))
+
+        for start in range(0, len(files), FOOTER_THREADS):
+            self._run("deleting from", folder, partial(delete, files[start : start + FOOTER_THREADS]))
 
     def make_durable(self, url: str) -> None:
         """An object that can be seen is durable."""

@@ -105,6 +105,9 @@ class S3:
         finally:
             body.close()
 
+    async def delete(self, url: str) -> None:
+        await self._call("delete_object", **self._object(url))
+
     async def create(self, url: str, upload: Upload) -> None:
         target, kind = self._object(url), content_type(url)
         if upload.size <= upload.part_size:

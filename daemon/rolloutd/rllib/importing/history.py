@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 
 from rolloutd.columns.layout import Layout
-from rolloutd.dataset.files import IMPORTED
 from rolloutd.errors import DatasetError
-from rolloutd.formats.metadata import FileMetadata
+from rolloutd.formats.metadata import IMPORTED, FileMetadata
 from rolloutd.rllib.formats.survey import Index
+from rolloutd.table.deletions import DeletionRecord
 from rolloutd.table.rows import RowSet
 
 # A log's id is the source's place among the stream's, since readers order files by it, and some of its fingerprint.
@@ -52,6 +52,14 @@ class History:
             for run in file.runs:
                 if (version := _version(run.metadata)) is not None:
                     self._note(version)
+
+    def add_removed(self, record: DeletionRecord) -> None:
+        """Rows that were dropped count as present, so that they do not come back."""
+        for table_id, span in record.dropped.spans():
+            self.rows.add(table_id.rpartition(":")[2], span)
+        for run in record.imports.values():
+            if (version := _version(run.metadata)) is not None:
+                self._note(version)
 
     def _note(self, version: Version) -> None:
         self.versions.setdefault(version.fingerprint, version)

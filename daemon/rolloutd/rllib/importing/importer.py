@@ -10,11 +10,11 @@ from functools import partial
 import msgspec
 
 from rolloutd.dataset.foreign import index_of, run_of, tell_of_other_formats
-from rolloutd.dataset.inspect.statistics import Stages
 from rolloutd.dataset.searching import search
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.metadata import RowRange, Run
 from rolloutd.output.file import FileSeries, Piece
+from rolloutd.progress import Stages
 from rolloutd.redaction import redact_url
 from rolloutd.rllib.formats.entries import Problem
 from rolloutd.rllib.formats.episode_ids import Renumbering
@@ -68,6 +68,7 @@ class Importer:
         places = _files(sources)
         with self._target.staging() as folder:
             history = History(self._target.footers())
+            history.add_removed(self._target.record())
             survey = FileSurvey(self._report, history.layouts, history.versions)
             indexes = self._survey(places, survey)
             has_samples = any(index.groups for index in indexes.values())

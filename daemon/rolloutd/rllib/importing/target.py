@@ -24,6 +24,8 @@ from rolloutd.output.file import FileSeries, StagedFile
 from rolloutd.output.opening import check_output
 from rolloutd.output.store import StagedFileError
 from rolloutd.output.stores.local import INCOMING, lock_folder
+from rolloutd.table.deletions import DeletionRecord, read_record
+from rolloutd.table.names import record_folder
 from rolloutd.table.storage import FOOTER_THREADS, data_files
 
 
@@ -72,6 +74,9 @@ class ImportTarget:
     def footers(self) -> Iterator[FileMetadata]:
         with ThreadPoolExecutor(FOOTER_THREADS) as pool:
             yield from pool.map(partial(read_metadata, self._store), data_files(self._store, self.folder))
+
+    def record(self) -> DeletionRecord:
+        return read_record(self._store, record_folder(self.folder))
 
     def files(self) -> list[DataFile]:
         """The stream's files, to read rows from. It must have some."""

@@ -1,0 +1,1 @@
+"""Removing and rewriting a stream's published files: compaction, drops and retention."""
