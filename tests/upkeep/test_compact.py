@@ -82,6 +82,8 @@ def test_a_follower_a_cursor_and_a_replay_go_on_exactly(daemon, fill, steps, str
         columns = {name: np.concatenate([batch[name] for batch in batches]) for name in numbered(0, 1)}
         assert_numbered(columns, {0: 40, 1: 35, 2: 35})
     assert (replay.refresh(), len(replay)) == (5, 110)
+    # It has let go of all removed files but the first.
+    assert len(follower.found(None).files) == 3
 
 
 def test_a_listing_that_misses_both_the_old_files_and_the_new_is_made_again(fill, monkeypatch):

@@ -98,13 +98,17 @@ class ArrivalQueue:
     def look(self) -> None:
         """Queue the rows of new files."""
         self._must_look, self._looked_at = True, time.monotonic()
-        self.catalog = self.catalog.refreshed()
+        records, self.catalog = self.catalog.records, self.catalog.refreshed()
         checked = self._known
         # A listing that is made while two files appear may have only the second, and the next listing has both.
         while checked < len(self.catalog.files) and not self._follow_known_files(self.catalog.files[checked:]):
             checked, self.catalog = len(self.catalog.files), self.catalog.refreshed()
         self._pass_over_dropped()
-        files, self._known = self.catalog.files[self._known :], len(self.catalog.files)
+        files = self.catalog.files[self._known :]
+        # A follower may run for months, and must not keep each file that upkeep has removed.
+        if self.catalog.records is not records and not self.catalog.records.is_locked:
+            self.catalog = self.catalog.pruned()
+        self._known = len(self.catalog.files)
         self._queue(oldest_first(files))
         self._must_look = False
 

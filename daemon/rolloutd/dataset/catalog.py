@@ -161,6 +161,14 @@ class Catalog:
         """If the file comes back, `refreshed` finds it again."""
         return replace(self, files=[file for file in self.files if file is not gone], layouts=self._table_layouts())
 
+    def pruned(self) -> "Catalog":
+        """Without the files that have gone, but for the first of each kind, which tells how the table began."""
+        own = [file for file in self.files if file.metadata.ranges and file.share is None]
+        listed = {folder: set(folder.listing().files) for folder in {file.place.parent for file in own}}
+        firsts = {(file.table_id, file.metadata.layout, file.metadata.evolves): file for file in reversed(own)}
+        gone = {file for file in own if file.place.name not in listed[file.place.parent]} - set(firsts.values())
+        return replace(self, files=[file for file in self.files if file not in gone], layouts=self._table_layouts())
+
     def tables(self, module: str | None = None) -> dict[str, Table]:
         """Every table, or only that of `module`."""
         by_name = grouped(self.files, lambda file: file.metadata.table)

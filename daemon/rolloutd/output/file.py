@@ -276,6 +276,8 @@ class FileSeries:
     def add(self, piece: Piece) -> None:
         row = piece.first_row
         for batch in split(piece.batch, self._file.group_bytes):
+            if self._bytes + batch.nbytes > self._file.group_bytes:
+                self._end_group()
             done = 0
             while done < batch.rows:
                 count = min(batch.rows - done, self._file.rows_left - self._rows)
@@ -292,14 +294,17 @@ class FileSeries:
             self.add(Piece(rows.select(part), log, first_row + part.start, run, runs[run], times[part], b""))
 
     def _hold(self, piece: Piece) -> None:
+        is_new_run = not self._waiting or self._waiting[-1].run_id != piece.run_id
         self._waiting.append(piece)
         self._rows += piece.batch.rows
-        self._bytes += piece.batch.nbytes + len(piece.run)
-        # Half a row group is written already, since the next piece may be as large as a whole one.
-        if self._rows >= self._file.rows_left or 2 * self._bytes >= self._file.group_bytes:
-            self._write()
-            if self._file.is_full:
-                self.finish()
+        self._bytes += piece.batch.nbytes + len(piece.run) * is_new_run
+        if self._rows >= self._file.rows_left or self._bytes >= self._file.group_bytes:
+            self._end_group()
+
+    def _end_group(self) -> None:
+        self._write()
+        if self._file.is_full:
+            self.finish()
 
     def _write(self) -> None:
         if self._waiting:
