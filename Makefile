@@ -69,7 +69,7 @@ fuzz: .venv/.test
 	.venv/bin/python -m tests.fuzz.spool -max_total_time=$(FUZZ_SECONDS)
 	.venv/bin/python -m tests.fuzz.pickles -max_total_time=$(FUZZ_SECONDS)
 
-# rolloutd beside its peers, for about twenty minutes. It wants a quiet machine, and is no part of CI.
+# rolloutd beside its peers, for about half an hour. It wants a quiet machine, and is no part of CI.
 bench: .venv-bench/.ready .tools/reverb/.ready
 	$(PYTHON) tests/ray/isolated .venv-bench/bin/python -m tests.bench $(BENCH)
 
