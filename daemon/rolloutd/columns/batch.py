@@ -100,6 +100,10 @@ class Batch:
         remaining = iter(self.buffers)
         return {field.key: [next(remaining) for _ in range(buffer_count(field.node))] for field in self.layout.fields}
 
+    def only(self, columns: frozenset[str | int]) -> "Batch":
+        """These columns, in the batch's order and uncopied."""
+        return Batch.from_columns(layouts.narrow(self.layout, columns), self.rows, self.columns())
+
     def select(self, rows: Index | None) -> "Batch":
         """The given rows: a view for a slice (with both ends given), a copy for an array of row numbers, or all."""
         if rows is None:

@@ -12,7 +12,7 @@ import numpy as np
 from rolloutd.columns import steps
 from rolloutd.columns.batch import Batch, concat
 from rolloutd.columns.decode import decode
-from rolloutd.columns.layout import WRITTEN_AT, Layout, Struct, narrow
+from rolloutd.columns.layout import WRITTEN_AT, Struct
 from rolloutd.columns.steps import EPISODE
 from rolloutd.dataset import cursors
 from rolloutd.dataset.episodes import rows_by_id
@@ -181,7 +181,7 @@ class Groups(Iterator[Group]):
         keys = self._keys(part)
         episodes = steps.as_ids(keys[EPISODE]).tolist() if EPISODE in keys else [None] * batch.rows
         self._layout, self._newest = batch.layout, max(self._newest, int(keys[WRITTEN_AT].max()))
-        batch = _only(batch, frozenset(part.columns) - part.awaited)
+        batch = batch.only(frozenset(part.columns) - part.awaited)
         for group_id, own in rows_by_id(keys[self._by]):
             members = [_Member(episodes[row], table, rows[row]) for row in own.tolist()]
             if group_id is None:
@@ -206,7 +206,7 @@ class Groups(Iterator[Group]):
         if self._labels and not steps.label_id_kinds(nodes[EPISODE]):
             raise UsageError(f"labels belong to episodes, and {EPISODE!r} here is no integer or text")
         has_ids = EPISODE in part.columns and steps.holds_ids(nodes[EPISODE])
-        return decode(_only(part.rows, frozenset([self._by, WRITTEN_AT, *[EPISODE] * has_ids])))
+        return decode(part.rows.only(frozenset([self._by, WRITTEN_AT, *[EPISODE] * has_ids])))
 
     def _pass_over(self, members: list[_Member]) -> None:
         for member in members:
@@ -327,7 +327,7 @@ class Groups(Iterator[Group]):
         return concat([batch.conform(self._layout) for batch in group.batches])
 
     def _as_given(self, group: _OpenGroup) -> Group:
-        batch = _only(self._joined(group), frozenset(self._given_columns))
+        batch = self._joined(group).only(frozenset(self._given_columns))
         values, labels = writable_columns(batch), self._follower.labels
         given = Group(Padding.of(self._pad, batch.layout).apply({name: values[name] for name in self._given_columns}))
         for name in self._labels:
@@ -338,8 +338,3 @@ class Groups(Iterator[Group]):
 
 def _as_it_is(batch: Batch) -> Batch:
     return batch
-
-
-def _only(batch: Batch, columns: frozenset[str]) -> Batch:
-    layout: Layout = narrow(batch.layout, columns)
-    return Batch.from_columns(layout, batch.rows, batch.columns())

@@ -219,5 +219,4 @@ class _LiveReader:
         parts = [sparse.full_columns(live.batch, own, narrow(own, names), arrow.allocate) for live in self._batches]
         batch = parts[0] if len(parts) == 1 else concat(parts, arrow.allocate)
         times = [m.written_at + np.array(m.delays) if m.delays else m.written_at for m in messages]
-        batch = with_added_columns(batch, self._run_ids, times, [message.rows for message in messages])
-        return Batch.from_columns(narrow(batch.layout, names), batch.rows, batch.columns())
+        return with_added_columns(batch, self._run_ids, times, [message.rows for message in messages]).only(names)

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from rolloutd.dataset.files import Chunk, DataFile, probe
 from rolloutd.dataset.records import record_of
 from rolloutd.errors import Error
-from rolloutd.formats.metadata import RowRange
 from rolloutd.table.deletions import DeletionRecord
 from rolloutd.table.location import DroppedRowsError, MissingFileError, Place
 from rolloutd.table.rows import RowSet
@@ -93,8 +92,7 @@ def places_of(chunk: Chunk, error: MissingFileError) -> Iterator[list[Excerpt]]:
 def _refuse_dropped(chunk: Chunk, record: DeletionRecord) -> None:
     chosen = RowSet()
     for log, rows in chunk.identities():
-        for run in np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1) if len(rows) else ():
-            chosen.add(chunk.file.table_id, RowRange(log, int(run[0]), int(run[-1]) + 1))
+        chosen.add_numbers(chunk.file.table_id, log, rows)
     for removal in record.removals.values():
         if chosen.without(RowSet(removal.rows)).count() < chunk.rows:
             raise DroppedRowsError(

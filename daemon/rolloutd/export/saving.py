@@ -13,7 +13,6 @@ import numpy as np
 
 from rolloutd import config, names
 from rolloutd.columns import steps
-from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import decode
 from rolloutd.columns.labels import DROPPED, LABELS_LAYOUT, to_stored
 from rolloutd.columns.layout import RUN_ID, Layout, Struct, narrow
@@ -172,7 +171,7 @@ def write(job: Job, target: NewStream, transform: Any, labelled: frozenset[Any])
         while batch is not None:
             series.add_stored(batch, job.log, row, runs)
             if has_ids:
-                ids = Batch.from_columns(narrow(layout, frozenset([EPISODE])), batch.rows, batch.columns())
+                ids = batch.only(frozenset([EPISODE]))
                 episodes |= labelled.intersection(steps.as_ids(decode(ids)[EPISODE]).tolist())
             row, batch = row + batch.rows, next(batches, None)
     return Written(layout, episodes, lost, bool(mapping and mapping.changes_ids))

@@ -9,6 +9,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rolloutd.formats.metadata import RowRange
 from rolloutd.table.location import Place
 from rolloutd.table.names import FileName
@@ -28,6 +31,11 @@ class RowSet:
             edges = self.edges.setdefault(f"{table}:{span.log}", [])
             low, high = bisect_left(edges, span.start), bisect_right(edges, span.stop)
             edges[low:high] = [span.start] * (low % 2 == 0) + [span.stop] * (high % 2 == 0)
+
+    def add_numbers(self, table: str, log: str, rows: NDArray[np.int64]) -> None:
+        """Add the rows of one log that have these numbers."""
+        for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1) if len(rows) else ():
+            self.add(table, RowRange(log, int(run[0]), int(run[-1]) + 1))
 
     def remove(self, table: str, span: RowRange) -> None:
         if span.start < span.stop:

@@ -19,7 +19,6 @@ from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.replay.buffer import Buffer
 from rolloutd.dataset.replay.slots import NONE, Slots
 from rolloutd.errors import DatasetError, UsageError, VersionError
-from rolloutd.formats.metadata import RowRange
 from rolloutd.table.rows import RowSet
 
 VERSION = 1
@@ -131,8 +130,7 @@ class SavedBuffer:
 
     def add_rows_to(self, wanted: RowSet) -> None:
         for (table, log), (rows, _) in self._slots.items():
-            for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1) if len(rows) else ():
-                wanted.add(table, RowRange(log, int(run[0]), int(run[-1]) + 1))
+            wanted.add_numbers(table, log, rows)
 
     def begin(self, buffer: Buffer, example: Columns) -> None:
         """Every slot gets the first row of `example`, so that none is without values."""
