@@ -20,6 +20,7 @@ _MOVED = {
     "rolloutd.dataset.files.Seen": "rolloutd.table.rows.RowSet",
     "rolloutd.dataset.places.Filesystem": "rolloutd.table.location.Filesystem",
     "rolloutd.dataset.places.Place": "rolloutd.table.location.Place",
+    "rolloutd.dataset.replay.links._LooseEnds": "rolloutd.dataset.joining._LooseEnds",
     "rolloutd.formats.rllib.entries.Position": "rolloutd.rllib.formats.entries.EntryPosition",
     "rolloutd.formats.rllib.reading.Share": "rolloutd.rllib.formats.reading.Share",
     "rolloutd.formats.rllib.survey.Group": "rolloutd.rllib.formats.survey.Group",

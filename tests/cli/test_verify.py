@@ -176,7 +176,7 @@ def test_no_finding_hides_another(output, files):
     files[0].write_bytes(files[0].read_bytes()[:-20])
     flip_a_bit(files[1])
     files[3].unlink()
-    rewrite(files[6], version=2)
+    rewrite(files[6], version=3)
     pq.write_table(pa.table({"x": [1]}), folder / "foreign.parquet")
     shutil.copy(min((output / "games/hunt/module=hare").iterdir()), folder / "0.parquet")
     (folder / "link.parquet").symlink_to("nowhere")

@@ -27,7 +27,9 @@ def reads(monkeypatch):
     """The columns of each row group that is read."""
     calls, read = [], ParquetReader.read
     monkeypatch.setattr(
-        ParquetReader, "read", lambda self, group, columns: calls.append(columns) or read(self, group, columns)
+        ParquetReader,
+        "read",
+        lambda self, group, columns, rows: calls.append(columns) or read(self, group, columns, rows),
     )
     return calls
 

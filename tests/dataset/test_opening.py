@@ -89,7 +89,7 @@ def rewrite(path, change):
 
 
 def newer(table, pairs):
-    return table, pairs | {b"rolloutd": json.dumps({"version": 2})}
+    return table, pairs | {b"rolloutd": json.dumps({"version": 3})}
 
 
 def altered(table, pairs):
@@ -104,7 +104,7 @@ def altered(table, pairs):
         (lambda path: pq.write_table(pa.table({"x": [1]}), path), rolloutd.DatasetError, "was not written by rolloutd"),
         (lambda path: rewrite(path, lambda t, p: (t[:9], p)), rolloutd.DatasetError, "is damaged.*9 rows and should"),
         (lambda path: rewrite(path, altered), rolloutd.DatasetError, "is damaged: its metadata fails its checksum"),
-        (lambda path: rewrite(path, newer), rolloutd.VersionError, "has format version 2, and this rolloutd reads up"),
+        (lambda path: rewrite(path, newer), rolloutd.VersionError, "has format version 3, and this rolloutd reads up"),
     ],
 )
 def test_a_bad_file_is_named_with_its_cause(folder, spoil, error, message):

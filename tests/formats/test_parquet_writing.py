@@ -16,6 +16,7 @@ from rolloutd.columns.batch import Batch, flat
 from rolloutd.columns.layout import Array, Bytes, Field, Json, Optional, Ragged, Struct, Text
 from rolloutd.formats.parquet import ParquetWriter, arrays
 from rolloutd.formats.parquet.chunks import Fetched
+from rolloutd.formats.parquet.plan import plan_read
 from tests.support.spaces import BOX_DTYPES
 
 _ARRAYS = st.builds(Array, st.sampled_from(BOX_DTYPES), st.sampled_from([(), (), (1,), (3,), (2, 5)]))
@@ -95,12 +96,9 @@ def assert_arrays_read_without_arrow(path, layout, rows):
     """`rows` are the first row group's."""
     group, columns = pq.read_metadata(path).row_group(0), batch_of(layout, rows).columns()
     with pa.OSFile(str(path)) as source:
-        for key, place in arrays.stored_columns(layout).items():
-            stored = [(Fetched(source).pages(chunk), chunk.compression) for chunk in map(group.column, place.leaves)]
-            if not place.arrays:
-                continue
-            pairs = zip(stored, place.arrays, strict=True)
-            got = [arrays.read_array(*each, node, len(rows), is_lazy=False) for each, node in pairs]
+        for key, leaves in plan_read(layout, layout, is_sealed=True).arrays.items():
+            chunks = [(group.column(leaf), node) for leaf, node in leaves]
+            got = [arrays.read_array(Fetched(source).pages(c), c.compression, node, len(rows)) for c, node in chunks]
             assert [buffer.tobytes() for buffer in got] == [buffer.tobytes() for buffer in columns[key]]
             assert all(buffer.flags.writeable and not buffer.ctypes.data % 8 for buffer in got)
 

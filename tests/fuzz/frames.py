@@ -18,6 +18,7 @@ import zstandard
 from rolloutd.columns import layout as layouts
 from rolloutd.columns import sparse, tagged
 from rolloutd.columns.batch import flat
+from rolloutd.columns.checking import MAX_NESTING, check_layout
 from rolloutd.columns.decode import decode
 from rolloutd.columns.spaces import rebuild
 from rolloutd.config import Output
@@ -197,7 +198,7 @@ def _requests(data):
 
 
 def _vet(layout):
-    layouts.check(layout, 16, 64)
+    check_layout(layout, 16, 64)
     if sum(node.nbytes for node in layouts.walk(layout) if isinstance(node, layouts.Array)) > _MAX_FRAME_SIZE:
         raise LimitError("one sample is larger than a frame")
     check_round_trip(layout)
@@ -216,7 +217,7 @@ def _serve(data):
                 validate.check_spaces(request.spaces)
                 table = TableState(_vet(request.layout), request.spaces)
             elif isinstance(request, messages.Declare) and request.layout and request.evolve:
-                layouts.check(request.layout, layouts.MAX_NESTING, 64)
+                check_layout(request.layout, MAX_NESTING, 64)
                 table.evolved = _vet(layouts.merge(table.current, request.layout, evolve=True))
             elif isinstance(request, messages.Data) and table and not arrival:
                 validate.check_data(request, table.current)

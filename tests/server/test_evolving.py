@@ -10,8 +10,8 @@ import pytest
 from rolloutd.columns import sparse
 from rolloutd.columns.batch import Batch, flat
 from rolloutd.columns.layout import Array, Field, Struct
-from rolloutd.protocol.messages import Data
 from rolloutd.server.commit import payloads
+from rolloutd.server.commit.entries import Stored
 from tests.support.daemons import wait_for
 from tests.support.raw_client import JSON, RawClient, array, optional, ragged, record
 
@@ -143,7 +143,7 @@ def test_the_size_of_a_widened_sparse_batch_is_estimated_closely(stays_sparse):
     )
     obs = np.repeat(np.arange(51, dtype=np.uint8), 1000).reshape(51, 1000)
     batch = sparse.elide(Batch(own, 50, [flat(obs[:-1]), flat(obs[1:])]))
-    message = Data("", 1, 50, 1, list(map(len, batch.buffers)), sparse=True)
+    message = Stored("", 0, 50, 1, 1, 1, b"", True, list(map(len, batch.buffers)), "none")
     widened = sparse.conform(batch, own, wider)
     size = (widened if stays_sparse else sparse.restore(widened, wider)).nbytes
     estimate = payloads.encoded_size(message, own, stays_sparse) + payloads.added_size(

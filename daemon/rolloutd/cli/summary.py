@@ -69,6 +69,8 @@ def _facts(table: TableStatistics) -> Iterator[tuple[str, str]]:
     yield "files", f"{table.files:,}"
     sizes = f"{format_size(table.stored_bytes)} stored, {format_size(table.raw_bytes)} raw"
     yield "size", f"{sizes}, compression {_ratio(table.raw_bytes, table.stored_bytes)}"
+    if table.lossy:
+        yield "lossy", f"{clipped(', '.join(table.lossy))}: not the values that were written"
     yield "samples", f"{table.samples:,}"
     if episodes := table.episodes:
         yield "episodes", f"{episodes.count:,} ({episodes.finished:,} finished, {episodes.unfinished:,} unfinished)"
@@ -97,6 +99,11 @@ def _details(table: TableStatistics) -> Iterator[str]:
             rows.append([clipped(column.name, 60), *sizes, ratio, clipped(column.type)])
         yield ""
         yield from aligned(rows, "<>>><")
+    if table.codecs:
+        yield ""
+        yield from aligned(
+            [("IMAGE", "TYPE"), *((clipped(name, 60), kind) for name, kind in table.codecs.items())], "<<"
+        )
     if table.changed_columns:
         yield ""
         yield from _changes(table.changed_columns)

@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any
 
 from rolloutd.client.producer import Producer
-from rolloutd.columns import layout as layouts
+from rolloutd.columns.checking import MAX_NESTING, check_layout
 from rolloutd.columns.declared import Column, is_space
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.evolving import fitting_hint, needed_layout
+from rolloutd.columns.images import with_codecs
 from rolloutd.columns.infer import infer
 from rolloutd.columns.layout import Layout
 from rolloutd.errors import ColumnError, LimitError, UnavailableError
@@ -42,7 +43,7 @@ class Negotiation:
         except ColumnError as error:
             # The batch may be too vague to infer a layout from, and still fit the one that the table already has.
             with contextlib.suppress(UnavailableError):
-                if encoder := producer.agree(self._table, None, self._descriptions):
+                if not producer.codecs and (encoder := producer.agree(self._table, None, self._descriptions)):
                     return encoder
             if was_lenient:
                 raise
@@ -61,7 +62,7 @@ class Negotiation:
         while True:
             try:
                 needed = needed_layout(encoder.layout, columns, self._propose_new, self._make_lenient)
-                layouts.check(needed, layouts.MAX_NESTING, max_columns=1 << 30)
+                check_layout(needed, MAX_NESTING, max_columns=1 << 30)
             except (ColumnError, LimitError) as beyond:
                 raise (beyond if producer.is_lenient else error) from None
             if needed == encoder.layout and producer.is_lenient:
@@ -94,7 +95,11 @@ class Negotiation:
             if isinstance(hint := hints[name], Column) and hint.round and hint.is_unspecified():
                 hints[name], shown[name] = self._spaces[name], []  # the space alone gives the dtype to round to
         proposal = infer(shown, hints)
-        layouts.check(proposal, layouts.MAX_NESTING, max_columns=1 << 30)
+        # A writer that may evolve can bring a column later, and then gives it its codec.
+        present = tuple(f"{name}." for name in proposal.nodes())
+        codecs = {n: c for n, c in self._producer.codecs.items() if not is_lenient or f"{n}.".startswith(present)}
+        proposal = with_codecs(proposal, codecs)
+        check_layout(proposal, MAX_NESTING, max_columns=1 << 30)
         return proposal
 
     def _loosened(self, name: str, values: Any, hint: Any) -> Any:

@@ -19,6 +19,7 @@ from rolloutd.client.options import WriterOptions
 from rolloutd.client.outbox import Declaration, Outbox, Row, TableRows
 from rolloutd.client.packing import QueuedRows
 from rolloutd.client.sender import Sender
+from rolloutd.columns.declared import split_codecs
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.layout import Layout
 from rolloutd.errors import Error, InDoubtError, RecordingWarning, UnavailableError, UsageError
@@ -37,7 +38,7 @@ class Producer:
         self, options: WriterOptions, declared: dict[Any, Any], on_start: Callable[["Producer"], None]
     ) -> None:
         self.options = options
-        self.declared = declared
+        self.declared, self.codecs = split_codecs(declared)
         # The id does not come from `random`, because rollouts seed that.
         self.id = int.from_bytes(os.urandom(8), "little") & _ID_MASK
         self.outbox = Outbox(options.buffer_size, options.linger, self._wake, options.evolve)

@@ -18,8 +18,9 @@ from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import decode
 from rolloutd.columns.encode import INFO_COLUMNS, TableEncoder
 from rolloutd.columns.evolving import needed_layout
+from rolloutd.columns.images import codec_leaves
 from rolloutd.columns.layout import Layout, holds, narrow
-from rolloutd.errors import ColumnError, Error, InDoubtError, LimitError, RefusedError
+from rolloutd.errors import ColumnError, Error, InDoubtError, LimitError, RefusedError, VersionError
 from rolloutd.protocol import messages
 from rolloutd.protocol.frames import body_size, to_wire
 from rolloutd.protocol.messages import Refused, Reply, Request
@@ -63,7 +64,7 @@ class Sender:
         self._unsent: deque[PendingBatch] = deque()
         self._agreed: dict[str, Layout | Error] = {}
         self._replies: deque[Reply] = deque()
-        self._takes_pages = False
+        self._takes_pages = self._takes_codecs = False
 
     def run(self) -> None:
         pause = _FIRST_PAUSE
@@ -127,7 +128,7 @@ class Sender:
             raise welcome.error()
         assert isinstance(welcome, messages.Welcome)
         self._window.on_welcome(welcome.stored)
-        self._takes_pages = welcome.paged_batch_size > 0
+        self._takes_pages, self._takes_codecs = welcome.paged_batch_size > 0, welcome.takes_codecs
         outbox.release(self._window.resolved)
         with outbox.lock:
             self._unsent = deque(outbox.pending)
@@ -157,7 +158,10 @@ class Sender:
 
     def _declare(self, declaration: Declaration) -> None:
         table = declaration.table
-        reply = self._ask(messages.Declare(table, declaration.proposal, declaration.spaces, self._evolve))
+        if (proposal := declaration.proposal) and codec_leaves(proposal) and not self._takes_codecs:
+            reply: Reply = Refused.of(VersionError("the daemon is too old for columns with a codec; upgrade it"))
+        else:
+            reply = self._ask(messages.Declare(table, proposal, declaration.spaces, self._evolve))
         assert isinstance(reply, messages.Agreed | Refused)
         outbox = self._outbox
         with outbox.lock:

@@ -13,6 +13,7 @@ from rolloutd.client.connecting import connect
 from rolloutd.columns import layout as layouts
 from rolloutd.columns import sparse
 from rolloutd.columns.batch import Batch, flat, validate
+from rolloutd.columns.checking import MAX_NESTING, check_layout
 from rolloutd.columns.layout import Layout
 from rolloutd.columns.paged import PagedBuffer
 from rolloutd.errors import ColumnError, Error, LimitError, ProtocolError, UsageError, VersionError
@@ -137,7 +138,8 @@ def _batch(message: Rows, form: Layout) -> Batch:
     frames.check_pages(message)
     if message.codec == "lz4":
         body = flat(lz4.frame.LZ4FrameDecompressor().decompress(body.tobytes(), max_length=size + 1))
-    buffers: list[Any] = frames.split_body(body, frames.stored_sizes(message.buffers, message.pages))
+    buffers: list[Any] = frames.split_body(body, frames.stored_sizes(message.buffers, message.pages, message.frames))
+    buffers = frames.with_frames(buffers, form, message.frames)
     images = {at.buffer for at in layouts.image_leaves(form)}
     for number, sizes in message.pages.items():
         pages = PagedBuffer(frames.split_pages(buffers[number], sizes))
@@ -149,5 +151,5 @@ def _batch(message: Rows, form: Layout) -> Batch:
 def _layout(text: bytes) -> Layout | None:
     layout: Layout | None = msgspec.json.decode(text, type=Layout | None)
     if layout is not None:
-        layouts.check(layout, layouts.MAX_NESTING, max_columns=1 << 30)
+        check_layout(layout, MAX_NESTING, max_columns=1 << 30)
     return layout

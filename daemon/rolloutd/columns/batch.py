@@ -24,8 +24,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutd.columns import frames, paged, tagged
 from rolloutd.columns import layout as layouts
-from rolloutd.columns import paged, tagged
+from rolloutd.columns.frames import Frames
 from rolloutd.columns.layout import (
     Array,
     Bytes,
@@ -76,7 +77,7 @@ _UNCHECKED_TAGS = (
 
 @dataclass(slots=True)
 class Batch:
-    """Buffers are `Flat`. Between a writer and a file's encoder, an image's may be a `PagedBuffer`, until `plain`."""
+    """Buffers are `Flat`. Until `plain`, an image's may be a `PagedBuffer`, or `Frames` if it has a codec."""
 
     layout: Layout
     rows: int
@@ -91,9 +92,22 @@ class Batch:
     def nbytes(self) -> int:
         return sum(map(len, self.buffers))
 
-    def plain(self, allocate: Allocate = empty) -> "Batch":
+    @property
+    def encoded_size(self) -> int:
+        """What the batch counts for in a row group."""
+        return sum(paged.frames_size(len(b), b.stored_size) if type(b) is Frames else len(b) for b in self.buffers)
+
+    def without_pages(self, allocate: Allocate = empty) -> "Batch":
+        """Frames stay encoded."""
         buffers = [buffer.plain(allocate) if type(buffer) is PagedBuffer else buffer for buffer in self.buffers]
         return Batch(self.layout, self.rows, buffers)
+
+    def plain(self, allocate: Allocate = empty) -> "Batch":
+        batch = self.without_pages(allocate)
+        if encoded := [buffer for buffer in batch.buffers if type(buffer) is Frames]:
+            pixels = iter(frames.decode(encoded, allocate))
+            batch.buffers = [next(pixels) if type(buffer) is Frames else buffer for buffer in batch.buffers]
+        return batch
 
     def columns(self) -> dict[str | int, list[Flat]]:
         """Each column's buffers."""
@@ -135,7 +149,7 @@ def _conversions(source: Layout, target: Layout) -> tuple[Callable[[Batch], Flat
             makers += _absent(at)
         elif (old := found.get(_identity(at))) is None:
             makers.append(lambda batch: np.ones(batch.rows, np.uint8))  # the column has become optional
-        elif isinstance(at.node, Array) and isinstance(old.node, Array) and at.node != old.node:
+        elif isinstance(at.node, Array) and isinstance(old.node, Array) and at.node.dtype != old.node.dtype:
             makers.append(partial(_widened, old.buffer, old.node.dtype, at.node.dtype))
         else:
             makers += (partial(_buffer, old.buffer + n) for n in range(layouts.own_buffer_count(at.node)))
@@ -195,7 +209,7 @@ def concat(batches: Sequence[Batch], allocate: Allocate = empty) -> Batch:
 
 def split(batch: Batch, max_bytes: int) -> Iterator[Batch]:
     """Views of consecutive rows, each within `max_bytes` unless it is a single row."""
-    size = batch.nbytes
+    size = batch.encoded_size
     if batch.rows <= 1 or (size <= max_bytes and batch.rows <= MAX_ROWS):
         yield batch
         return
@@ -216,7 +230,7 @@ def _select(node: Node, buffers: Iterator[Flat], rows: Index) -> Iterator[Flat]:
         if isinstance(rows, slice):
             yield own[rows.start * width : rows.stop * width]
         else:
-            yield own.reshape(-1, width).take(rows, axis=0).reshape(-1) if width else own
+            yield paged.take(own, rows, width) if width else own
         return
     lengths = own if isinstance(node, Optional) else own.view(LENGTH)
     yield flat(lengths[rows])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rolloutd.columns import layout as layouts
+from rolloutd.columns.checking import MAX_NESTING
 from rolloutd.columns.declared import Column, is_space
 from rolloutd.columns.encode import INFO_COLUMNS, as_column
 from rolloutd.columns.foreign import plain
@@ -53,7 +54,7 @@ def _are_python_numbers(values: Any) -> bool:
 
 def _node(values: Any, hint: Any, path: str, depth: int) -> Node:
     """The node for a column of `values`, which may be an empty list where the hint tells all."""
-    if depth > layouts.MAX_NESTING + 1:
+    if depth > MAX_NESTING + 1:
         raise LimitError(f"column {shorten(path)} is nested past limits.max_nesting; flatten it")
     if isinstance(hint, Column) and hint.plain_node() == Json() and not hint.ragged:
         return Json()

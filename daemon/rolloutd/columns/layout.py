@@ -11,8 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from rolloutd.columns.trees import KeyPath
-from rolloutd.errors import ColumnError, LimitError
-from rolloutd.names import shorten
+from rolloutd.errors import ColumnError
 
 ARROW_DTYPES = frozenset(
     {"bool", "float16", "float32", "float64"} | {f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)}
@@ -22,13 +21,6 @@ CELL_DTYPES = frozenset({"complex64", "complex128", np.dtype(np.longdouble).name
 
 # From this many elements on, an N-D array is an image, and Parquet takes it 30 times faster as one value.
 CELL_ELEMENTS = 1024
-MAX_DIMENSIONS = 30
-# No frame can hold a larger sample, and Arrow's offsets are 32 bits wide.
-MAX_ARRAY_BYTES = 1 << 30
-# No daemon may allow more nesting, because each level takes up to three of the levels that Parquet readers follow.
-MAX_NESTING = 24
-# A footer repeats a column's whole path for each row group.
-MAX_PATH_LENGTH = 1024
 
 # The daemon adds these two to every row.
 RUN_ID = "run_id"
@@ -53,6 +45,20 @@ class Array(_Node, frozen=True, tag="array"):
     @property
     def nbytes(self) -> int:
         return self.size * np.dtype(self.dtype).itemsize
+
+
+class Image(Array, frozen=True, tag="image"):
+    """An array that files hold as PNG or JPEG. A writer sends it as a cell, and a reader gives it as one."""
+
+    codec: str = "png"
+    quality: int | None = None
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.codec == "jpeg"
+
+    def as_cell(self) -> Array:
+        return Array(self.dtype, self.shape, True)
 
 
 class Text(_Node, frozen=True, tag="text"):
@@ -93,7 +99,7 @@ class Struct(_Node, frozen=True, tag="struct"):
         return {field.key: field.node for field in self.fields}
 
 
-Node: TypeAlias = Array | Text | Bytes | Json | Ragged | Optional | Struct
+Node: TypeAlias = Array | Image | Text | Bytes | Json | Ragged | Optional | Struct
 # A layout is the dict at the top, whose fields are the columns.
 Layout: TypeAlias = Struct
 
@@ -158,7 +164,7 @@ def tree_leaves(node: Node) -> tuple[NodePosition, ...]:
 
 @lru_cache(maxsize=1024)
 def image_leaves(node: Node) -> tuple[NodePosition, ...]:
-    """The cells that every row has one of. A file holds their bytes just as a batch does."""
+    """The cells that every row has one of. Without a codec, a file holds their bytes just as a batch does."""
     return tuple(at for at in leaves(node) if isinstance(at.node, Array) and at.node.cell and not at.above)
 
 
@@ -248,6 +254,8 @@ def describe(node: Node) -> str:
 
 def _describe(node: Node, inner: list[str]) -> str:
     match node:
+        case Image(dtype, shape, _, codec, quality):
+            return f"{dtype}{list(shape)} as {codec.upper()}" + f" (lossy, quality {quality})" * node.is_lossy
         case Array(dtype, shape):
             return dtype + (str(list(shape)) if shape else "")
         case Ragged():
@@ -266,8 +274,8 @@ def merge(one: Layout, other: Layout, evolve: bool = False) -> Layout:
     """The layout that holds the rows of both, in the order of `one`. This alone decides whether two layouts agree.
 
     They agree when their columns match by name, whatever the order of the keys in any dict. With `evolve`, a column may
-    also be absent or optional in one of them, and its numbers may be narrower. Otherwise a `ColumnError` names the
-    first column that differs.
+    also be absent or optional in one of them, its numbers may be narrower, and images whose codecs differ have none.
+    Otherwise a `ColumnError` names the first column that differs.
     """
     if one == other:
         return one
@@ -291,6 +299,8 @@ def merge(one: Layout, other: Layout, evolve: bool = False) -> Layout:
 
 
 def _merge_nodes(one: Node, other: Node, widens: bool) -> Node | None:
+    if widens and one != other:
+        one, other = (node.as_cell() if isinstance(node, Image) else node for node in (one, other))
     if isinstance(one, Array) and isinstance(other, Array) and widens and replace(one, dtype=other.dtype) == other:
         wider = np.promote_types(one.dtype, other.dtype)
         is_exact = all(is_widening(np.dtype(each.dtype), wider) for each in (one, other))
@@ -332,73 +342,3 @@ def holds(layout: Layout, other: Layout) -> bool:
         return merge(layout, other, evolve=True) == layout
     except ColumnError:
         return False
-
-
-def check(layout: Layout, max_nesting: int, max_columns: int) -> None:
-    """Refuse a layout that came from outside and cannot be stored, or is past a limit."""
-    if layout.form != "dict" or not layout.fields:
-        raise ColumnError("a batch needs at least one column")
-    for field in layout.fields:
-        if not isinstance(field.key, str) or not field.key:
-            raise ColumnError(f"a column's name must be text and not empty; got {shorten(field.key)}")
-        if field.key.lower() in (RUN_ID, WRITTEN_AT):
-            raise ColumnError(f"column {field.key!r} is added to every row by rolloutd; rename or drop yours")
-    _check(layout, "", max_nesting + 1)
-    count = sum(not children(node) for node in walk(layout))
-    if count > max_columns:
-        raise LimitError(
-            f"the batch has {count} columns, nested ones included, and limits.max_columns is {max_columns}; "
-            "gather them into arrays or raise the limit"
-        )
-
-
-def _check(node: Node, path: str, levels: int) -> None:
-    if len(path) > MAX_PATH_LENGTH:
-        raise LimitError(f"column {shorten(path)} has a name of over {MAX_PATH_LENGTH} characters; shorten its keys")
-    if isinstance(node, Array):
-        _check_array(node, path)
-    elif levels == 0 and children(node):
-        raise LimitError(f"column {shorten(path)} is nested past limits.max_nesting; flatten it")
-    elif isinstance(node, Struct):
-        _check_fields(node, path)
-        for field in node.fields:
-            _check(field.node, join_path(path, field.key), levels - 1)
-    elif isinstance(node, Ragged | Optional):
-        if isinstance(node, Optional) and isinstance(node.item, Optional | Json):
-            raise ColumnError(f"column {shorten(path)} can hold None already, so it cannot be optional")
-        _check(node.item, path, levels - 1)
-
-
-def _check_array(node: Array, path: str) -> None:
-    if node.dtype not in ARROW_DTYPES and not (node.cell and node.dtype in CELL_DTYPES):
-        raise ColumnError(
-            f"column {shorten(path)} has dtype {shorten(node.dtype)}, which cannot be stored; "
-            "use a bool, integer, float or complex dtype (times as int64)"
-        )
-    extent = math.prod(max(length, 1) for length in node.shape[:MAX_DIMENSIONS])
-    too_large = extent * np.dtype(node.dtype).itemsize > MAX_ARRAY_BYTES
-    if len(node.shape) > MAX_DIMENSIONS or min(node.shape, default=0) < 0 or too_large:
-        raise ColumnError(
-            f"column {shorten(path)} has shape {shorten(node.shape)}, which cannot be stored: "
-            f"an array has at most {MAX_DIMENSIONS} dimensions and 1 GiB"
-        )
-
-
-def _check_fields(node: Struct, path: str) -> None:
-    keys = [field.key for field in node.fields]
-    names = [str(key) for key in keys]
-    where = f"column {shorten(path)}" if path else "the batch"
-    if len(set(names)) < len(names):
-        raise ColumnError(f"{where} has two keys that read the same as text, among {shorten(keys)}; rename one")
-    if any(isinstance(key, int) and not -(1 << 63) <= key < 1 << 63 for key in keys):
-        raise ColumnError(f"{where} has an integer key past 64 bits, among {shorten(keys)}; make it text")
-    if any("\0" in name for name in names):
-        raise ColumnError(f"{where} has a key with a NUL character, among {shorten(keys)}; rename it")
-    if node.form == "one_of":
-        first, *choices = children(node) or (None,)
-        fits = first == Array("int64") and all(isinstance(choice, Optional) for choice in choices)
-        fits = fits and keys == ["index", *range(len(choices))]
-    else:
-        fits = keys == {"dict": keys, "tuple": list(range(len(keys))), "graph": list(GRAPH_KEYS)}[node.form]
-    if not fits:
-        raise ColumnError(f"{where} is a {node.form}, which cannot have the fields {shorten(keys)}")

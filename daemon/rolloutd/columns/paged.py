@@ -14,6 +14,7 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
+from rolloutd.columns.frames import Frames
 from rolloutd.errors import ColumnError
 
 # A page starts with no history, which for Atari's frames costs as much as ten rows. A shorter page than this is
@@ -22,6 +23,9 @@ MIN_PAGE_BYTES = 1 << 20
 # zstd's streaming decoders refuse a larger window than this, and a page is one window.
 _WINDOW_LOG = 27
 MAX_PAGE_BYTES = 1 << _WINDOW_LOG
+
+# A row group holds encoded frames of up to this many times its size as pixels, which bounds a reader's memory.
+_FRAME_DISCOUNT = 16
 
 _NOTHING = np.empty(0, np.uint8)
 
@@ -134,13 +138,42 @@ def empty(size: int) -> NDArray[np.uint8]:
 
 
 def join(parts: Sequence[Any], allocate: Callable[[int], NDArray[np.uint8]] = empty) -> Any:
-    """Arrays, pages and paged buffers as one buffer. With no page among them, that is a new array."""
-    if _PAGED.isdisjoint(map(type, parts)):
+    """Arrays, pages, paged buffers and frames as one buffer. With nothing but arrays, that is a new array.
+
+    Frames stay encoded unless they meet another codec's, or pixels.
+    """
+    kinds = set(map(type, parts))
+    if Frames in kinds:
+        filled = [part for part in parts if len(part) or type(part) is Frames]
+        if len({getattr(part, "node", None) for part in filled}) == 1:
+            return Frames(filled[0].node, np.concatenate([part.items for part in filled]))
+        parts = [np.asarray(part) if type(part) is Frames else part for part in parts]
+    if not any(issubclass(kind, CompressedPage | PagedBuffer) for kind in kinds):
         return np.concatenate(parts, out=allocate(sum(map(len, parts)))) if parts else _NOTHING
     return PagedBuffer([inner for part in parts for inner in getattr(part, "parts", (part,)) if len(inner)])
 
 
-_PAGED = frozenset({CompressedPage, PagedBuffer})
+def take(buffer: Any, rows: NDArray[np.int64], width: int) -> Any:
+    """These rows of `width` bytes. Only the pages that have some are decoded."""
+    if isinstance(buffer, Frames):
+        return buffer.take(rows)
+    if isinstance(buffer, PagedBuffer):
+        spans = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1) if len(rows) else []
+        # A page is decoded as far as its last row that is asked for, so that one goes first.
+        parts = [buffer[int(span[0]) * width : int(span[-1] + 1) * width] for span in reversed(spans)]
+        return join(parts[::-1])
+    return buffer.reshape(-1, width).take(rows, axis=0).reshape(-1)
+
+
+def are_equal(one: Any, other: Any) -> bool:
+    if isinstance(one, Frames) and isinstance(other, Frames):
+        return one.items.tolist() == other.items.tolist()  # type: ignore[no-any-return]
+    return np.asarray(one).tobytes() == np.asarray(other).tobytes()
+
+
+def frames_size(plain: int, stored: int) -> int:
+    """What encoded frames count for in a row group."""
+    return max(stored, plain // _FRAME_DISCOUNT)
 
 
 def memory(buffer: Any) -> int:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from rolloutd.columns import paged
 from rolloutd.columns.batch import Allocate, Batch, Flat, concat, flat
+from rolloutd.columns.frames import Frames
 from rolloutd.columns.layout import Field, Layout, Optional, Struct, fixed_arrays
 from rolloutd.columns.paged import PagedBuffer, empty
 from rolloutd.errors import ColumnError
@@ -44,15 +45,19 @@ def sparse_form(layout: Layout) -> Layout:
 
 def elide(batch: Batch) -> Batch:
     """The sparse form of a full batch. It shares every buffer but those of `new_obs`."""
-    columns = batch.plain().columns()
+    columns = batch.without_pages().columns()
     stored = np.zeros(batch.rows, bool)
     stored[-1] = True
     for obs, new_obs in zip(columns[OBS], columns[NEW_OBS], strict=True):
+        if isinstance(obs, Frames):
+            stored[:-1] |= obs.items[1:] != new_obs.items[:-1]
+            continue
         differs = _words(obs, batch.rows)[1:] != _words(new_obs, batch.rows)[:-1]
         # NumPy is slow to reduce short rows, and there are few differences to list.
         is_short = 0 < differs.shape[1] < _SHORT_ROW_WORDS
         stored[np.flatnonzero(differs) // differs.shape[1] if is_short else np.flatnonzero(differs.any(axis=1))] = True
-    kept = [flat(_by_row(leaf, batch.rows).compress(stored, axis=0)) for leaf in columns[NEW_OBS]]
+    rows = np.flatnonzero(stored)
+    kept = [paged.take(leaf, rows, len(leaf) // batch.rows) if len(leaf) else leaf for leaf in columns[NEW_OBS]]
     return _with_new_obs(batch, sparse_form(batch.layout), [flat(stored), *kept])
 
 
@@ -68,7 +73,7 @@ def _before(batch: Batch, following: Batch) -> Batch:
     shorter = []
     for obs, values in zip(following.columns()[OBS], kept, strict=True):
         width = len(obs) // following.rows
-        if np.asarray(obs[:width]).tobytes() != np.asarray(values[len(values) - width :]).tobytes():
+        if not paged.are_equal(obs[:width], values[len(values) - width :]):
             return batch
         shorter.append(values[: len(values) - width])
     present = present.copy()
@@ -82,6 +87,11 @@ def restore(batch: Batch, layout: Layout, allocate: Allocate = empty) -> Batch:
     present, *kept = columns[NEW_OBS]
     leaves, stored = [], np.flatnonzero(present.view(bool))
     for obs, values in zip(columns[OBS], kept, strict=True):
+        if isinstance(obs, Frames):
+            items = np.roll(obs.items, -1)
+            items[stored] = values.items
+            leaves.append(Frames(obs.node, items))
+            continue
         if isinstance(obs, PagedBuffer):
             leaves.append(_shifted(obs, np.asarray(values), stored.tolist(), len(obs) // batch.rows))
             continue
@@ -105,7 +115,7 @@ def _shifted(obs: PagedBuffer, values: Flat, stored: list[int], width: int) -> A
 def full_columns(batch: Batch, layout: Layout, wanted: Layout, allocate: Allocate = empty) -> Batch:
     """The `wanted` columns of a batch of `layout`, which may be sparse. `new_obs` is restored only if it is wanted."""
     if batch.layout != layout and NEW_OBS in wanted.nodes():
-        batch = restore(batch.plain(allocate), layout, allocate)
+        batch = restore(batch.without_pages(allocate), layout, allocate)
     return Batch.from_columns(wanted, batch.rows, batch.columns())
 
 

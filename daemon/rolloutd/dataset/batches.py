@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,8 +17,7 @@ from rolloutd.dataset.passes import Rows
 from rolloutd.dataset.scanning import OPEN_FILES
 from rolloutd.dataset.shaping import Shaping
 from rolloutd.dataset.table import Table
-from rolloutd.errors import UsageError
-from rolloutd.names import shorten
+from rolloutd.dataset.transforms import build_transform
 
 Materialize = Literal["raw", "transformed"] | None
 
@@ -83,27 +81,6 @@ class Plan:
         tables = {name: Table(self.tables[name].files[:1], part) for name, part in chunks.items()}
         seed = int(np.random.default_rng([self.seed, *place]).integers(1 << 63))
         return replace(self, tables=tables, seed=seed, epochs=1, first_epoch=0, shard=0, shards=1, materialize=None)
-
-
-def find_transform(transform: Any) -> Any:
-    """The function or class that a caller gave, perhaps by its dotted path; None for none."""
-    if isinstance(transform, str):
-        try:
-            transform = pkgutil.resolve_name(transform)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise UsageError(f"cannot find the transform {shorten(transform)}: {error}") from error
-    if transform is not None and not callable(transform):
-        raise UsageError(f"transform is a function, a class or the dotted path of one; got {shorten(transform)}")
-    return transform
-
-
-def build_transform(transform: Any) -> Callable[[Any], Any]:
-    """A function as it is, a class's instance, or either of these by its dotted path."""
-    transform = find_transform(transform) if isinstance(transform, str) else transform
-    built: Callable[[Any], Any] = transform() if isinstance(transform, type) else transform
-    if not callable(built):
-        raise UsageError(f"transform is a function, a callable class or the dotted path of one; got {shorten(built)}")
-    return built
 
 
 class ResumableBatches(Iterator[Any]):

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from rolloutd.columns import tagged, trees
-from rolloutd.columns.steps import Mask
+from rolloutd.columns.sparse import NEW_OBS, OBS
+from rolloutd.columns.steps import EPISODE, NEW_OBS_MISSING, STEP, Mask
+from rolloutd.dataset.files import warn
 
 
 def observations_differ(new_obs: Any, next_obs: Any, rows: int) -> Mask:
@@ -23,3 +25,11 @@ def observations_differ(new_obs: Any, next_obs: Any, rows: int) -> Mask:
             one, other = (np.ascontiguousarray(part, dtype).reshape(rows, -1).view(np.uint8) for part in (one, other))
             result |= (one != other).any(axis=1)
     return result
+
+
+def warn_of_breaks(where: str, count: int) -> None:
+    warn(
+        f"{where} has no {STEP!r} to go by, and after {count:,} of its rows the next "
+        f"{OBS!r} is not the row's {NEW_OBS!r}, so spans and windows stop there. Steps may be missing or out "
+        f"of order; record {EPISODE!r} and {STEP!r}, or set {NEW_OBS_MISSING!r} where {NEW_OBS!r} is made up"
+    )

@@ -1,9 +1,9 @@
 """`Dataset`: published files as NumPy columns."""
 
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,6 +20,9 @@ from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.records import why_empty
 from rolloutd.dataset.shaping import Shaping, label_names
 from rolloutd.dataset.table import Names, Table, listed
+from rolloutd.dataset.taking import RowReader
+from rolloutd.dataset.transforms import transform_identity
+from rolloutd.dataset.windows import Windows
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.metadata import Run
 from rolloutd.table.listing import module_of
@@ -220,6 +223,7 @@ class Dataset:
         *,
         storage_options: Mapping[str, Any] | None = None,
         ray: bool | Mapping[str, Any] = False,
+        codecs: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> "Dataset":
         """Write these rows as a new stream, with their runs, labels and spaces, and return its dataset.
@@ -228,12 +232,13 @@ class Dataset:
             path: The new stream's folder or URL, which must not hold anything.
             transform: Maps each batch, as for `batches`. It may change columns and leave out rows.
             ray: Read, transform and write on Ray's workers. A dict has options for their tasks.
+            codecs: For images that are to get another codec, a `Column` by dotted name. Others keep their own.
             settings: Those of `output`, such as `max_num_samples_per_file`, `compression` or `new_obs`.
         """
         from rolloutd.export.saving import refuse_shared_ids, save
 
         refuse_shared_ids(self._catalog.tables(self._module), self._filled(), self._catalog.labels)
-        url = save(self, path, transform, storage_options, ray, settings)
+        url = save(self, path, transform, storage_options, ray, codecs or {}, settings)
         return Dataset(url, storage_options if "://" in url else None, include_discarded=self.include_discarded)
 
     @property
@@ -256,6 +261,23 @@ class Dataset:
 
         result: dict[str, Any] = self._each(read)
         return ModuleBatch(result) if self.modules else result
+
+    @cached_property
+    def _rows(self) -> RowReader:
+        if self.modules:
+            raise UsageError(f"rows are numbered within one module; ask dataset[{self.modules[0]!r}] for them")
+        return RowReader(*self._filled().values())
+
+    def take(self, rows: Any, columns: Names = None) -> dict[str, Any]:
+        """These rows of what `read` gives, in this order. Only the pages that hold them are read."""
+        return self._rows.take(self._rows.numbers(rows), self._rows.table.names(columns))
+
+    def windows(self, offsets: Mapping[str, int | Iterable[int]], transform: Any = None) -> Windows:
+        """For each row, the steps at these distances from it, as in `{"obs.top": [-1, 0], "actions": range(16)}`.
+
+        A single number gives that one step, with no axis for offsets. `transform` maps each window.
+        """
+        return Windows(self._rows, offsets, transform, self.dropped, filters.cutting(self._filters or ()))
 
     def batches(
         self,
@@ -325,7 +347,15 @@ class Dataset:
         if materialize not in (False, None, True, "raw", "transformed"):
             raise UsageError(f'materialize is False, "raw" or "transformed"; got {names.shorten(materialize)}')
         is_single = num_shards == 1 and not return_iterator
-        key = (num_samples, repr(columns), shuffle, seed, _identity(transform, materialize), materialize, repr(ray))
+        key = (
+            num_samples,
+            repr(columns),
+            shuffle,
+            seed,
+            transform_identity(transform, materialize),
+            materialize,
+            repr(ray),
+        )
         if is_single and key in self._samplers:
             self._samplers[key] = sampler = self._samplers.pop(key)
             sampler.use_transform(transform)
@@ -465,26 +495,3 @@ class Dataset:
         chosen = None if columns is None else listed(columns)
         follower = self.follow(cursor, columns=[by, *(chosen or ())], poll=poll, live=live)
         return Groups(follower, by, size, wanted, chosen, pad, timeout, *bounds, not self.include_discarded)
-
-
-def _identity(transform: Any, materialize: bool | str) -> Any:
-    """A lambda that is written in a training loop is a new object at each call, and goes on with the same pass.
-
-    Batches that are kept transformed are given again only for a transform that is certainly the same.
-    """
-    if isinstance(transform, str | type):
-        return transform
-    code = getattr(transform, "__code__", None)
-    if materialize != "transformed":
-        return code or type(transform)
-    # No id is used again while it is in a key, since the sampler's plan keeps its first transform alive.
-    if isinstance(transform, partial):
-        return _identity(transform.func, materialize), _bound(transform.args, transform.keywords)
-    if code is None or hasattr(transform, "__self__"):
-        return transform if isinstance(transform, Hashable) else id(transform)
-    return code, _bound([*(transform.__closure__ or ()), *(transform.__defaults__ or ())], transform.__kwdefaults__)
-
-
-def _bound(values: Iterable[Any], named: Mapping[str, Any] | None) -> tuple[Any, ...]:
-    pairs = [*enumerate(values), *(named or {}).items()]
-    return tuple((key, repr(value) if type(value) in (int, float, str) else id(value)) for key, value in pairs)

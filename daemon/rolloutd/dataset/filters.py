@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
-from rolloutd.columns import steps, tagged, trees
+from rolloutd.columns import selection, steps, tagged, trees
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import decode
 from rolloutd.columns.layout import RUN_ID, Json, Optional
@@ -192,6 +192,11 @@ class Having:
 
     def __call__(self, table: Table, labels: Labels) -> Table:
         node = table.layout.nodes().get(self.column)
+        if node is None and table.has(self.column):
+            (root,) = selection.columns_of(table.layout, [self.column])
+            table = Having(str(root))(table, labels)
+            may_lack = isinstance(table.picked([self.column]).fields[0].node, Optional | Json)
+            return keep(table, self.column, steps.present) if may_lack else table
         if node is None:
             return table.only([]).expecting([self.column])
         if not isinstance(node, Optional | Json):
@@ -213,8 +218,9 @@ def _present(batch: Batch) -> Mask:
 
 
 def warn_of_unknown(column: str, tables: Iterable[Table], outcome: str) -> None:
+    tables = list(tables)
     known = list(dict.fromkeys(name for table in tables for name in table.names()))
-    if known and column not in known:
+    if known and not any(table.has(column) for table in tables):
         warn(f"no file so far has the column {shorten(column)}, so {outcome}; the files have {known}")
 
 

@@ -39,6 +39,7 @@ class Part(NamedTuple):
     # The table's layout, and those of its columns that only stand in for ones that no file has yet.
     layout: Layout
     awaited: frozenset[str]
+    left: Sequence[str] = ()
 
     def decoded(self) -> dict[str, Any]:
         return {name: self.rows[name] for name in self.columns}
@@ -55,11 +56,13 @@ class Follower(Iterator[Any]):
     Attributes:
         layout: The layout of the table that the last batch came from.
         choose: If set, it gets the names of a table's columns and gives those to read, in place of `columns`.
+        leave: If set, it gets a table's layout and the chosen columns, and gives those that are not to be read.
         finish: What is done with each row group in the thread that has read it.
     """
 
     layout: Layout | None = None
     choose: Callable[[list[str]], list[str]] | None = None
+    leave: Callable[[Layout, list[str]], list[str]] | None = None
     finish: Callable[[Batch], Any] = staticmethod(writable_columns)
     # The user has been warned that no file has these columns.
     _awaited: frozenset[str] = frozenset()
@@ -294,9 +297,11 @@ class Follower(Iterator[Any]):
         awaited = frozenset(name for name in listed(wanted) if not table.has(name))
         table = self._expecting(table, listed(wanted))
         chosen = table.names(wanted)
+        left = self.leave(table.layout, chosen) if self.leave else []
+        chosen = [name for name in chosen if name not in left]
         rows = scan(table.chunks, chosen, self.finish)
         kept = {chunk.group: chunk for chunk in table.chunks}
         module = file.metadata.table if self._module is None and names.is_module(file.metadata.table) else None
         for chunk in chunks:
             is_kept = chunk.group in kept
-            yield Part(module, kept[chunk.group], next(rows), chosen, table.layout, awaited) if is_kept else None
+            yield Part(module, kept[chunk.group], next(rows), chosen, table.layout, awaited, left) if is_kept else None

@@ -7,7 +7,7 @@ from typing import Any
 from rolloutd.columns.layout import fingerprint
 from rolloutd.dataset.files import DataFile, warn
 from rolloutd.errors import DatasetError
-from rolloutd.formats.metadata import FORMAT_VERSION, FileMetadata, RowRange, Run
+from rolloutd.formats.metadata import FileMetadata, RowRange, Run, version_for
 from rolloutd.rllib.formats.entries import OtherFormatError, Problem
 from rolloutd.rllib.formats.episode_ids import EpisodeIds, SourceFile, renumbering
 from rolloutd.rllib.formats.lines import Lines
@@ -96,7 +96,7 @@ def _shares(place: Place, index: Index, survey: FileSurvey, number: int, ids: li
         layout = survey.layouts[policy]
         # The file's fingerprint is its log, so a copy counts once. Followers take files in the order of `cut_at`.
         metadata = FileMetadata(
-            version=FORMAT_VERSION,
+            version=version_for(layout),
             stream=_STREAM,
             table=survey.table(policy),
             layout=layout,

@@ -13,6 +13,7 @@ from rolloutd.columns import steps
 from rolloutd.columns.batch import Batch, concat
 from rolloutd.columns.decode import decode
 from rolloutd.columns.layout import WRITTEN_AT, Struct
+from rolloutd.columns.selection import picked
 from rolloutd.columns.steps import EPISODE
 from rolloutd.dataset import cursors
 from rolloutd.dataset.episodes import rows_by_id
@@ -198,7 +199,7 @@ class Groups(Iterator[Group]):
             members, rows = members[room:], rows[room:]
 
     def _keys(self, part: Part) -> dict[str, Any]:
-        nodes = part.layout.nodes()
+        nodes = picked(part.layout, [self._by, EPISODE]).nodes()
         if part.module is not None:
             raise UsageError(f"groups are of one module's rows; ask for those of dataset[{part.module!r}]")
         if not steps.holds_ids(nodes[self._by]):

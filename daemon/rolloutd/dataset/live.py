@@ -16,8 +16,9 @@ from rolloutd import names
 from rolloutd.client.feed_link import FeedLink
 from rolloutd.client.subscription import LiveBatch, unpack
 from rolloutd.columns import arrow, sparse
-from rolloutd.columns.batch import MAX_ROWS, Batch, concat
+from rolloutd.columns.batch import MAX_ROWS, Batch, Index, concat
 from rolloutd.columns.layout import fingerprint, narrow
+from rolloutd.columns.selection import columns_of
 from rolloutd.dataset.files import DataFile, warn
 from rolloutd.errors import ColumnError, ProtocolError, UsageError
 from rolloutd.formats.metadata import FORMAT_VERSION, FileMetadata, RowRange, Run, stored_layout, with_added_columns
@@ -207,14 +208,16 @@ class _LiveReader:
         self._batches = batches
         self._run_ids = run_ids
 
-    def read(self, group: int, columns: Collection[str], rows: slice | None = None) -> Batch:
+    def read(self, group: int, columns: Collection[str], rows: Index | None = None) -> Batch:
+        stored = stored_layout(self.metadata.layout, sparse=False)
+        names = columns_of(stored, columns)
         try:
-            batch = self._joined(names := frozenset(columns)).select(rows).plain(arrow.allocate)
+            batch = self._joined(names).select(rows).without_pages(arrow.allocate)
         except ColumnError as error:
             raise ProtocolError(f"the daemon sent a batch that cannot be read: {error}") from error
-        return batch.conform(narrow(stored_layout(self.metadata.layout, sparse=False), names))
+        return batch.conform(narrow(stored, names))
 
-    def _joined(self, names: frozenset[str]) -> Batch:
+    def _joined(self, names: frozenset[str | int]) -> Batch:
         own, messages = self._batches[0].layout, [live.message for live in self._batches]
         parts = [sparse.full_columns(live.batch, own, narrow(own, names), arrow.allocate) for live in self._batches]
         batch = parts[0] if len(parts) == 1 else concat(parts, arrow.allocate)

@@ -1,7 +1,6 @@
 """Where the rows of a file are once upkeep has removed it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import pairwise
 
@@ -19,38 +18,43 @@ from rolloutd.table.rows import RowSet
 Excerpt = tuple[Chunk, NDArray[np.int64]]
 
 
-@dataclass(frozen=True)
-class _Index:
-    """By table and log, sorted ranges: each one's start, stop, number among `chunks`, and shift as `spans` has it."""
+class RowIndex:
+    """Which of some row groups has each row. Of several that have one, the first that was added counts."""
 
-    files: dict[Place, DataFile] = field(default_factory=dict)
-    chunks: list[Chunk] = field(default_factory=list)
-    ranges: dict[tuple[str, str], NDArray[np.int64]] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.chunks: list[Chunk] = []
+        self.rows = RowSet()
+        # By table and log, sorted ranges: each one's start, stop, number among `chunks`, and shift as `spans` has it.
+        self._ranges: dict[tuple[str, str], NDArray[np.int64]] = {}
 
-    @classmethod
-    def of(cls, files: dict[Place, DataFile]) -> "_Index":
-        # Where a file and its replacement are both there, the larger one is the one that stays.
-        chunks = [chunk for file in sorted(files.values(), key=lambda f: -f.metadata.rows) for chunk in file.chunks()]
-        seen = RowSet()
-        ranges: dict[tuple[str, str], list[tuple[int, ...]]] = {}
-        for number, chunk in enumerate(chunks):
+    def add(self, chunks: Iterable[Chunk]) -> None:
+        found: dict[tuple[str, str], list[tuple[int, ...]]] = {}
+        for chunk in chunks:
             table = chunk.file.table_id
             for span, shift in chunk.spans():
-                new = [(part.start, part.stop, number, shift) for part in seen.missing(table, span)]
-                ranges.setdefault((table, span.log), []).extend(new)
-                seen.add(table, span)
-        return cls(files, chunks, {key: np.array(sorted(found)).T for key, found in ranges.items()})
+                for part in self.rows.missing(table, span):
+                    found.setdefault((table, span.log), []).append((part.start, part.stop, len(self.chunks), shift))
+                self.rows.add(table, span)
+            self.chunks.append(chunk)
+        for key, new in found.items():
+            ranges = np.hstack([self._ranges.get(key, np.empty((4, 0), np.int64)), np.array(new).T])
+            self._ranges[key] = ranges.take(np.argsort(ranges[0], kind="stable"), axis=1)
+
+    def locate(self, table: str, log: str, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """For each row, the number of its chunk or else -1, and its position there."""
+        if (ranges := self._ranges.get((table, log))) is None:
+            return np.full(len(rows), -1), rows
+        starts, stops, numbers, shifts = ranges[:, np.searchsorted(ranges[0], rows, "right") - 1]
+        return np.where((starts <= rows) & (rows < stops), numbers, -1), rows - shifts
 
     def find(self, chunk: Chunk) -> list[Excerpt] | None:
         excerpts = []
         for log, rows in (run for run in chunk.identities() if len(run[1])):
-            if (ranges := self.ranges.get((chunk.file.table_id, log))) is None:
-                return None
-            starts, stops, numbers, shifts = ranges[:, np.searchsorted(ranges[0], rows, "right") - 1]
-            if not ((starts <= rows) & (rows < stops)).all():
+            numbers, positions = self.locate(chunk.file.table_id, log, rows)
+            if (numbers < 0).any():
                 return None
             for start, stop in pairwise([0, *np.flatnonzero(np.diff(numbers)) + 1, len(rows)]):
-                excerpts.append((self.chunks[numbers[start]], (rows - shifts)[start:stop]))
+                excerpts.append((self.chunks[numbers[start]], positions[start:stop]))
         return excerpts
 
 
@@ -59,14 +63,18 @@ class _Folder:
 
     def __init__(self, place: Place) -> None:
         self.place = place
-        self.index = _Index()
+        self.index = RowIndex()
+        self._files: dict[Place, DataFile] = {}
         self.record: DeletionRecord | None = None
 
     def look(self) -> None:
-        known, listed = self.index.files, list(map(self.place.child, self.place.listing().data_files))
+        known, listed = self._files, list(map(self.place.child, self.place.listing().data_files))
         new = probe((place for place in listed if place not in known), [], tolerate=Error)
         found = {place: known.get(place) or new.get(place) for place in listed}
-        self.index = _Index.of({place: file for place, file in found.items() if isinstance(file, DataFile)})
+        files, index = {place: file for place, file in found.items() if isinstance(file, DataFile)}, RowIndex()
+        # Where a file and its replacement are both there, the larger one is the one that stays.
+        index.add(chunk for file in sorted(files.values(), key=lambda f: -f.metadata.rows) for chunk in file.chunks())
+        self._files, self.index = files, index
 
 
 _folder = lru_cache(maxsize=16)(_Folder)

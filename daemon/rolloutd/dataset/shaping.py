@@ -115,7 +115,7 @@ class Shaping:
 
     @classmethod
     def of(cls, table: Table, columns: list[str], labels: Labels, wanted: Names, pad: Any) -> "Shaping":
-        padding, ids = Padding.of(pad, layouts.narrow(table.layout, frozenset(columns))), set()
+        padding, ids = Padding.of(pad, table.picked(columns)), set()
         if names := label_names(wanted, columns):
             require_label_ids(table)
             for part in scan(table.chunks, [EPISODE], decode):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Array, leaves, narrow
+from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Array, leaves
 from rolloutd.columns.steps import holds_numbers
 from rolloutd.dataset.files import warn
 from rolloutd.dataset.scanning import scan
@@ -24,11 +24,11 @@ _STEP = 1 << 19
 
 def of_table(table: Table, columns: Names, quantiles: Sequence[float]) -> dict[str, dict[str, Any]]:
     chosen = [name for name in table.names(columns) if columns is not None or name not in (RUN_ID, WRITTEN_AT)]
-    arrays = [at for at in leaves(narrow(table.layout, frozenset(chosen))) if holds_numbers(at.node)]
+    arrays = [at for at in leaves(table.picked(chosen)) if holds_numbers(at.node)]
     numeric = [name for name in chosen if any(str(at.path[0]) == name for at in arrays)]
     if columns is not None and numeric != chosen:
         raise UsageError(f"the columns {[name for name in chosen if name not in numeric]} hold no real numbers")
-    positions = leaves(narrow(table.layout, frozenset(numeric)))
+    positions = leaves(table.picked(numeric))
     tallies = {
         at: _Tally(at.node)
         for at in positions

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from rolloutd import names
+from rolloutd.columns import selection
 from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Batch, Flat
 from rolloutd.columns.decode import decode
-from rolloutd.columns.layout import Field, Json, Layout, Node, Optional, Struct, buffer_count, fixed_arrays, narrow
+from rolloutd.columns.layout import Field, Json, Layout, Node, Optional, Struct, buffer_count, fixed_arrays
 from rolloutd.dataset.files import Chunk, DataFile
 from rolloutd.dataset.modules import title
 from rolloutd.dataset.scanning import scan, scan_each
@@ -84,7 +85,8 @@ class Table:
         return all(file.share is not None for file in self.files) and id_bits([self.layout]) > 0
 
     def is_optional(self, column: str) -> bool:
-        return isinstance(self.layout.nodes().get(column), Optional)
+        at = selection.named(self.layout).get(column)
+        return at is not None and (bool(at.above) or isinstance(at.node, Optional))
 
     def __len__(self) -> int:
         return sum(chunk.rows for chunk in self.chunks)
@@ -97,7 +99,7 @@ class Table:
         return zip(accumulate((chunk.rows for chunk in self.chunks), initial=0), self.chunks, strict=False)
 
     def has(self, column: str) -> bool:
-        return column in self.layout.nodes()
+        return column in selection.named(self.layout)
 
     def space(self, role: str) -> Any:
         from rolloutd.columns.spaces import rebuild
@@ -115,14 +117,19 @@ class Table:
         known = [str(field.key) for field in self.layout.fields]
         chosen = known if columns is None else listed(columns)
         for name in chosen:
-            if name not in known:
-                where = title(self.files[0].metadata.table)
-                raise UsageError(f"{where} has no column {names.shorten(name)}; it has {known}")
+            if not (isinstance(name, str) and self.has(name)):
+                where, root = title(self.files[0].metadata.table), f"{str(name).partition('.')[0]}."
+                parts = [part for part in selection.named(self.layout) if part.startswith(root)]
+                raise UsageError(f"{where} has no column {names.shorten(name)}; it has {parts or known}")
         return chosen
+
+    def picked(self, columns: Iterable[str]) -> Layout:
+        """The layout in which these columns are read."""
+        return selection.picked(self.layout, columns)
 
     def read(self, columns: Names = None) -> dict[str, Any]:
         chosen = self.names(columns)
-        whole = _gather(narrow(self.layout, frozenset(chosen)), self)
+        whole = _gather(self.picked(chosen), self)
         try:
             values = decode(whole)
         except (DatasetError, UnicodeDecodeError):

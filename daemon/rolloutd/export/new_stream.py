@@ -20,7 +20,7 @@ from rolloutd.columns.layout import Layout
 from rolloutd.config import Output, redact_url
 from rolloutd.disk import Disk
 from rolloutd.errors import StoreError, UsageError
-from rolloutd.formats.registry import FORMATS, PARQUET
+from rolloutd.formats.registry import format_for
 from rolloutd.output.file import FileSeries, StagedFile
 from rolloutd.output.opening import open_store
 from rolloutd.output.store import StagedFileError, Store
@@ -51,8 +51,7 @@ class NewStream:
         is_local, output = "://" not in self.root, self.output
         if is_local and not os.path.isdir(self.root):
             raise UsageError(f"this worker cannot see {self.root}; save to a shared filesystem or an object store")
-        if table == names.LABELS and not FORMATS[output.format].holds_labels:
-            output = msgspec.structs.replace(output, format=PARQUET.name)
+        output = msgspec.structs.replace(output, format=format_for(output.format, table, layout).name)
         store = PortableStore() if is_local else _remote(output)
 
         def publish(file: StagedFile) -> None:

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, starmap
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,22 +14,25 @@ import numpy as np
 from rolloutd import config, names
 from rolloutd.columns import steps
 from rolloutd.columns.decode import decode
+from rolloutd.columns.images import Codec, without_codecs
 from rolloutd.columns.labels import DROPPED, LABELS_LAYOUT, to_stored
 from rolloutd.columns.layout import RUN_ID, Layout, Struct, narrow
 from rolloutd.columns.steps import EPISODE
 from rolloutd.config import Output
 from rolloutd.dataset import passes
-from rolloutd.dataset.batches import find_transform
 from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.episodes import has_episodes, rows_by_id
 from rolloutd.dataset.files import Chunk, warn
 from rolloutd.dataset.labels import Labels
-from rolloutd.dataset.scanning import scan
+from rolloutd.dataset.scanning import scan, scan_encoded
 from rolloutd.dataset.table import Table
+from rolloutd.dataset.transforms import find_transform
 from rolloutd.errors import ColumnError, DatasetError, UsageError
 from rolloutd.export.new_stream import NewStream, new_stream
+from rolloutd.export.recoding import Recoder, parse_codecs
 from rolloutd.export.transforming import Transform, encode
 from rolloutd.formats.metadata import Run
+from rolloutd.formats.registry import FORMATS
 from rolloutd.output.file import Piece, encoded_runs
 from rolloutd.table.agreement import column_conflict
 from rolloutd.table.listing import home, stream_folder
@@ -54,6 +57,7 @@ def save(
     transform: Any,
     storage_options: Mapping[str, Any] | None,
     ray: bool | Mapping[str, Any],
+    codecs: Any,
     settings: Mapping[str, Any],
 ) -> str:
     """Returns the new stream's path or URL."""
@@ -62,6 +66,8 @@ def save(
     if not tables:
         raise DatasetError("the dataset has no rows to save; see whether its filters match any")
     output = _output(list(tables.values()), os.fspath(path), storage_options, settings)
+    if (wanted := parse_codecs(codecs)) and not FORMATS[output.format].holds_codecs:
+        raise UsageError(f"format={output.format!r} holds no codec; leave one of the two out")
     labelled = frozenset({*dataset.labels, *dataset.dropped})
     with new_stream(output) as target:
         jobs: list[Job] = []
@@ -72,9 +78,9 @@ def save(
         if ray:
             from rolloutd.dataset.on_ray.tasks import run_each
 
-            results = run_each(write, jobs, (target, transform, labelled), {} if ray is True else ray)
+            results = run_each(write, jobs, (target, transform, wanted, labelled), {} if ray is True else ray)
         else:
-            results = [write(job, target, transform, labelled) for job in jobs]
+            results = [write(job, target, transform, wanted, labelled) for job in jobs]
         _check(jobs, results, has_labels=bool(labelled))
         _write_labels(dataset, {episode for result in results for episode in result.episodes}, target)
     return output.path
@@ -150,15 +156,18 @@ class Written(NamedTuple):
     episodes: set[Any]
     lost_spaces: list[str]
     changes_ids: bool
+    notes: set[str]
 
 
-def write(job: Job, target: NewStream, transform: Any, labelled: frozenset[Any]) -> Written:
+def write(
+    job: Job, target: NewStream, transform: Any, codecs: Mapping[str, Codec], labelled: frozenset[Any]
+) -> Written:
     source = Table([job.chunks[0].file], job.chunks)
-    batches = scan(job.chunks, source.names(), lambda batch: batch)
-    if mapping := None if transform is None else Transform(transform, job.table if job.by_module else None):
-        batches = chain.from_iterable(map(mapping, batches))
+    mapping = None if transform is None else Transform(transform, job.table if job.by_module else None)
+    recoder = Recoder(codecs, FORMATS[target.output.format].holds_codecs, mapping)
+    batches = chain.from_iterable(starmap(recoder, scan_encoded(job.chunks, source.names())))
     if (batch := next(batches, None)) is None:
-        return Written(None, set(), [], False)
+        return Written(None, set(), [], False, set())
     layout, runs = (
         Struct(batch.layout.fields[:-2]),
         encoded_runs({c.file: c.file.metadata for c in job.chunks}.values()),
@@ -174,11 +183,12 @@ def write(job: Job, target: NewStream, transform: Any, labelled: frozenset[Any])
                 ids = batch.only(frozenset([EPISODE]))
                 episodes |= labelled.intersection(steps.as_ids(decode(ids)[EPISODE]).tolist())
             row, batch = row + batch.rows, next(batches, None)
-    return Written(layout, episodes, lost, bool(mapping and mapping.changes_ids))
+    return Written(layout, episodes, lost, bool(mapping and mapping.changes_ids), recoder.notes)
 
 
 def _has_changed(column: str, before: Layout, after: Layout) -> bool:
-    return bool(column_conflict(narrow(before, frozenset([column])), narrow(after, frozenset([column]))))
+    one, other = (narrow(without_codecs(layout), frozenset([column])) for layout in (before, after))
+    return bool(column_conflict(one, other))
 
 
 def _check(jobs: list[Job], results: list[Written], has_labels: bool) -> None:
@@ -191,6 +201,8 @@ def _check(jobs: list[Job], results: list[Written], has_labels: bool) -> None:
         raise DatasetError("the transform has left no rows to save")
     if lost := sorted({role for result in results for role in result.lost_spaces}):
         warn(f"the saved stream has no {' or '.join(lost)} space, since the transform changes that column's type")
+    for note in sorted({note for result in results for note in result.notes}):
+        warn(note)
     if has_labels and any(result.changes_ids for result in results):
         warn(f"the transform changes {EPISODE!r} or leaves it out, so labels do not follow their episodes")
 

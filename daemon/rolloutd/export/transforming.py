@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from rolloutd.columns import layout as layouts
 from rolloutd.columns import steps, trees
 from rolloutd.columns.batch import Batch
+from rolloutd.columns.checking import MAX_NESTING, check_layout
 from rolloutd.columns.declared import Column
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.infer import infer
 from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Field, Layout, Node, Struct
 from rolloutd.columns.steps import EPISODE
-from rolloutd.dataset.batches import build_transform
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.scanning import writable_columns
+from rolloutd.dataset.transforms import build_transform
 from rolloutd.errors import ColumnError, UsageError
 from rolloutd.formats.metadata import by_run, with_added_columns
 from rolloutd.formats.parquet import check_round_trip
@@ -86,7 +86,7 @@ def _layout_of(columns: Mapping[str, Any], source: Layout, given: list[tuple[Any
     for name, values in columns.items():
         before = next((node for own, node in given if own is values), source.nodes().get(name))
         fields.append(Field(name, _node(name, values, before)))
-    layouts.check(layout := Struct(tuple(fields)), layouts.MAX_NESTING, _MAX_COLUMNS)
+    check_layout(layout := Struct(tuple(fields)), MAX_NESTING, _MAX_COLUMNS)
     check_round_trip(layout)
     return layout
 

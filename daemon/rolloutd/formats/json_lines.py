@@ -17,8 +17,9 @@ import msgspec
 import numpy as np
 
 from rolloutd import names
-from rolloutd.columns.batch import Batch, split
+from rolloutd.columns.batch import Batch, Index, split
 from rolloutd.columns.layout import Array, narrow
+from rolloutd.columns.selection import columns_of
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.formats.metadata import ForeignFileError, from_pairs, stored_layout
 from rolloutd.rllib.formats import cells
@@ -130,10 +131,11 @@ class JsonReader:
             raise ValueError("its footer is incomplete")
         return msgspec.json.decode(text, type=_Footer), end - 8 * length
 
-    def read(self, group: int, columns: Collection[str], rows: slice | None = None) -> Batch:
+    def read(self, group: int, columns: Collection[str], rows: Index | None = None) -> Batch:
         """A line, with these columns in the file's order."""
         size, count, checksum = self._lines[group]
-        layout = narrow(stored_layout(self.metadata.layout, sparse=False), frozenset(columns))
+        stored = stored_layout(self.metadata.layout, sparse=False)
+        layout = narrow(stored, columns_of(stored, columns))
         with self._reading():
             line = self._at(self._starts[group], size)
             if zlib.crc32(line) != checksum:

@@ -10,13 +10,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rolloutd.columns import layout as layouts
 from rolloutd.columns.batch import Batch, flat
+from rolloutd.columns.checking import MAX_NESTING, check_layout
+from rolloutd.columns.images import codec_leaves
 from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Array, Field, Struct
 from rolloutd.columns.sparse import sparse_form
 from rolloutd.errors import ColumnError, DatasetError, LimitError, VersionError
 
-FORMAT_VERSION = 1
+# A file stays at version 1, which the first release can read, unless it has a codec.
+FORMAT_VERSION = 2
 
 # An import describes each source under this key of its run's metadata.
 IMPORTED = "imported"
@@ -66,6 +68,8 @@ class FileMetadata(_Version, omit_defaults=True):
     digest: str
     # Whether the table's other files may have other layouts, which merge with this one by the rules of `evolve`.
     evolves: bool = False
+    # These are the dotted names of the leaves whose codec has changed their values.
+    lossy: list[str] = []
 
     @property
     def rows(self) -> int:
@@ -79,6 +83,10 @@ class FileMetadata(_Version, omit_defaults=True):
     def to_pairs(self) -> dict[bytes, bytes]:
         text = msgspec.json.encode(self)
         return {_KEY: text, _CHECKSUM_KEY: _checksum(text)}
+
+
+def version_for(layout: Struct) -> int:
+    return FORMAT_VERSION if codec_leaves(layout) else 1
 
 
 @lru_cache(maxsize=1024)
@@ -126,7 +134,7 @@ def from_pairs(pairs: Mapping[bytes, bytes], name: str) -> FileMetadata:
 @lru_cache(maxsize=1024)
 def _checked(layout: Struct, sparse: bool) -> Struct:
     """All files with one layout share one object, which is checked once and compares by identity."""
-    layouts.check(layout, layouts.MAX_NESTING, max_columns=sys.maxsize)
+    check_layout(layout, MAX_NESTING, max_columns=sys.maxsize)
     stored_layout(layout, sparse)
     return layout
 

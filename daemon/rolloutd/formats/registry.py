@@ -8,7 +8,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol, TypeVar
 
-from rolloutd.columns.batch import Batch
+from rolloutd import names
+from rolloutd.columns.batch import Batch, Index
+from rolloutd.columns.images import codec_leaves
 from rolloutd.columns.layout import Layout
 from rolloutd.formats.json_lines import JsonReader, JsonWriter
 from rolloutd.formats.metadata import FileMetadata
@@ -34,8 +36,11 @@ class FileReader(Protocol):
     metadata: FileMetadata
     group_rows: list[int]
 
-    def read(self, group: int, columns: Collection[str], rows: slice | None = None) -> Batch:
-        """A row group or some `rows` of it, with these columns in the file's order and every `new_obs` filled in."""
+    def read(self, group: int, columns: Collection[str], rows: Index | None = None) -> Batch:
+        """A row group or some `rows` of it, in the file's order of columns and with every `new_obs` filled in.
+
+        For a dotted name, it has that part of its column, and perhaps the rest. Frames are still encoded.
+        """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +57,7 @@ class FileFormat:
     # Whether a file can take an image's compressed pages as they are.
     holds_pages: bool
     holds_labels: bool
+    holds_codecs: bool
     # Whether people keep other files with this suffix beside their data, so that only a name like ours makes one ours.
     needs_own_name: bool
     # The most bytes in a file for each raw byte. A format without a bound is encoded one row group at a time.
@@ -70,6 +76,7 @@ PARQUET = FileFormat(
     holds_sparse=True,
     holds_pages=True,
     holds_labels=True,
+    holds_codecs=True,
     needs_own_name=False,
     # Parquet widens a byte to four, and adds its levels.
     max_growth=6,
@@ -79,15 +86,23 @@ JSON = FileFormat(
     media_type="application/jsonl",
     writer=lambda layout, table, codec, columns: JsonWriter(table, codec, columns),
     reader=JsonReader,
-    # These files are for RLlib, which needs every `new_obs` and knows no labels.
+    # These files are for RLlib, which needs every `new_obs` and knows no labels or codecs.
     holds_sparse=False,
     holds_pages=False,
     holds_labels=False,
+    holds_codecs=False,
     needs_own_name=True,
     max_growth=None,
 )
 FORMATS = {file_format.name: file_format for file_format in (PARQUET, JSON)}
 SUFFIXES = tuple(file_format.suffix for file_format in FORMATS.values())
+
+
+def format_for(wanted: str, table: str, layout: Layout) -> FileFormat:
+    """The format of that name, unless only Parquet can hold the table."""
+    own = FORMATS[wanted]
+    lacks = (table == names.LABELS and not own.holds_labels) or (codec_leaves(layout) and not own.holds_codecs)
+    return PARQUET if lacks else own
 
 
 def format_of(name: str) -> FileFormat | None:

@@ -7,10 +7,9 @@ import re
 
 from zlib_ng.zlib_ng import crc32
 
-from rolloutd.formats.metadata import FORMAT_VERSION
-
 _NAME = b"rolloutd version "
-UNSEALED = _NAME + b"%d (build 00000000)" % FORMAT_VERSION
+# This version is the seal's own. The file's is in its metadata.
+UNSEALED = _NAME + b"1 (build 00000000)"
 # The seal is found without parsing, which damage can derail. Only the list of column orders follows it.
 _SEAL = re.compile(_NAME + rb"\d+ \(build ([0-9a-f]{8})\)\x19.{1,4}(?:\x1c\0\0)+\0.{4}PAR1", re.DOTALL)
 

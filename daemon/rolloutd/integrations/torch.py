@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from rolloutd.dataset import arguments, passes
-from rolloutd.dataset.batches import SHUFFLE_BYTES, Batches, Plan, build_transform
+from rolloutd.dataset.batches import SHUFFLE_BYTES, Batches, Plan
 from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.table import Names
+from rolloutd.dataset.transforms import build_transform
 from rolloutd.errors import UsageError
 from rolloutd.names import shorten
 

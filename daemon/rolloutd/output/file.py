@@ -21,15 +21,16 @@ from rolloutd import names
 from rolloutd.columns import sparse
 from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Batch, concat, split
+from rolloutd.columns.images import lossy_names
 from rolloutd.columns.layout import Layout, buffer_count, fingerprint
 from rolloutd.config import Output
 from rolloutd.formats.metadata import (
-    FORMAT_VERSION,
     FileMetadata,
     RowRange,
     Run,
     by_run,
     stored_layout,
+    version_for,
     with_added_columns,
 )
 from rolloutd.formats.registry import FORMATS
@@ -218,7 +219,7 @@ class OpenFile:
         assert self._sink is not None, "no file is empty"
         self._digest.update(msgspec.json.encode(self._ranges))
         metadata = FileMetadata(
-            version=FORMAT_VERSION,
+            version=version_for(self.layout),
             stream=stream,
             table=table,
             layout=self.layout,
@@ -231,6 +232,7 @@ class OpenFile:
             cut_at=time.time_ns() if cut_at is None else cut_at,
             digest=self._digest.hexdigest()[:32],
             evolves=evolves,
+            lossy=lossy_names(self.layout),
         )
         self._writer.finish(self._sink, metadata.to_pairs())
         size = self._sink.tell()
@@ -276,7 +278,7 @@ class FileSeries:
     def add(self, piece: Piece) -> None:
         row = piece.first_row
         for batch in split(piece.batch, self._file.group_bytes):
-            if self._bytes + batch.nbytes > self._file.group_bytes:
+            if self._bytes + batch.encoded_size > self._file.group_bytes:
                 self._end_group()
             done = 0
             while done < batch.rows:
@@ -297,7 +299,7 @@ class FileSeries:
         is_new_run = not self._waiting or self._waiting[-1].run_id != piece.run_id
         self._waiting.append(piece)
         self._rows += piece.batch.rows
-        self._bytes += piece.batch.nbytes + len(piece.run) * is_new_run
+        self._bytes += piece.batch.encoded_size + len(piece.run) * is_new_run
         if self._rows >= self._file.rows_left or self._bytes >= self._file.group_bytes:
             self._end_group()
 

@@ -2,15 +2,19 @@
 
 import struct
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 import msgspec
 
 from rolloutd.columns.batch import Flat
+from rolloutd.columns.frames import Frames
+from rolloutd.columns.images import codec_leaves
+from rolloutd.columns.layout import Image, Layout
 from rolloutd.columns.paged import CompressedPage, PagedBuffer
 from rolloutd.errors import LimitError, ProtocolError
 from rolloutd.names import shorten
-from rolloutd.protocol.messages import Data, Pages, Reply, Request, Rows
+from rolloutd.protocol.messages import Data, FrameSizes, Pages, Reply, Request, Rows
 
 VERSION = 1
 
@@ -100,11 +104,23 @@ def split_body(body: Flat, sizes: Sequence[int]) -> list[Flat]:
     return buffers
 
 
-def stored_sizes(sizes: Sequence[int], pages: Pages) -> Sequence[int]:
+def stored_sizes(sizes: Sequence[int], pages: Pages, frames: FrameSizes) -> Sequence[int]:
     """The bytes that each buffer takes in a body, before its padding."""
-    if not pages:
+    if not (pages or frames):
         return sizes
-    return [sum(stored for _, stored in pages[n]) if n in pages else size for n, size in enumerate(sizes)]
+    parts = {number: [stored for _, stored in own] for number, own in pages.items()} | frames
+    return [sum(parts[number]) if number in parts else size for number, size in enumerate(sizes)]
+
+
+def with_frames(buffers: Sequence[Any], layout: Layout, frames: FrameSizes) -> list[Any]:
+    """A stored body's buffers, with `Frames` for each leaf that has a codec."""
+    result, leaves = list(buffers), {at.buffer: at.node for at in codec_leaves(layout) if isinstance(at.node, Image)}
+    if leaves.keys() != frames.keys():
+        raise ProtocolError("a batch came whose frames are not those of its layout")
+    for number, node in leaves.items():
+        bounds = pairwise(accumulate(frames[number], initial=0))
+        result[number] = Frames.of(node, [buffers[number][start:stop].tobytes() for start, stop in bounds])
+    return result
 
 
 def to_wire(buffers: Sequence[Any]) -> tuple[list[Any], Pages]:

@@ -11,6 +11,8 @@ from rolloutd.columns.layout import Struct as Layout
 MAX_METADATA_BYTES = 48 * 1024
 
 Pages: TypeAlias = dict[int, list[tuple[int, int]]]
+# By the number of its buffer, the size of each encoded frame of a leaf with a codec.
+FrameSizes: TypeAlias = dict[int, list[int]]
 
 
 class _Message(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=True):
@@ -113,6 +115,8 @@ class Welcome(_Message):
     stream: str = ""
     # The plain size that suits a batch with pages, or 0 from a daemon that takes none.
     paged_batch_size: int = 0
+    # Whether a layout may have nodes of the kind `image`.
+    takes_codecs: bool = False
 
 
 class Agreed(_Message):
@@ -159,6 +163,7 @@ class Rows(_Message):
     codec: Literal["none", "lz4", "zstd"] = "none"
     delays: list[int] = []
     pages: Pages = {}
+    frames: FrameSizes = {}
     # The parser puts the frame's body here.
     body: Any = None
 

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.fs
 
+from rolloutd.columns.images import codec_leaves
 from rolloutd.columns.layout import ARROW_DTYPES, RUN_ID, WRITTEN_AT, Array, Node, walk
 from rolloutd.columns.steps import DONE_FLAGS, END_FLAGS, STANDARD_FLAGS, TERMINATEDS
 from rolloutd.dataset.dataset import Dataset
@@ -186,6 +187,8 @@ def _read_options(config: Any, found: Input) -> dict[str, Any]:
             "if they have other names there, give those with config.offline_data(input_read_schema=...)"
         )
     nodes = found.files[0].metadata.layout.nodes() if found.files else {}
+    if any(codec_leaves(file.metadata.layout) for file in found.files):
+        raise found.refusal("the files have images with a codec, which RLlib cannot decode", "--format", "parquet")
     for name in needed:
         _check_column(config, found, name, nodes.get(name))
     columns = [f.name for f in found.schema if f.name in needed or (f.name not in unread and _is_numeric(f.type))]

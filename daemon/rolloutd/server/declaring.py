@@ -11,13 +11,16 @@ import numpy as np
 from anyio.abc import TaskGroup
 
 from rolloutd import names
+from rolloutd.columns import codecs, images
 from rolloutd.columns import layout as layouts
 from rolloutd.columns.batch import widenings
+from rolloutd.columns.checking import MAX_NESTING, check_layout
 from rolloutd.columns.encode import INFO_COLUMNS
-from rolloutd.columns.layout import Array, Layout, Ragged
+from rolloutd.columns.layout import Array, Image, Layout, Ragged
 from rolloutd.config import redact_url
 from rolloutd.errors import ColumnError, LimitError, RefusedError, StoreError
 from rolloutd.formats.parquet import check_round_trip
+from rolloutd.formats.registry import FORMATS
 from rolloutd.output.destination import mixing_message
 from rolloutd.server.commit.entries import Declared, Spaces, StreamState, TableState
 from rolloutd.server.context import StreamContext
@@ -74,23 +77,49 @@ class Declarer:
         if evolve and proposed:
             # A table keeps its columns when a reload lowers the limit, and its writers propose them again.
             kept = len(layouts.leaves(table.current)) if table else 0
-            layouts.check(proposed, layouts.MAX_NESTING, max(self._shared.config.limits.max_columns, kept))
+            check_layout(proposed, MAX_NESTING, max(self._shared.config.limits.max_columns, kept))
+        wanted = self._with_codecs(proposed, table, resumes)
         # A declaration that changes nothing does not wait behind one whose folder is slow to answer.
-        if table and name != self._recorded_table and _changes_nothing(table, proposed if evolve else None, spaces):
+        if table and name != self._recorded_table and _changes_nothing(table, wanted if evolve else None, spaces):
             self._merge_spaces(name, table.spaces, spaces)
         else:
             async with self._turn:
-                table = await self._settle(name, proposed, spaces, claim, user, evolve)
-        return None if table is None else _writers_layout(table, proposed, resumes)
+                table = await self._settle(name, proposed, spaces, claim, user, evolve, resumes)
+        return None if table is None else _writers_layout(table, self._with_codecs(proposed, table, resumes), resumes)
+
+    def _with_codecs(self, proposed: Layout | None, table: TableState | None, resumes: bool) -> Layout | None:
+        """The proposal as its table would store it. This refuses one whose codecs cannot be had."""
+        if proposed and table:
+            images.check_request(proposed, table.current)
+            proposed = images.as_stored(proposed, table.current)
+        for at in images.codec_leaves(proposed) if proposed else ():
+            assert isinstance(at.node, Image)
+            if not (resumes or FORMATS[self._context.output.format].holds_codecs):
+                raise RefusedError(
+                    f"column {names.shorten(at.name)} has a codec, and the files of stream {self._context.stream!r} "
+                    f"are {self._context.output.format}, which holds none; set output.format to parquet"
+                )
+            try:
+                codecs.require(at.node)
+            except codecs.MissingLibraryError as error:
+                raise RefusedError(f"{error} in the daemon's environment, and restart the daemon") from None
+        return proposed
 
     async def _settle(
-        self, name: str, proposed: Layout | None, spaces: Spaces, claim: Callable[[], None], user: str, evolve: bool
+        self,
+        name: str,
+        proposed: Layout | None,
+        spaces: Spaces,
+        claim: Callable[[], None],
+        user: str,
+        evolve: bool,
+        resumes: bool,
     ) -> TableState | None:
         if self._recording is not None:
             await self._recording.wait()
         if (table := self._state.tables.get(name) or await self._new_table(name, proposed)) is None:
             return None
-        spaces = self._merge_spaces(name, table.spaces, spaces)
+        spaces, proposed = self._merge_spaces(name, table.spaces, spaces), self._with_codecs(proposed, table, resumes)
         evolved = await self._evolved(name, table, proposed) if evolve and proposed else table.evolved
         if name not in self._state.tables or (evolved, spaces) != (table.evolved, table.spaces):
             claim()
@@ -152,7 +181,7 @@ class Declarer:
 
     async def _vet(self, layout: Layout) -> None:
         limits = self._shared.config.limits
-        layouts.check(layout, limits.max_nesting, limits.max_columns)
+        check_layout(layout, limits.max_nesting, limits.max_columns)
         size = sum(node.nbytes for node in layouts.walk(layout) if isinstance(node, layouts.Array))
         if size > limits.max_frame_size:
             raise LimitError(
@@ -192,13 +221,23 @@ def _changes_nothing(table: TableState, wanted: Layout | None, spaces: Spaces) -
     return has_room and spaces.keys() <= table.spaces.keys()
 
 
-def _writers_layout(table: TableState, proposed: Layout | None, resumes: bool) -> Layout:
-    if table.evolved is None or proposed is None:
+def _writers_layout(table: TableState, proposed: Layout | None, resumes: bool) -> Layout | None:
+    nodes, own = table.current.nodes(), proposed.nodes() if proposed else {}
+    # A writer gets a lossy column only by asking for it.
+    lossy = {at.path[0] for at in images.codec_leaves(table.current) if at.name in images.lossy_names(table.current)}
+    if proposed is None:
+        return None if lossy else table.current
+    if table.evolved is None:
+        if unasked := set(images.lossy_names(table.current)).difference(images.lossy_names(proposed)):
+            raise ColumnError(
+                f"the stream stores {names.shorten(sorted(unasked))} as JPEG, which is lossy, and this writer does not "
+                "ask for that; give the same codec in columns=, or record to another stream"
+            )
         return table.current
     if resumes and proposed == table.layout:
         # The writer would otherwise widen the batches that it holds, which could take them past the frame's limit.
         return table.layout
     # Infos that another writer has added stay out, since a writer that does not evolve must give all its infos.
-    nodes = table.evolved.nodes()
-    infos = {name for name in INFO_COLUMNS if name in nodes and nodes[name] == layouts.nullable(nodes[name])}
-    return layouts.narrow(table.evolved, frozenset(nodes.keys() - infos.difference(proposed.nodes())))
+    infos = {name for name in INFO_COLUMNS if name in nodes}
+    absent = {name for name in {*infos, *lossy}.difference(own) if nodes[name] == layouts.nullable(nodes[name])}
+    return layouts.narrow(table.evolved, frozenset(nodes.keys() - absent))

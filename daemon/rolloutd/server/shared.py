@@ -15,7 +15,7 @@ import anyio.to_thread
 from rolloutd.config import Config
 from rolloutd.disk import Disk
 from rolloutd.output.threads import detach
-from rolloutd.server.commit.cache import BodyCache
+from rolloutd.server.commit.cache import BodyCache, FrameCache
 from rolloutd.server.commit.quota import SpoolQuota
 from rolloutd.server.intake.access import Guard
 from rolloutd.server.intake.budget import Budget
@@ -86,6 +86,7 @@ class DaemonContext:
         self.oversize_intake = Budget(1)
         self.stalled = Budget(config.max_memory // 8)
         self.cache = BodyCache(config.max_memory * 3 // 8)
+        self.known_frames = FrameCache(config.max_memory // 8)
         # Subscribers have memory and threads of their own, so that none of them can keep a writer waiting.
         self.feeds = Budget(config.max_memory // 8)
         self.feeding = anyio.CapacityLimiter(config.workers)
@@ -95,6 +96,7 @@ class DaemonContext:
         self.compressors = Pool("compress", max(1, config.workers // 2), self.metrics)
         self.oversize_checks = anyio.CapacityLimiter(max(1, config.workers // 2))
         self.encoders = Pool("encode", config.workers, self.metrics)
+        self.frame_encoders = Pool("frames", config.workers, self.metrics)
         self.lookups = anyio.CapacityLimiter(_LOOKUP_THREADS)
         self.measuring = anyio.CapacityLimiter(1)
         # Spaces are checked one at a time, since a short description can stand for a very large space.

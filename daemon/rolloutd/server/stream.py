@@ -75,7 +75,7 @@ class Stream:
         progress = self._shared.progress if is_first else lambda: None
         try:
             await in_thread(self._shared.syncs, partial(log.recover, progress))
-            if log.state.evolves or log.has_pages:
+            if log.state.needs_version_2 or log.has_pages:
                 # The spool has lost its version if `spool.json` was damaged.
                 await in_thread(self._shared.syncs, self._shared.spool.upgrade)
         except OSError as error:

@@ -60,6 +60,10 @@ class RowSet:
         """Whether all of these rows are in the set."""
         return not any(self.missing(table, span) for span in spans)
 
+    def matches(self, table: str, log: str, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Which of these rows of one log are in the set."""
+        return np.asarray(np.searchsorted(self.edges.get(f"{table}:{log}", []), rows, "right") % 2, bool)
+
     def without(self, other: "RowSet") -> "RowSet":
         rest = RowSet()
         for table, span in self.spans():

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import accumulate, groupby
+from typing import Any
 
 import msgspec
 from zlib_ng import zlib_ng
 
 from rolloutd.columns.batch import Batch
+from rolloutd.columns.frames import Frames
 from rolloutd.columns.layout import buffer_count
 from rolloutd.config import Output
 from rolloutd.errors import DatasetError
@@ -103,7 +105,13 @@ class _Checksums:
 
     def add(self, batches: Iterable[Batch]) -> None:
         for batch in batches:
-            self.values = list(map(zlib_ng.crc32, batch.buffers, self.values))
+            self.values = list(map(_checksum, batch.buffers, self.values))
+
+
+def _checksum(buffer: Any, value: int) -> int:
+    for part in buffer.items if isinstance(buffer, Frames) else [buffer]:
+        value = zlib_ng.crc32(part, value)
+    return value
 
 
 def _check(staged: list[StagedFile], kind: Kind, expected: _Checksums, first: StoredFile) -> None:

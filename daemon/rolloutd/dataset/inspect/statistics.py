@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd import names
+from rolloutd.columns.images import codec_leaves
 from rolloutd.columns.layout import describe
 from rolloutd.columns.steps import REWARDS, IdSet, Outcomes, holds_numbers, outcomes
 from rolloutd.dataset.episodes import has_episodes, tally
@@ -69,11 +70,16 @@ class BasicStatistics:
 
 @dataclass(frozen=True)
 class TableStatistics(BasicStatistics):
-    """`changed_columns` counts the files of each type, or "absent", for the columns that files store differently."""
+    """`changed_columns` counts the files of each type, or "absent", for the columns that files store differently.
+
+    `codecs` has the type of each leaf that some file stores with one, and `lossy` those whose values it has changed.
+    """
 
     spaces: dict[str, str]
     columns: list[ColumnStatistics]
     changed_columns: dict[str, dict[str, int]]
+    codecs: dict[str, str]
+    lossy: list[str]
 
 
 @dataclass(frozen=True)
@@ -124,6 +130,8 @@ def survey(tables: Mapping[str, Table], labels: Labels, dropped: Collection[int]
             spaces=_spaces(table),
             columns=_columns(table, measured[name]),
             changed_columns=_changes(table),
+            codecs={at.name: describe(at.node) for file in table.files for at in codec_leaves(file.metadata.layout)},
+            lossy=list(dict.fromkeys(name for file in table.files for name in file.metadata.lossy)),
         )
         for name, table in tables.items()
     }
@@ -135,6 +143,8 @@ def survey(tables: Mapping[str, Table], labels: Labels, dropped: Collection[int]
         spaces=only.spaces if only else {},
         columns=only.columns if only else [],
         changed_columns=only.changed_columns if only else {},
+        codecs=only.codecs if only else {},
+        lossy=only.lossy if only else [],
         streams=sorted({file.metadata.stream for file in files}),
         runs=[
             {"id": run.id, "started_at": moment(run.started_at).isoformat(timespec="seconds")}

@@ -12,12 +12,14 @@ from statistics import mode
 from typing import Literal, TypeAlias
 
 from rolloutd import names
+from rolloutd.columns.codecs import MissingLibraryError
 from rolloutd.columns.decode import decode
 from rolloutd.columns.labels import LABELS_LAYOUT
 from rolloutd.columns.layout import Layout
 from rolloutd.dataset.files import grouped
 from rolloutd.dataset.inspect.coverage import Coverage
 from rolloutd.dataset.labels import dropped_episodes
+from rolloutd.dataset.readers import with_pixels
 from rolloutd.dataset.records import record_of
 from rolloutd.dataset.scanning import MAX_THREADS
 from rolloutd.errors import DatasetError, VersionError
@@ -137,7 +139,7 @@ def _read_all(places: Sequence[Place], advance: Callable[[float], None]) -> list
         columns = [str(field.key) for field in stored_layout(reader.metadata.layout, sparse=False).fields]
         for group in range(len(reader.group_rows)):
             if not is_over.is_set():
-                batch = reader.read(group, columns)
+                batch = with_pixels(reader.read(group, columns), file.place)
                 if has_labels:
                     file.dropped |= dropped_episodes(decode(batch))
                 advance(1 / len(reader.group_rows))
@@ -159,7 +161,7 @@ def _read(place: Place, then: Callable[[FileReader, _File], None] = lambda reade
             file.evolves = metadata.evolves
             file.spaces = sys.intern(json.dumps(metadata.spaces))
             then(reader, file)
-    except UnreadableError as error:
+    except (UnreadableError, MissingLibraryError) as error:
         file.finding = Finding("unreadable", name, str(error))
     except ForeignFileError as error:
         file.finding = Finding("foreign", name, _what_it_is(place) or str(error))

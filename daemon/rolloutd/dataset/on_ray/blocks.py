@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from ray.data.extensions import ArrowPythonObjectArray, ArrowPythonObjectType, ArrowTensorTypeV2
 
-from rolloutd.columns import trees
+from rolloutd.columns import selection, trees
 from rolloutd.columns.layout import ARROW_DTYPES, Array, Bytes, Field, Layout, Node, Ragged, Struct, Text, tree_leaves
 from rolloutd.errors import UsageError
 
@@ -39,7 +39,7 @@ def block(columns: Mapping[str, Any], schema: pa.Schema) -> pa.Table:
 
 
 def _leaves(layout: Layout, columns: Sequence[str]) -> Iterator[tuple[str, Node]]:
-    nodes = layout.nodes()
+    nodes = selection.picked(layout, columns).nodes()
     chosen = Struct(tuple(Field(name, nodes[name]) for name in dict.fromkeys(columns)))
     return ((leaf.name, leaf.node) for leaf in tree_leaves(chosen))
 

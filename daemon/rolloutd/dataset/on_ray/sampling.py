@@ -11,10 +11,11 @@ import pyarrow as pa
 import ray
 import ray.data
 
-from rolloutd.dataset.batches import Plan, ResumableBatches, build_transform, find_transform
+from rolloutd.dataset.batches import Plan, ResumableBatches
 from rolloutd.dataset.on_ray.local_shuffle import BUFFER_SIZE, SEED, LocalShuffle, take_local_shuffle
 from rolloutd.dataset.on_ray.options import Options, parse
 from rolloutd.dataset.on_ray.source import BatchesDatasource, batches_a_pass, pack, unpack
+from rolloutd.dataset.transforms import build_transform, find_transform
 from rolloutd.errors import DatasetWarning, UsageError
 
 

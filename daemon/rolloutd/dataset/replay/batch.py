@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd.columns import trees
-from rolloutd.columns.sparse import NEW_OBS, OBS
 from rolloutd.columns.steps import END_FLAGS, NEW_OBS_MISSING, REWARDS
 from rolloutd.dataset.replay.buffer import Buffer
+from rolloutd.dataset.replay.schema import obs_twin
 from rolloutd.dataset.replay.slots import NONE, Slots
 from rolloutd.errors import DatasetError
 
-_FROM_LAST_STEP = frozenset({NEW_OBS, NEW_OBS_MISSING, *END_FLAGS})
+_ENDINGS = frozenset({NEW_OBS_MISSING, *END_FLAGS})
 
 
 class ReplayBatch(dict[str, Any]):
@@ -49,11 +49,15 @@ def transitions(buffer: Buffer, slots: Slots, n_step: int, gamma: float) -> Repl
     if schema.derives_new_obs:
         following = buffer.links.next.take(last)
         ready[NEW_OBS_MISSING] = following == NONE
-        if NEW_OBS in schema.given:
-            ready[NEW_OBS] = buffer.columns[OBS].take(np.where(ready[NEW_OBS_MISSING], last, following))
-    for name in schema.given:
-        at = last if name in _FROM_LAST_STEP else slots
-        batch[name] = ready[name] if name in ready else buffer.columns[name].take(at)
+        twins = {twin: name for name in schema.given if (twin := obs_twin(name))}
+        reached = buffer.take(list(twins), np.where(ready[NEW_OBS_MISSING], last, following))
+        ready |= {twins[twin]: values for twin, values in reached.items()}
+    elif n_step > 1:
+        ready |= buffer.take([name for name in schema.given if obs_twin(name)], last)
+    if n_step > 1:
+        ready |= buffer.take([name for name in schema.given if name in _ENDINGS and name not in ready], last)
+    ready |= buffer.take([name for name in schema.given if name not in ready], slots)
+    batch.update({name: ready[name] for name in schema.given})
     batch.discounts = np.where(buffer.terminated.take(last), 0.0, gamma**batch.steps if n_step > 1 else gamma)
     batch.ids = slots if buffer.added <= buffer.capacity else buffer.ids.take(slots)
     batch.weights, batch.draws = np.ones(count), np.arange(count)

@@ -4,25 +4,26 @@ Samples are numbered as they come, and that id modulo the capacity is their slot
 have `capacity` rows, and from then on each new sample replaces the oldest.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.columns import steps
+from rolloutd.columns import selection, steps
 from rolloutd.columns.decode import select
 from rolloutd.columns.layout import RUN_ID, Json, Layout
-from rolloutd.columns.sparse import NEW_OBS, OBS
-from rolloutd.columns.steps import AGENT, EPISODE, NEW_OBS_MISSING, STEP, IdSet, as_ids
+from rolloutd.columns.steps import EPISODE, NEW_OBS_MISSING, IdSet, as_ids
 from rolloutd.dataset.files import Chunk
 from rolloutd.dataset.filters import can_find_discards
 from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.replay.column import HeldColumn
 from rolloutd.dataset.replay.links import Links
+from rolloutd.dataset.replay.on_disk import DiskRows
 from rolloutd.dataset.replay.origins import Origins
 from rolloutd.dataset.replay.priorities import Priorities
 from rolloutd.dataset.replay.reach import Reach
-from rolloutd.dataset.replay.schema import Schema
+from rolloutd.dataset.replay.schema import Schema, obs_twin
 from rolloutd.dataset.replay.slots import NONE, Slots, grown
 
 _UNLIMITED = 1 << 62
@@ -30,6 +31,9 @@ _UNLIMITED = 1 << 62
 
 class Buffer:
     """The arrays are meaningful in the first `used` slots. A sample that is removed keeps its slot, with no id."""
+
+    # This is set once the schema leaves a column on disk.
+    disk: DiskRows | None = None
 
     def __init__(
         self, schema: Schema, example: Columns, capacity: int | None, alpha: float | None, is_live: bool = False
@@ -81,7 +85,7 @@ class Buffer:
                 slots = np.concatenate([slots, links.before(slots)])
             slots = np.arange(self.used) if len(slots) > self.used // 4 else _distinct(slots)
             drawable = is_held = self.ids[slots] != NONE
-            if NEW_OBS in self.schema.given:
+            if self.schema.gives_new_obs:
                 lacks = self.links.next[slots] == NONE if self.schema.derives_new_obs else self._missing[slots]
                 drawable = is_held & (self.terminated[slots] | ~lacks)
             self._reach.update(slots, is_held, drawable, links, self.added)
@@ -92,7 +96,8 @@ class Buffer:
 
     def change(self, schema: Schema, example: Columns, old: Layout, new: Layout) -> None:
         """Convert the samples from the layout `old` to `new`. They keep their ids, priorities and links."""
-        before, after, columns = old.nodes(), new.nodes(), {}
+        before, after = (selection.picked(layout, schema.stored).nodes() for layout in (old, new))
+        columns = {}
         for name in schema.stored:
             if name in self.columns and before[name] == after[name]:
                 columns[name] = self.columns[name]
@@ -142,16 +147,9 @@ class Buffer:
             later = slots[ids > 0]
             return (later - 1) % self.capacity, later
         self._cut_out(slots[ids >= self.capacity])
-        keys = {name: as_ids(columns[name]) for name in self.schema.keys}
-        if partial := [name for name in self.schema.partial_keys if name in (EPISODE, STEP)]:
-            is_placed = np.all([steps.present(keys[name]) for name in partial], axis=0)
-            self.links.add_alone(slots[~is_placed])
-            slots, keys = slots[is_placed], select(keys, is_placed)
-            if not len(slots):
-                return slots, slots
-        episodes = keys.get(EPISODE, np.zeros(len(slots), np.int64))
-        t = keys[STEP] if self.schema.has_steps else None
-        return self.links.add(slots, episodes, keys.get(AGENT), t, self.ended[slots])
+        is_placed, episodes, agents, t = self.schema.places(columns)
+        self.links.add_alone(slots[~is_placed])
+        return self.links.add(slots[is_placed], episodes, agents, t, self.ended[slots[is_placed]])
 
     def unlink(self, slots: Slots) -> None:
         """End spans and windows at these rows."""
@@ -163,12 +161,19 @@ class Buffer:
         self.links.cut_out(slots)
 
     def put_columns(self, slots: Slots, columns: Columns, pairs: tuple[Slots, Slots]) -> None:
-        is_shared = OBS in self.columns and NEW_OBS in self.columns
+        twins = {name: twin for name in self.columns if (twin := obs_twin(name)) in self.columns}
         for name, column in self.columns.items():
-            if not (is_shared and name == NEW_OBS):
+            if name not in twins:
                 column.put(slots, columns[name])
-        if is_shared:
-            self.columns[NEW_OBS].put_sharing(slots, columns[NEW_OBS], self.columns[OBS], columns[OBS], pairs)
+        for name, twin in twins.items():
+            self.columns[name].put_sharing(slots, columns[name], self.columns[twin], columns[twin], pairs)
+
+    def take(self, names: Sequence[str], slots: Slots) -> Columns:
+        held = {name: self.columns[name].take(slots) for name in names if name in self.columns}
+        if len(held) == len(names):
+            return held
+        assert self.disk is not None
+        return held | self.disk.take(self.origins, slots, [name for name in names if name not in held])
 
     def make_room(self, needed: int) -> None:
         if needed <= len(self.ids):

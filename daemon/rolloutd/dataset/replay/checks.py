@@ -7,10 +7,9 @@ import numpy as np
 
 from rolloutd.columns import steps
 from rolloutd.columns.sparse import NEW_OBS, OBS
-from rolloutd.columns.steps import AGENT, EPISODE, NEW_OBS_MISSING, STEP, IdSet, Mask
-from rolloutd.dataset.breaks import observations_differ
+from rolloutd.columns.steps import AGENT, EPISODE, STEP, IdSet, Mask
+from rolloutd.dataset.breaks import observations_differ, warn_of_breaks
 from rolloutd.dataset.episodes import warn_of_reused_ids
-from rolloutd.dataset.files import warn
 from rolloutd.dataset.replay.buffer import Buffer
 from rolloutd.dataset.replay.slots import Slots
 
@@ -56,15 +55,11 @@ class LinkChecks:
         self._buffer.unlink(broken)
         if len(broken) and not self._has_told_of_breaks:
             self._has_told_of_breaks = True
-            warn(
-                f"{self._buffer.schema.where} has no {STEP!r} to go by, and after {len(broken):,} of its rows the next "
-                f"{OBS!r} is not the row's {NEW_OBS!r}, so spans and windows stop there. Steps may be missing or out "
-                f"of order; record {EPISODE!r} and {STEP!r}, or set {NEW_OBS_MISSING!r} where {NEW_OBS!r} is made up"
-            )
+            warn_of_breaks(self._buffer.schema.where, len(broken))
 
     def _is_broken(self, slots: Slots) -> Mask:
-        columns, following = self._buffer.columns, self._buffer.links.next[slots]
-        return observations_differ(columns[NEW_OBS].take(slots), columns[OBS].take(following), len(slots))
+        reached = self._buffer.take([NEW_OBS], slots)[NEW_OBS]
+        return observations_differ(reached, self._buffer.take([OBS], self._buffer.links.next[slots])[OBS], len(slots))
 
     def _find_reused_ids(self) -> None:
         """An agent has one first step in an episode and, where no `t` shows that one, one last step."""

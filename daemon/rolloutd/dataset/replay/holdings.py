@@ -4,15 +4,17 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from rolloutd.columns import selection
 from rolloutd.columns.decode import select
 from rolloutd.columns.layout import RUN_ID, Json, Layout, Optional
 from rolloutd.dataset.episodes import warn_of_flags
-from rolloutd.dataset.files import warn
+from rolloutd.dataset.files import Chunk, warn
 from rolloutd.dataset.following import Follower, Part
 from rolloutd.dataset.modules import title
 from rolloutd.dataset.passes import Columns
 from rolloutd.dataset.replay.buffer import Buffer
 from rolloutd.dataset.replay.feed import ONLY, source_of
+from rolloutd.dataset.replay.on_disk import DiskRows
 from rolloutd.dataset.replay.schema import Schema
 from rolloutd.dataset.replay.staleness import Staleness
 from rolloutd.dataset.replay.state import SavedBuffer
@@ -52,6 +54,7 @@ class Holdings:
                 return
             columns, chunk, values = select(columns, fresh), chunk.narrowed(fresh), [own[fresh] for own in values]
         first = buffer.added
+        _note_place(buffer, chunk)
         buffer.add(columns, chunk)
         for bound, own in zip(self.bounds, values, strict=True):
             bound.add(buffer, np.arange(first, buffer.added), own[first - buffer.added :])
@@ -61,7 +64,7 @@ class Holdings:
         name = part.module or ONLY
         if name in self.buffers and part.layout == self.buffers[name].schema.layout:
             return self.buffers[name]
-        schema = Schema(title(name), example, self._columns, part.layout, source_of(follower, name))
+        schema = Schema(title(name), example, self._columns, part.layout, source_of(follower, name), part.left)
         if name in self.buffers:
             old = self.buffers[name].schema.layout or follower.first_layout(name)
             _change(self.buffers[name], schema, example, old, part.layout)
@@ -74,6 +77,16 @@ class Holdings:
             self.buffers = dict(sorted((self.buffers | {name: buffer}).items()))
         return self.buffers[name]
 
+    def follow_files(self, follower: Follower) -> bool:
+        """Learn where the columns on disk are by now. Returns whether upkeep has dropped samples that were held."""
+        has_lost = False
+        for name, buffer in self.buffers.items():
+            if buffer.disk and buffer.schema.layout:
+                has_lost |= buffer.remove(
+                    buffer.disk.follow(follower, name, buffer.schema.layout, buffer.origins, buffer.held)
+                )
+        return has_lost
+
     def restore(self, saved: Mapping[str, SavedBuffer], follower: Follower) -> None:
         """`follower` gives the rows that were held, and no others."""
         for part in follower.present():
@@ -82,6 +95,7 @@ class Holdings:
             buffer = self._buffer_for(part, columns, follower)
             if is_first:
                 saved[name].begin(buffer, columns)
+            _note_place(buffer, part.chunk)
             slots = saved[name].put(buffer, columns, part.chunk)
             for bound in self.bounds:
                 bound.add(buffer, buffer.ids[slots], bound.values(columns, title(name)))
@@ -96,6 +110,12 @@ class Holdings:
             warn(f"{problem}, and are left out, so draws will differ{hint}")
 
 
+def _note_place(buffer: Buffer, chunk: Chunk) -> None:
+    if buffer.schema.on_disk:
+        buffer.disk = buffer.disk or DiskRows()
+        buffer.disk.add(chunk)
+
+
 def rows_of(saved: Iterable[SavedBuffer]) -> RowSet:
     rows = RowSet()
     for each in saved:
@@ -105,7 +125,8 @@ def rows_of(saved: Iterable[SavedBuffer]) -> RowSet:
 
 def _change(buffer: Buffer, schema: Schema, example: Columns, old: Layout, new: Layout) -> None:
     """The table has evolved, so the samples that are held take its new layout."""
-    was_plain = [column for column in buffer.schema.given if not isinstance(old.nodes().get(column), Optional | Json)]
+    nodes = selection.picked(old, buffer.schema.given).nodes()
+    was_plain = [column for column in buffer.schema.given if not isinstance(nodes.get(column), Optional | Json)]
     if optional := list(filter(schema.is_optional, was_plain)):
         warn(
             f"the columns {optional} of {schema.where} have become optional, so batches now have them as arrays of "

@@ -1,6 +1,7 @@
 """The ways to hold one array of a column. What `take` gives shares nothing changeable with what is held."""
 
 import copy
+import math
 from itertools import repeat, starmap
 from typing import Any
 
@@ -101,8 +102,12 @@ def leaf_for(example: NDArray[Any]) -> Leaf:
     """An empty leaf for rows like these."""
     if example.dtype == object:
         return Objects(example)
-    is_image = example.ndim > 2 and example[0].size >= CELL_ELEMENTS
-    return Packed(example) if is_image or example[0].nbytes >= _LARGE_VECTOR_BYTES else Leaf(example)
+    return Packed(example) if is_large(example.shape[1:], example[0].nbytes) else Leaf(example)
+
+
+def is_large(shape: tuple[int, ...], size: int) -> bool:
+    """Whether one sample's array, of `size` bytes, is an image or a long vector."""
+    return (len(shape) > 1 and math.prod(shape) >= CELL_ELEMENTS) or size >= _LARGE_VECTOR_BYTES
 
 
 def _by_row(values: NDArray[Any]) -> NDArray[np.uint8]:

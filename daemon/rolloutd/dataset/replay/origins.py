@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from rolloutd.dataset.files import Chunk
 from rolloutd.dataset.replay.slots import NONE, Slots, grown
+from rolloutd.table.rows import RowSet
 
 
 class Origins:
@@ -28,3 +29,11 @@ class Origins:
         logs, rows = zip(*chunk.identities(), strict=True)
         numbers = [self.logs.setdefault((chunk.file.table_id, log), len(self.logs)) for log in logs]
         return np.repeat(np.array(numbers, np.int32), list(map(len, rows))), np.concatenate(rows)
+
+    def among(self, slots: Slots, rows: RowSet) -> Slots:
+        """Those of the slots whose row is in the set."""
+        found = np.zeros(len(slots), bool)
+        for (table, log), number in self.logs.items() if rows.edges else ():
+            own = self.log[slots] == number
+            found[own] = rows.matches(table, log, self.row[slots[own]])
+        return slots.compress(found)

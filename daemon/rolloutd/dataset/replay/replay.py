@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Literal, Self
 
@@ -11,11 +11,11 @@ import numpy as np
 
 from rolloutd.dataset import arguments
 from rolloutd.dataset.arrivals import Live
-from rolloutd.dataset.batches import build_transform, find_transform
 from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.following import Part
 from rolloutd.dataset.modules import ModuleBatch
 from rolloutd.dataset.replay import batch
+from rolloutd.dataset.replay import on_disk as disk
 from rolloutd.dataset.replay import state as states
 from rolloutd.dataset.replay.batch import ReplayBatch
 from rolloutd.dataset.replay.buffer import Buffer
@@ -26,8 +26,10 @@ from rolloutd.dataset.replay.schema import to_read
 from rolloutd.dataset.replay.staleness import Staleness
 from rolloutd.dataset.replay.together import Steps
 from rolloutd.dataset.table import Names, listed
+from rolloutd.dataset.transforms import build_transform, find_transform
 from rolloutd.errors import DatasetError, UnavailableError, UsageError
 from rolloutd.names import shorten
+from rolloutd.table.location import DroppedRowsError
 
 
 class Replay:
@@ -43,6 +45,7 @@ class Replay:
         samples_per_insert: A draw waits until fewer than this many rows have been drawn for each that has come.
         staleness: By column, how far a sample's value may be below the newest, such as `{"policy_version": 2}`.
         transform: Maps each batch: a function, a class, or the dotted path of either.
+        on_disk: Read these columns from their files at each draw, and do not hold them. True for all large ones.
         state: A file of `save`, from which to go on. The other arguments should be as they were.
 
     For multi-agent data, batches, `ids` and `times_drawn` come by module. Use a replay in one thread at a time.
@@ -65,6 +68,7 @@ class Replay:
         samples_per_insert: float | None = None,
         staleness: Mapping[str, float] | None = None,
         transform: Any = None,
+        on_disk: bool | str | Sequence[str] = False,
         state: states.File | None = None,
     ) -> None:
         if not isinstance(dataset, Dataset):
@@ -80,10 +84,15 @@ class Replay:
         chosen = None if columns is None else listed(columns)
         self._holdings = Holdings(capacity, alpha, chosen, Staleness.parse(staleness, capacity), bool(live))
         self._steps: Steps | None = None
-        cursor = None if state is None else self._restore(state, dataset, live)
+        leave = partial(disk.chosen, left) if (left := disk.parse(on_disk)) else None
+        cursor = None if state is None else self._restore(state, dataset, live, leave)
         self._feed = Feed(dataset, capacity, self._holdings.wanted, live, cursor)
+        self._feed.follower.leave = leave
         if state is None:
             self.refresh()
+        elif leave:
+            self._feed.follower.arrivals.look()
+            self._holdings.follow_files(self._feed.follower)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_holdings" not in state:  # Version 1 pickled their fields here.
@@ -115,7 +124,7 @@ class Replay:
         )
         states.write(file, header, self._buffers)
 
-    def _restore(self, file: states.File, dataset: Dataset, live: Live) -> str:
+    def _restore(self, file: states.File, dataset: Dataset, live: Live, leave: Any) -> str:
         """Returns the cursor to go on from."""
         (header, saved), holdings = states.read(file), self._holdings
         if (header.capacity, header.alpha) != (holdings.capacity, holdings.alpha):
@@ -124,6 +133,7 @@ class Replay:
             )
         with dataset.follow_rows(rows_of(saved.values()), live) as follower:
             follower.choose = None if holdings.wanted is None else partial(to_read, holdings.wanted)
+            follower.leave = leave
             holdings.restore(saved, follower)
         self._rng.bit_generator.state = json.loads(header.rng)
         holdings.inserted, self._drawn = header.inserted, header.drawn
@@ -144,6 +154,8 @@ class Replay:
             for buffer in self._buffers.values():
                 if buffer.discard(discarded):
                     self._steps = None
+        if self._holdings.follow_files(self._feed.follower):
+            self._steps = None
         self._remove_stale()
         return self._holdings.inserted - before
 
@@ -258,7 +270,17 @@ class Replay:
         """
         count, n_step = arguments.whole("num_samples", num_samples), arguments.whole("n_step", n_step)
         gamma, beta = arguments.real("gamma", gamma, 1), arguments.real("beta", beta, 1)
+        return self._draw(partial(self._sample, count, n_step, gamma, beta, together), timeout)
+
+    def _draw(self, draw: Callable[[], Any], timeout: float | None) -> Any:
         self._before_draw(timeout)
+        try:
+            return draw()
+        except DroppedRowsError:
+            self.refresh()  # this takes out the samples whose columns on disk have gone
+            return draw()
+
+    def _sample(self, count: int, n_step: int, gamma: float, beta: float, together: object) -> Any:
         if n_step > 1:
             for buffer in self._buffers.values():
                 batch.check_spans(buffer)
@@ -296,8 +318,10 @@ class Replay:
     def windows(self, num_windows: int, length: int, gamma: float = 0.99, *, timeout: float | None = None) -> Any:
         """Runs of `length` steps of one agent, each as likely as any other, in the shape `[window, step, ...]`."""
         count, length = arguments.whole("num_windows", num_windows), arguments.whole("length", length)
-        self._before_draw(timeout)
-        gamma, buffers, batches = arguments.real("gamma", gamma, 1), self._drawable(), {}
+        return self._draw(partial(self._windows, count, length, arguments.real("gamma", gamma, 1)), timeout)
+
+    def _windows(self, count: int, length: int, gamma: float) -> Any:
+        buffers, batches = self._drawable(), {}
         if length > 1:
             for buffer in buffers.values():
                 buffer.schema.require_links("a window")

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+from zlib_ng.zlib_ng import crc32
 
 _NUMBER = rb"\x15([\x80-\xff]{0,4}[\x00-\x7f])"
 # This matches every header that our writer makes: a data page's sizes, checksum, slots and encodings.
@@ -14,12 +15,23 @@ _HEADER = re.compile(rb"\x15\x00%b%b%b\x1c%b\x15\x00\x15\x06\x15\x06\x00\x00" % 
 # On an object store, reading this many unwanted bytes costs less than another request.
 _MAX_GAP = 64 << 10
 
+# This is where some bytes of a file start and stop.
+Span = tuple[int, int]
+
+
+def span_of(chunk: Any) -> Span:
+    return chunk.data_page_offset, chunk.data_page_offset + chunk.total_compressed_size
+
 
 class StoredPage(NamedTuple):
     body: memoryview
     plain_size: int
     checksum: int
     slots: int
+
+    def check(self) -> None:
+        if crc32(self.body) != self.checksum:
+            raise ValueError("a page does not match its CRC checksum")
 
 
 class Fetched(io.RawIOBase):
@@ -31,14 +43,13 @@ class Fetched(io.RawIOBase):
         self._position = 0
         self._spans: list[tuple[int, memoryview]] = []
 
-    def fetch(self, chunks: Iterable[Any]) -> None:
-        """Read these column chunks, which are in the file's order, and drop those that were read before."""
+    def fetch(self, wanted: Iterable[Span], max_gap: int = _MAX_GAP) -> None:
+        """Read these bytes, which are in the file's order, and drop those that were read before."""
         spans: list[list[int]] = []
-        for chunk in chunks:
-            start, stop = chunk.data_page_offset, chunk.data_page_offset + chunk.total_compressed_size
+        for start, stop in wanted:
             if not 0 < start < stop <= self._size:
                 raise ValueError("a column lies outside the file")
-            if spans and 0 <= start - spans[-1][1] <= _MAX_GAP:
+            if spans and 0 <= start - spans[-1][1] <= max_gap:
                 spans[-1][1] = stop
             else:
                 spans.append([start, stop])
@@ -46,17 +57,29 @@ class Fetched(io.RawIOBase):
 
     def pages(self, chunk: Any) -> list[StoredPage]:
         """Raises `ValueError` unless the headers are ours, and add up to what the footer says."""
-        data, pages = self._bytes(chunk.data_page_offset, chunk.total_compressed_size), []
-        stated = plain = 0
+        pages, plain = self._parse(span_of(chunk))
+        if (sum(page.slots for page in pages), plain) != (chunk.num_values, chunk.total_uncompressed_size):
+            raise ValueError(f"a page header of {chunk.path_in_schema!r} does not agree with the footer")
+        return pages
+
+    def body(self, span: Span) -> memoryview:
+        """The checked bytes of the one page that lies there."""
+        (page,), _ = self._parse(span)
+        page.check()
+        return page.body
+
+    def _parse(self, span: Span) -> tuple[list[StoredPage], int]:
+        """The pages, and their plain size with their headers."""
+        data, pages, plain = self._bytes(span[0], span[1] - span[0]), [], 0
         while header := _HEADER.match(data):
             plain_size, size, checksum, slots = map(_signed, header.groups())
             if min(plain_size, size, slots) <= 0 or header.end() + size > len(data):
                 break
             pages.append(StoredPage(data[header.end() :][:size], plain_size, checksum & 0xFFFFFFFF, slots))
-            data, stated, plain = data[header.end() + size :], stated + slots, plain + header.end() + plain_size
-        if data or (stated, plain) != (chunk.num_values, chunk.total_uncompressed_size):
-            raise ValueError(f"a page header of {chunk.path_in_schema!r} does not agree with the footer")
-        return pages
+            data, plain = data[header.end() + size :], plain + header.end() + plain_size
+        if data or not pages:
+            raise ValueError("a page header does not agree with the footer")
+        return pages, plain
 
     def _bytes(self, start: int, size: int) -> memoryview:
         for first, data in self._spans:

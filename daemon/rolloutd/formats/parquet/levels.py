@@ -51,6 +51,12 @@ class Levels:
         repetitions[starts] = 0 if self.repetitions is None else self.repetitions
         return Levels(slots, self.depth + 1, self.height + 1, repetitions, definitions)
 
+    def part(self, start: int, stop: int) -> "Levels":
+        repetitions, definitions = (
+            None if own is None else own[start:stop] for own in (self.repetitions, self.definitions)
+        )
+        return Levels(stop - start, self.depth, self.height, repetitions, definitions)
+
     def _by_slot(self, by_value: Any, dtype: Any) -> NDArray[Any]:
         result = np.zeros(self.slots, dtype)
         result[slice(None) if self.definitions is None else self.definitions == self.height] = by_value

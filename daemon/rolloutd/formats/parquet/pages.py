@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from rolloutd.columns.batch import LENGTH, Batch, Flat, flat, offsets
 from rolloutd.columns.layout import (
     Array,
+    Bytes,
+    Image,
     Json,
     Node,
     Optional,
@@ -38,7 +40,7 @@ class Page(NamedTuple):
 
     node: Node
     levels: Levels
-    data: Flat
+    data: Any
     lengths: NDArray[Any] | None = None
 
     @property
@@ -53,8 +55,14 @@ class Page(NamedTuple):
         return data if self.node.cell else _numbers(data.view(self.node.dtype))
 
 
-def pages(node: Node, buffers: Iterator[Flat], levels: Levels, under_optional: bool = False) -> Iterator[Page]:
-    """A page for each leaf of the node's Arrow type, which depends on `under_optional`."""
+def pages(
+    node: Node, buffers: Iterator[Flat], levels: Levels, loose: bool = False, under_optional: bool = False
+) -> Iterator[Page]:
+    """A page for each leaf of a field's Arrow type, which depends on `loose` and `under_optional`."""
+    if isinstance(node, Optional):
+        node, levels, under_optional = node.item, levels.optional(next(buffers).view(bool)), True
+    elif loose and not isinstance(node, Json):
+        levels = levels.optional(None)
     if has_no_elements(node):
         _skip(node, buffers)
         yield Page(_PLACEHOLDER, levels, np.zeros(levels.values, np.uint8))
@@ -63,13 +71,14 @@ def pages(node: Node, buffers: Iterator[Flat], levels: Levels, under_optional: b
             if has_no_elements(field.node):
                 _skip(field.node, buffers)
             else:
-                yield from pages(field.node, buffers, levels, under_optional)
-    elif isinstance(node, Optional):
-        yield from pages(node.item, buffers, levels.optional(next(buffers).view(bool)), True)
+                yield from pages(field.node, buffers, levels, loose, under_optional)
     elif isinstance(node, Ragged):
-        yield from pages(node.item, buffers, levels.lists(next(buffers).view(LENGTH)))
+        yield from pages(node.item, buffers, levels.lists(next(buffers).view(LENGTH)), loose)
+    elif isinstance(node, Image):
+        yield Page(node, levels.optional(None), next(buffers))
+        yield Page(Bytes(), levels.optional(np.zeros(levels.values, bool)), flat(b""), np.empty(0, LENGTH))
     elif isinstance(node, Array):
-        yield _of_array(node, next(buffers), levels, under_optional)
+        yield _of_array(node, next(buffers), levels, loose, under_optional)
     else:
         lengths = next(buffers).view(LENGTH)
         if isinstance(node, Json):
@@ -96,11 +105,14 @@ def _skip(node: Node, buffers: Iterator[Flat]) -> None:
         next(buffers)
 
 
-def _of_array(node: Array, data: Flat, levels: Levels, under_optional: bool) -> Page:
+def _of_array(node: Array, data: Flat, levels: Levels, loose: bool, under_optional: bool) -> Page:
     if node.cell:
-        return Page(
-            node, levels, data, np.full(len(data) // node.nbytes, node.nbytes, LENGTH) if under_optional else None
-        )
+        lengths = np.full(len(data) // node.nbytes, node.nbytes, LENGTH) if under_optional or loose else None
+        return Page(node, levels, data, lengths)
+    if loose:
+        for length in node.shape:
+            levels = levels.lists(length).optional(None)
+        return Page(node, levels, data)
     if node.shape:
         levels = levels.lists(node.size)
     # Arrow declares that a tensor's elements may be null.

@@ -1,19 +1,22 @@
-"""Reading our Parquet files, a row group at a time."""
+"""Reading our Parquet files, a row group at a time. Of images, only the pages with the wanted rows are fetched."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
-from rolloutd.columns import arrow, sparse
-from rolloutd.columns.batch import Batch, Flat
-from rolloutd.columns.layout import RUN_ID, Layout, narrow
+from rolloutd.columns import arrow, selection, sparse
+from rolloutd.columns.batch import Batch, Index
+from rolloutd.columns.layout import Layout
+from rolloutd.columns.trees import KeyPath
 from rolloutd.errors import DatasetError
-from rolloutd.formats.footers import column_chunks, open_parquet, read_footer
+from rolloutd.formats.footers import open_parquet, read_footer
 from rolloutd.formats.metadata import from_pairs, stored_layout
-from rolloutd.formats.parquet import arrays
 from rolloutd.formats.parquet.chunks import Fetched
+from rolloutd.formats.parquet.group import GroupRead
+from rolloutd.formats.parquet.page_index import PageIndex
 from rolloutd.formats.seal import is_sealed
 
 # With a buffer, pyarrow fetches no page to check a column chunk.
@@ -36,63 +39,50 @@ class ParquetReader:
                 source if is_local else self._fetched or source, raw, pre_buffer=pre_buffer, **options
             )
             footer = self._file.metadata
-            self.metadata = from_pairs(footer.metadata or {}, name)
+            self.metadata = from_pairs(pairs := footer.metadata or {}, name)
+            self._pages = PageIndex(pairs)
             self.group_rows = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
             # Another tool may have written the file anew, with our metadata and fewer rows.
             if sum(self.group_rows) != self.metadata.rows:
                 raise ValueError(f"it has {sum(self.group_rows)} rows and should have {self.metadata.rows}")
 
-    def read(self, group: int, columns: Collection[str], rows: slice | None = None) -> Batch:
-        """Of an image, only the pages with these `rows` are decoded."""
-        stored = stored_layout(self.metadata.layout, sparse=False)
-        full = narrow(stored, frozenset(columns))
+    def read(self, group: int, columns: Collection[str], rows: Index | None = None) -> Batch:
+        full = stored_layout(self.metadata.layout, sparse=False)
+        stored, wanted = stored_layout(self.metadata.layout, self.metadata.sparse), selection.paths(full, columns)
         with self._reading():
-            if self.metadata.sparse and sparse.NEW_OBS in columns:
-                wider = narrow(stored, frozenset({*columns, sparse.OBS}))
-                batch = self._read(group, sparse.sparse_form(wider), rows is not None)
-                sparse.check_end(batch)
-                batch = Batch.from_columns(full, batch.rows, sparse.restore(batch, wider, arrow.allocate).columns())
-            else:
-                batch = self._read(group, full, rows is not None)
-            return batch.select(rows).plain(arrow.allocate)
-
-    def _read(self, group: int, layout: Layout, is_lazy: bool) -> Batch:
-        columns = dict(self._read_sealed(self._fetched, group, layout, is_lazy)) if self._fetched else {}
-        if not columns or len(columns) < len(layout.fields):
-            rest = narrow(layout, frozenset(field.key for field in layout.fields if field.key not in columns))
-            columns |= self._read_with_arrow(group, rest).columns()
-        if self._fetched:
-            self._fetched.fetch([])  # a reader may stay open for long
-        return Batch.from_columns(layout, self.group_rows[group], columns)
-
-    def _read_sealed(
-        self, fetched: Fetched, group: int, layout: Layout, is_lazy: bool
-    ) -> Iterator[tuple[str | int, list[Flat]]]:
-        """Check the page headers of all these columns, and yield the columns that hold only arrays."""
-        by_name = arrays.stored_columns(stored_layout(self.metadata.layout, self.metadata.sparse))
-        wanted = {field.key: by_name[field.key] for field in arrow.stored_fields(layout)}
-        leaves = [leaf for column in wanted.values() for leaf in column.leaves]
-        chunks = dict(zip(leaves, column_chunks(self._file, group, leaves), strict=True))
-        fetched.fetch(chunks.values())
-        for key, column in wanted.items():
-            found = [(fetched.pages(chunks[leaf]), chunks[leaf].compression) for leaf in column.leaves]
-            if column.arrays:
-                pairs = zip(found, column.arrays, strict=True)
-                yield key, [arrays.read_array(*stored, node, self.group_rows[group], is_lazy) for stored, node in pairs]
-
-    def _read_with_arrow(self, group: int, layout: Layout) -> Batch:
-        names = [field.key for field in arrow.stored_fields(layout)] or [RUN_ID]
-        batch = arrow.from_arrow(layout, self._file.read_row_group(group, names, use_threads=False))
-        if batch.rows != self.group_rows[group]:
-            raise ValueError(f"row group {group} has {batch.rows} rows, not {self.group_rows[group]}")
-        return batch
+            read = GroupRead(
+                self._file, self._fetched, stored, group, self.group_rows[group], self._pages, rows is None
+            )
+            try:
+                if self.metadata.sparse and any(path[0] == sparse.NEW_OBS for path in wanted):
+                    batch = selection.prune(_restored(read, selection.pruned(full, _with_twins(wanted))), wanted)
+                else:
+                    batch = read.columns(selection.pruned(full, wanted))
+                return read.with_frames(batch.select(rows)).without_pages(arrow.allocate)
+            finally:
+                if self._fetched:
+                    self._fetched.fetch([])  # a reader may stay open for long
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (pa.ArrowException, OSError, ValueError, LookupError) as error:
+        except (pa.ArrowException, OSError, ValueError, LookupError, msgspec.DecodeError) as error:
             # Arrow reports a failed checksum as an OSError with no number. One with a number is the system's.
             if isinstance(error, OSError) and error.errno is not None:
                 raise
             raise DatasetError(f"{self._name} is damaged or is no Parquet file: {error}") from error
+
+
+def _with_twins(paths: frozenset[KeyPath]) -> frozenset[KeyPath]:
+    """A sparse `new_obs` is restored from the same leaves of `obs`."""
+    pair = sparse.OBS, sparse.NEW_OBS
+    return paths.union((column, *path[1:]) for path in paths if path[0] in pair for column in pair)
+
+
+def _restored(read: GroupRead, layout: Layout) -> Batch:
+    if not sparse.observation_bytes(layout):
+        return read.columns(layout)  # these leaves have no elements, and so nothing is stored of them
+    batch = read.columns(sparse.sparse_form(layout))
+    sparse.check_end(batch)
+    return sparse.restore(batch, layout, arrow.allocate)

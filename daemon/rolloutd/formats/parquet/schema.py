@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from rolloutd.columns import arrow
 from rolloutd.columns.layout import Layout
+from rolloutd.formats.parquet.hugging_face import with_features
 from rolloutd.formats.parquet.thrift import Value, binary, boolean, i8, i32, list_of, struct
 
 _BOOLEAN, _INT32, _INT64, _FLOAT, _DOUBLE, _BYTE_ARRAY, _FIXED_LEN_BYTE_ARRAY = 0, 1, 2, 4, 5, 6, 7
@@ -47,7 +48,9 @@ def schema(layout: Layout) -> ParquetSchema:
     found = [element for field in fields for element in _elements(field, ())]
     root = _element("schema", _REQUIRED, children=len(fields))
     elements = list_of([root, *(element for element, _ in found)])
-    return ParquetSchema(elements, [leaf for _, leaf in found if leaf], base64.b64encode(fields.serialize()))
+    return ParquetSchema(
+        elements, [leaf for _, leaf in found if leaf], base64.b64encode(with_features(fields).serialize())
+    )
 
 
 def _elements(

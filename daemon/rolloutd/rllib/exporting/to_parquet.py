@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import cast
 
-from msgspec.structs import replace
-
 from rolloutd.columns.batch import Batch
 from rolloutd.columns.layout import ARROW_DTYPES, Array, Node, Struct, rewrite
 from rolloutd.columns.sparse import OBS
@@ -35,4 +33,4 @@ def _batches(job: Job, source: ExportSource, layout: Struct, advance: Callable[[
 
 
 def _without_cell(node: Node) -> Node:
-    return replace(node, cell=False) if isinstance(node, Array) and node.dtype in ARROW_DTYPES else node
+    return Array(node.dtype, node.shape) if isinstance(node, Array) and node.dtype in ARROW_DTYPES else node

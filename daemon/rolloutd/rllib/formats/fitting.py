@@ -8,6 +8,7 @@ import numpy as np
 
 from rolloutd.columns import layout as layouts
 from rolloutd.columns.batch import MAX_ROWS, Batch
+from rolloutd.columns.checking import MAX_NESTING, check_layout
 from rolloutd.columns.encode import INFO_COLUMNS, TableEncoder, length_of
 from rolloutd.columns.infer import infer
 from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Array, Field, Json, Layout, Node, Optional, Ragged, Struct
@@ -101,7 +102,7 @@ def layout_of(columns: Mapping[str, Any]) -> Layout:
 
 @lru_cache(maxsize=256)
 def _checked(layout: Layout) -> Layout:
-    layouts.check(layout, layouts.MAX_NESTING, _MAX_COLUMNS)
+    check_layout(layout, MAX_NESTING, _MAX_COLUMNS)
     return layout
 
 

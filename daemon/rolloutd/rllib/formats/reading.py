@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from rolloutd.columns import module_ids
-from rolloutd.columns.batch import Batch, concat, flat
+from rolloutd.columns.batch import Batch, Index, concat, flat
 from rolloutd.columns.layout import RUN_ID, WRITTEN_AT, Layout, narrow
+from rolloutd.columns.selection import columns_of
 from rolloutd.errors import DatasetError
 from rolloutd.formats.metadata import FileMetadata, stored_layout
 from rolloutd.rllib.formats import fitting
@@ -89,14 +90,15 @@ class ShareReader:
         self.group_rows = [group.rows[share.policy] for group in share.groups]
         self._first_rows = list(accumulate(self.group_rows, initial=0))
 
-    def read(self, group: int, columns: Collection[str], rows: slice | None = None) -> Batch:
+    def read(self, group: int, columns: Collection[str], rows: Index | None = None) -> Batch:
         policy, layout, (run,) = self._share.policy, self.metadata.layout, self.metadata.runs
-        unwanted = [name for name in _LARGE if name not in columns and "rewards" in layout.nodes()]
+        whole = columns_of(stored_layout(layout, sparse=False), columns)
+        unwanted = [name for name in _LARGE if name not in whole and "rewards" in layout.nodes()]
         wanted = narrow(layout, frozenset(layout.nodes()).difference(unwanted))
         batch = read_group(self._source, self._name, self._share.groups[group], {policy: wanted}, unwanted)[policy]
         if self._share.renumbering:
             batch = self._share.renumbering.applied(batch, self._first_rows[group])
         added = {RUN_ID: run.id, WRITTEN_AT: run.started_at}
         buffers = batch.columns() | {name: [flat(np.full(batch.rows, n, np.int64))] for name, n in added.items()}
-        stored = narrow(stored_layout(layout, sparse=False), frozenset(columns))
+        stored = narrow(stored_layout(layout, sparse=False), whole)
         return Batch.from_columns(stored, batch.rows, buffers).select(rows)

@@ -12,7 +12,7 @@ import anyio
 
 from rolloutd.disk import NO_ROOM
 from rolloutd.errors import InUseError
-from rolloutd.server.commit.entries import Change, Declared, Left, Published
+from rolloutd.server.commit.entries import Change, Declared, Left, Published, needs_version_2
 from rolloutd.server.commit.payloads import IncomingBatch
 from rolloutd.server.commit.stream_log import StreamLog
 from rolloutd.server.context import StreamContext
@@ -206,9 +206,9 @@ class Committer:
         if is_probe and self._has_failed:
             self._log.probe()
         self._has_failed = True
-        evolves = any(isinstance(change, Declared) and change.evolved for change in changes)
-        if evolves or any(arrival.message.pages for arrival in arrivals):
-            # The first release would misread pages, and the batches of a table that evolves. It must refuse this spool.
+        is_newer = any(isinstance(change, Declared) and needs_version_2(change) for change in changes)
+        if is_newer or any(arrival.message.pages for arrival in arrivals):
+            # The first release would misread these entries, so it must refuse this spool.
             self._shared.spool.upgrade()
         self._log.commit(changes, arrivals)
         self._has_failed = False

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from rolloutd.columns.images import codec_leaves
 from rolloutd.columns.layout import Struct as Layout
 from rolloutd.columns.layout import holds, merge
 
@@ -61,6 +62,8 @@ class Stored(_Entry, omit_defaults=True):
     layout: bytes = b""
     # With the codec zstd, the plain and the stored size of each page, by the number of its buffer.
     pages: dict[int, list[tuple[int, int]]] = {}
+    # The size of each encoded frame, by the number of its buffer.
+    frames: dict[int, list[int]] = {}
 
 
 class Cut(_Entry):
@@ -125,6 +128,11 @@ layout_json = lru_cache(maxsize=1024)(msgspec.json.encode)
 _unpack_layout = lru_cache(maxsize=1024)(msgspec.json.Decoder(Layout).decode)
 
 
+def needs_version_2(table: Declared | TableState) -> bool:
+    """Whether the first release would misread the table's batches."""
+    return table.evolved is not None or bool(codec_leaves(table.layout))
+
+
 class ProducerState(msgspec.Struct, array_like=True):
     sequence: int
     seen: float
@@ -173,8 +181,8 @@ class StreamState(_Entry, tag="ledger"):
         table.hold(entry.layout)
 
     @property
-    def evolves(self) -> bool:
-        return any(table.evolved is not None for table in self.tables.values())
+    def needs_version_2(self) -> bool:
+        return any(map(needs_version_2, self.tables.values()))
 
     def _advance(self, producer: int, sequence: int) -> ProducerState:
         state = self.producers.setdefault(producer, ProducerState(0, 0.0))

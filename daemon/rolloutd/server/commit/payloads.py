@@ -1,22 +1,31 @@
 """A batch's body: checked and compressed for the spool, and brought back from it.
 
 A body with pages goes into the spool as it came, and its images go from there into the file without being decoded.
+Frames with a codec are encoded before they are stored, and are only copied from then on.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from logging import getLogger
 from time import monotonic
 from typing import Any
 
 import pyarrow as pa
+from msgspec.structs import replace
 
 from rolloutd.columns import paged, sparse
 from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Batch, Flat, flat, widenings
+from rolloutd.columns.frames import FrameEncoding
+from rolloutd.columns.images import codec_leaves
 from rolloutd.columns.layout import Array, Layout, buffer_count, image_bytes, image_leaves
 from rolloutd.errors import Error, ProtocolError
+from rolloutd.protocol import frames
 from rolloutd.protocol.frames import body_size, check_lz4_size, split_body, split_pages, stored_sizes
-from rolloutd.protocol.messages import Data
+from rolloutd.protocol.messages import Data, FrameSizes
+from rolloutd.server.commit.cache import FrameCache
 from rolloutd.server.commit.entries import Stored
 from rolloutd.server.intake import padding, validate
 from rolloutd.server.observe import episodes
@@ -42,7 +51,10 @@ _PAGE_DISCOUNT = 4
 def unpack(body: Flat, entry: Data | Stored, layout: Layout, check: bool = False) -> Batch:
     """Pages that a file can take stay compressed. With `check` every page is decoded, and a corrupt one raises."""
     form = _form(entry, layout)
-    buffers: list[Any] = split_body(body, stored_sizes(entry.buffers, entry.pages))
+    encoded = entry.frames if isinstance(entry, Stored) else {}
+    buffers: list[Any] = split_body(body, stored_sizes(entry.buffers, entry.pages, encoded))
+    if encoded:
+        buffers = frames.with_frames(buffers, form, encoded)
     for number, sizes in entry.pages.items():
         pages = split_pages(buffers[number], sizes)
         for page in pages if check else ():
@@ -53,7 +65,8 @@ def unpack(body: Flat, entry: Data | Stored, layout: Layout, check: bool = False
 
 
 def _stay_compressed(form: Layout, buffer: int, sizes: list[tuple[int, int]]) -> list[bool]:
-    width = next((image_bytes(at.node) for at in image_leaves(form) if at.buffer == buffer), 0)
+    cells = (at for at in image_leaves(form) if at not in codec_leaves(form))
+    width = next((image_bytes(at.node) for at in cells if at.buffer == buffer), 0)
     has_whole_rows = width > 0 and not any(size % width for size, _ in sizes)
     return [has_whole_rows and size >= paged.MIN_PAGE_BYTES for size, _ in sizes]
 
@@ -77,10 +90,12 @@ def body_of(entry: Stored, payload: Any) -> Flat:
     return flat(_LZ4.decompress(payload, body_size(entry.buffers)))
 
 
-def encoded_size(entry: Data | Stored, layout: Layout, stays_sparse: bool = False, keeps_pages: bool = False) -> int:
+def encoded_size(entry: Stored, layout: Layout, stays_sparse: bool = False, keeps_pages: bool = False) -> int:
     """Estimate the bytes that a batch takes while it is encoded, with padding for absent values."""
     form, sizes = _form(entry, layout), list(entry.buffers)
     is_restored = entry.sparse and not stays_sparse
+    for number, files in entry.frames.items():
+        sizes[number] = paged.frames_size(sizes[number], sum(files))
     for number, pages in entry.pages.items() if keeps_pages else ():
         for (plain, stored), stays in zip(pages, _stay_compressed(form, number, pages), strict=True):
             # The page counts the same in a full file, in which `new_obs` has it too.
@@ -124,6 +139,10 @@ class IncomingBatch:
     body: Flat
     # The same layout, as the log names it.
     packed_layout: bytes = b""
+    known_frames: FrameCache | None = None
+    # This is the work on the frames, from the batch's check until they are in `body`, with their sizes in `frames`.
+    encoding: FrameEncoding | None = None
+    frames: FrameSizes = field(default_factory=dict)
     received_at: float = field(default_factory=monotonic)
     codec: str = "none"
     # Episodes are counted from these columns, after the acknowledgement.
@@ -133,26 +152,62 @@ class IncomingBatch:
     position: Position | None = None
 
     def prepare(self) -> None:
-        """Validate and compress, unless that is done. It blocks, and mostly without the GIL."""
-        if self.payload or self.refusal:
+        """Validate, encode and compress, as far as that is not done. It blocks, and mostly without the GIL."""
+        self.check()
+        with self._refusing():
+            if self.encoding and not self.refusal:
+                self._take_frames(self.encoding)
+        self.encoding = None
+
+    def check(self) -> None:
+        """This is all of `prepare` for a batch without codecs. Otherwise `encode` can follow, in several threads."""
+        if self.payload or self.refusal or self.encoding:
             return
-        try:
-            batch = unpack(self._plain_body(), self.message, self.layout, check=True)
+        with self._refusing():
+            body = self._plain_body()
+            batch = unpack(body, self.message, self.layout, check=True)
             validate.check_batch(batch, self.message)
+            self.codec, data, self.excerpt = self.message.codec, self.body, episodes.excerpt(batch)
+            if self.known_frames:
+                known = partial(self.known_frames.take, self.producer)
+                self.body, self.encoding = body, FrameEncoding(codec_leaves(batch.layout), batch.buffers, known)
+                return
+            if self.codec == "none" and _may_shrink(batch) and _shrinks(data, compressed := _LZ4.compress(data)):
+                self.codec, data = "lz4", flat(compressed)
+            self.payload = Payload.of(data)
+
+    def encode(self) -> None:
+        with self._refusing():
+            if self.encoding:
+                self.encoding.work()
+
+    def _take_frames(self, encoding: FrameEncoding) -> None:
+        assert self.known_frames is not None
+        encoding.work()
+        message, encoded = self.message, encoding.result()
+        parts: list[Any] = []
+        for number, buffer in enumerate(split_body(self.body, stored_sizes(message.buffers, message.pages, {}))):
+            own = encoded[number].items.tolist() if number in encoded else [buffer]
+            parts += *own, bytes(frames.padding(sum(map(len, own))))
+        self.frames = {number: list(map(len, own.items)) for number, own in encoded.items()}
+        pages = {number: sizes for number, sizes in message.pages.items() if number not in encoded}
+        self.message = replace(message, pages=pages, codec="zstd" if pages else "none")
+        self.codec, self.body = self.message.codec, flat(b"".join(parts))
+        self.payload = Payload.of(self.body)
+        self.known_frames.keep(self.producer, encoding)
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
         except Error as error:
             # The cause's traceback would keep the decoded body until the next collection of cycles.
             error.__cause__ = error.__context__ = None
             self.refusal = error.with_traceback(None)
-            return
         except Exception as error:
             # Other producers' batches are in the same commit, and must not fail with this one.
             logger.exception("a batch could not be checked")
             self.refusal = ProtocolError(f"the daemon could not check the batch: {error!r}")
-            return
-        self.codec, data = self.message.codec, self.body
-        if self.codec == "none" and _may_shrink(batch) and _shrinks(data, compressed := _LZ4.compress(data)):
-            self.codec, data = "lz4", flat(compressed)
-        self.excerpt, self.payload = episodes.excerpt(batch), Payload.of(data)
 
     def _plain_body(self) -> Flat:
         if self.message.codec != "lz4":
@@ -178,7 +233,7 @@ class IncomingBatch:
         """An upper estimate of the bytes that the batch takes in the log."""
         payload = self.payload.data if self.payload else self.body
         entry = len(self.run) + len(self.packed_layout) + 5 * len(self.message.buffers + self.message.delays)
-        entry += 16 * sum(map(len, self.message.pages.values()))
+        entry += 16 * sum(map(len, self.message.pages.values())) + 5 * sum(map(len, self.frames.values()))
         return len(payload) + entry + _RECORD_OVERHEAD
 
     @property
@@ -203,4 +258,5 @@ class IncomingBatch:
             delays=message.delays,
             layout=self.packed_layout,
             pages=message.pages,
+            frames=self.frames,
         )

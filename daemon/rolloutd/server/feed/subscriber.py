@@ -219,6 +219,7 @@ class Subscriber:
             codec=entry.codec,  # type: ignore[arg-type]
             delays=entry.delays,
             pages=entry.pages,
+            frames=entry.frames,
         )
 
     async def _check_rights(self) -> None:

@@ -12,6 +12,7 @@ import anyio
 import msgspec
 
 from rolloutd import names
+from rolloutd.columns import images
 from rolloutd.columns.labels import LABELS_LAYOUT
 from rolloutd.errors import AccessError, Error, InDoubtError, ProtocolError
 from rolloutd.formats.metadata import Run
@@ -212,7 +213,8 @@ class Connection:
     async def _receive_batch(self, message: messages.Data, size: int) -> None:
         stream, layout = self._joined(), self._protocol.layouts[message.table]
         validate.check_data(message, layout)
-        packed_layout = stream.log.state.tables[message.table].pack(layout)
+        table = stream.log.state.tables[message.table]
+        layout = images.as_stored(layout, table.current)
         while stream.committer.trouble:
             await stream.committer.changed.wait()
         plain = 0 if message.codec == "none" else frames.plain_size(message, self._shared.config.limits.max_frame_size)
@@ -222,8 +224,10 @@ class Connection:
         claim = Claim(memory, stream.intake, shared.intake if memory <= stream.intake.limit else shared.oversize_intake)
         try:
             body = await self._wire.read_claimed(size, claim)
-            arrival = IncomingBatch(self._producer, self._run, message, layout, body, packed_layout)
-            if max(size, other_form, arrival.work) > _OVERSIZE_BYTES:
+            arrival = IncomingBatch(self._producer, self._run, message, layout, body, table.pack(layout))
+            if images.codec_leaves(layout):
+                await self._encode_frames(arrival)
+            elif max(size, other_form, arrival.work) > _OVERSIZE_BYTES:
                 await in_thread(shared.oversize_checks, arrival.prepare)
             elif arrival.work > _BATCH_BYTES if plain else size >= _PARALLEL_BYTES:
                 await shared.compressors.run(arrival.prepare)
@@ -234,6 +238,15 @@ class Connection:
             raise
         self._in_flight += 1
         stream.committer.submit(Submission(arrival, claim, self._committed, self._turned_back))
+
+    async def _encode_frames(self, arrival: IncomingBatch) -> None:
+        pool, arrival.known_frames = self._shared.frame_encoders, self._shared.known_frames
+        await pool.run(arrival.check)
+        if arrival.encoding and (helpers := min(pool.idle, arrival.encoding.threads)) > 1:
+            async with anyio.create_task_group() as tasks:
+                for _ in range(helpers):
+                    tasks.start_soon(pool.run, arrival.encode)
+        await pool.run(arrival.prepare)
 
     def _turned_back(self) -> None:
         """The spool had no room for a batch. The connection ends, and the writer sends it again on its next one."""
@@ -336,7 +349,7 @@ class Connection:
         spool_size = min(config.spool.max_size, self._shared.quota.disk_size or config.spool.max_size)
         batch_size = min(_BATCH_BYTES, largest // 2, spool_size // 32, config.max_memory // 32)
         paged_size = min(_PAGED_BATCH_BYTES, largest // 2, 4 * batch_size)
-        return messages.Welcome(self._shared.spool.id, stored, batch_size, largest, stream.name, paged_size)
+        return messages.Welcome(self._shared.spool.id, stored, batch_size, largest, stream.name, paged_size, True)
 
     async def _declare(self, request: messages.Declare) -> messages.Agreed:
         stream, table, proposed = self._joined(), request.table, request.layout
@@ -350,4 +363,4 @@ class Connection:
             await in_thread(self._shared.space_checks, partial(validate.check_spaces, new))
         claim, user = partial(self._streams.claim_folder, stream), (await self._identify()).user
         layout = await stream.declarer.declare(table, proposed, request.spaces, claim, user, evolve, self._resumes)
-        return messages.Agreed(layout, evolve)
+        return messages.Agreed(layout and images.as_asked(layout, request.layout), evolve)

@@ -13,7 +13,7 @@ import numpy as np
 from rolloutd.columns.batch import LENGTH, Batch, max_empty_items
 from rolloutd.columns.layout import Array, Layout, Node, Optional, Ragged, Struct, fold, has_no_elements, positions
 from rolloutd.errors import LimitError
-from rolloutd.formats.parquet.arrays import leaf_count
+from rolloutd.formats.parquet.plan import leaf_count
 
 MAX_PADDING_BYTES = 64 << 20
 

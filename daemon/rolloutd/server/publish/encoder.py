@@ -12,13 +12,12 @@ from time import monotonic
 import anyio
 from msgspec.structs import replace
 
-from rolloutd import names
 from rolloutd.columns.layout import Layout, merge
 from rolloutd.config import Output
 from rolloutd.disk import NO_ROOM
 from rolloutd.errors import SpoolError
 from rolloutd.formats.json_lines import TooLargeForJson
-from rolloutd.formats.registry import FORMATS, PARQUET
+from rolloutd.formats.registry import PARQUET, format_for
 from rolloutd.output.file import ROW_GROUP_BYTES, OpenFile, StagedFile, is_sparse, keeps_pages
 from rolloutd.server.commit import payloads
 from rolloutd.server.commit.entries import Cut, TableState
@@ -93,7 +92,7 @@ class FileEncoder:
         self._tail.add(self.name, batch.position)
         self.acknowledged += batch.message.rows
         output = self._context.output
-        size = payloads.encoded_size(batch.message, batch.layout, is_sparse(batch.layout, output), keeps_pages(output))
+        size = payloads.encoded_size(batch.entry(0), batch.layout, is_sparse(batch.layout, output), keeps_pages(output))
         self._unencoded_size += size + BATCH_OVERHEAD
         if self._opened_at is None:
             self._opened_at = monotonic()
@@ -177,9 +176,8 @@ class FileEncoder:
         if cut is not None:
             size = _UNLIMITED if self._must_be_whole else self._size_limit
             return replace(output, format=cut.format, max_num_samples_per_file=_UNLIMITED, max_file_size=size)
-        if self._needs_parquet or (self.name == names.LABELS and not FORMATS[output.format].holds_labels):
-            output = replace(output, format=PARQUET.name)
-        return replace(output, max_file_size=self._size_limit)
+        file_format = PARQUET if self._needs_parquet else format_for(output.format, self.name, self._state.current)
+        return replace(output, format=file_format.name, max_file_size=self._size_limit)
 
     def _allowance(self, file: OpenFile) -> int:
         return _UNLIMITED if self._must_be_whole and file.rows else self._quota.staging_allowance()

@@ -1,0 +1,86 @@
+"""Which leaves of a layout have a codec: what a writer asks for, and how that meets a table's own."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+from rolloutd.columns.layout import Array, Image, Layout, Node, NodePosition, Struct, describe, leaves, rewrite
+from rolloutd.columns.sparse import NEW_OBS, OBS, observation_bytes
+from rolloutd.columns.trees import KeyPath
+from rolloutd.errors import ColumnError
+from rolloutd.names import shorten
+
+# This is a codec's name and its quality.
+Codec = tuple[str, int | None]
+
+
+@lru_cache(maxsize=1024)
+def codec_leaves(node: Node) -> tuple[NodePosition, ...]:
+    return tuple(at for at in leaves(node) if isinstance(at.node, Image))
+
+
+def lossy_names(layout: Layout) -> list[str]:
+    return [at.name for at in codec_leaves(layout) if isinstance(at.node, Image) and at.node.is_lossy]
+
+
+def replace_leaves(layout: Layout, nodes: Mapping[KeyPath, Node]) -> Layout:
+    order = iter(leaves(layout))
+    kinds = {type(at.node) for at in leaves(layout)}
+    result = rewrite(lambda node: nodes.get(next(order).path, node) if type(node) in kinds else node, layout)
+    assert isinstance(result, Struct)
+    return result
+
+
+@lru_cache(maxsize=1024)
+def without_codecs(layout: Layout) -> Layout:
+    """The layout of the same buffers as plain cells."""
+    plain = {at.path: at.node.as_cell() for at in codec_leaves(layout) if isinstance(at.node, Image)}
+    return replace_leaves(layout, plain) if plain else layout
+
+
+def with_codecs(layout: Layout, wanted: Mapping[str, Codec]) -> Layout:
+    """Give these codecs to the leaves with these dotted names. A leaf of `new_obs` gets that of its twin in `obs`."""
+    by_name = {at.name: at for at in leaves(layout)}
+    twins = {NEW_OBS + name.removeprefix(OBS): wanted[name] for name in wanted if name.partition(".")[0] == OBS}
+    nodes: dict[KeyPath, Node] = {}
+    for name, (codec, quality) in ({name: twins[name] for name in twins if name in by_name} | dict(wanted)).items():
+        if name not in by_name or not isinstance(node := by_name[name].node, Array):
+            arrays = [at.name for at in leaves(layout) if isinstance(at.node, Array) and len(at.node.shape) > 1]
+            raise ColumnError(
+                f"a codec is for one array, and none is named {shorten(name)}; the images are {shorten(arrays, 400)}"
+            )
+        nodes[by_name[name].path] = Image(node.dtype, node.shape, True, codec, quality)
+    return replace_leaves(layout, nodes) if nodes else layout
+
+
+@lru_cache(maxsize=1024)
+def as_stored(layout: Layout, table: Layout) -> Layout:
+    """A writer's layout with its table's codecs, in each leaf of the same type."""
+    stored = {at.path: at.node for at in codec_leaves(table) if isinstance(at.node, Image)}
+    fitting = {
+        at.path: image
+        for at in leaves(layout)
+        if (image := stored.get(at.path)) and isinstance(at.node, Array)
+        if (at.node.dtype, at.node.shape) == (image.dtype, image.shape)
+    }
+    return replace_leaves(layout, fitting) if fitting else layout
+
+
+def as_asked(layout: Layout, proposed: Layout | None) -> Layout:
+    """A table's layout for a writer. One that names no codec may be too old to know any, and is told of none."""
+    return layout if proposed and codec_leaves(proposed) else without_codecs(layout)
+
+
+def check_request(proposed: Layout, table: Layout) -> None:
+    """A writer gets each codec that it asks for, and loses nothing to one that it has not asked for."""
+    stored = {at.path: at.node for at in leaves(table)}
+    # A lossless codec needs no request, unless a sparse batch would then have two kinds of observation.
+    is_alike = bool(observation_bytes(proposed)) == bool(observation_bytes(as_stored(proposed, table)))
+    for at in leaves(proposed) if codec_leaves(proposed) or codec_leaves(table) else ():
+        asked, there = at.node, stored.get(at.path, at.node)
+        if isinstance(there, Image) and not there.is_lossy and is_alike and asked == there.as_cell():
+            continue
+        if asked != there and (isinstance(asked, Image) or isinstance(there, Image)):
+            raise ColumnError(
+                f"column {shorten(at.name)} is stored as {describe(there)}, and this writer has {describe(asked)}. "
+                "A leaf keeps the codec of its first batch, so give the same in columns=, or record to another stream"
+            )
