@@ -4,13 +4,14 @@ import argparse
 import socket
 import sys
 
-from tests.bench import importing, learning, recording, scale, upkeep, vectors, writing
+from tests.bench import cameras, importing, learning, recording, scale, upkeep, vectors, writing
 from tests.bench.rollouts import DATA
 
 parts = {
     "writing": None,
     "recording": recording.main,
     "vectors": vectors.main,
+    "cameras": cameras.main,
     "learning": learning.main,
     "upkeep": upkeep.main,
     "importing": importing.main,
