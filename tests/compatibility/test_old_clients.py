@@ -1,5 +1,7 @@
 """The first release's writers and `Dataset`, with today's daemon."""
 
+import zlib
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -124,3 +126,38 @@ def test_the_old_dataset_reads_each_file_of_an_evolved_stream_and_refuses_the_mi
         print([rolloutd.Dataset(path).read()["x"].item() for path in sys.argv[2:]])
     """
     assert first_release.run(code, daemon.output / stream, *daemon.files(stream)) == "[0.5, 0.1]"
+
+
+FRAME = """
+    import sys, numpy as np, rolloutd
+    try:
+        with rolloutd.Writer(sys.argv[2], sys.argv[1]) as writer:
+            writer.append({"top": np.full((40, 40, 3), 9, np.uint8)})
+        print("stored")
+    except rolloutd.ColumnError as error:
+        print(error)
+"""
+
+
+@pytest.mark.parametrize(("codec", "answer", "greys"), [("png", "stored", [7, 9]), ("jpeg", "as JPEG (lossy", [7])])
+def test_an_old_writer_joins_a_stream_whose_codec_loses_nothing(first_release, daemon, stream, codec, answer, greys):
+    with daemon.writer(stream, columns={"top": rolloutd.Column(codec=codec)}) as writer:
+        writer.append({"top": np.full((40, 40, 3), 7, np.uint8)})
+    assert answer in first_release.run(FRAME, daemon.address, stream)
+    assert daemon.dataset(stream).read()["top"][:, 0, 0, 0].tolist() == greys
+    code = """
+        import sys, rolloutd
+        try:
+            rolloutd.Dataset(sys.argv[1])
+        except rolloutd.VersionError as error:
+            print(error)
+    """
+    assert "has format version 2" in first_release.run(code, daemon.output / stream)
+
+
+def test_the_old_dataset_reads_frames_that_have_a_page_each(first_release, daemon, stream):
+    frames = np.random.default_rng(0).integers(0, 256, (5, 300, 300, 3), np.uint8)
+    with daemon.writer(stream) as writer:
+        writer.write({"top": frames}), writer.publish()
+    code = "import sys, zlib, rolloutd; print(zlib.crc32(rolloutd.Dataset(sys.argv[1]).read()['top']))"
+    assert int(first_release.run(code, daemon.output / stream)) == zlib.crc32(frames)

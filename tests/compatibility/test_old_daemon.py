@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import rolloutd
+from tests.support import cameras
 from tests.support.daemons import cli
 from tests.support.samples import IMAGE, assert_numbered, numbered
 
@@ -131,3 +132,17 @@ def test_the_old_daemon_takes_many_labels_and_text_ids(old_daemon):
         writer.write({"eps_id": ["a", "b"]})
         writer.label(["a", "b"], reward=[1, 2])
     assert old_daemon.dataset("s").read(labels="reward")["reward"].tolist() == [1, 2]
+
+
+def test_a_codec_says_that_the_daemon_is_too_old_and_stores_nothing(old_daemon):
+    with pytest.raises(rolloutd.VersionError, match="too old for columns with a codec; upgrade it"):
+        cameras.record(old_daemon, "s", 1)
+    assert not old_daemon.stream("s").get("samples")
+
+
+def test_the_old_daemon_refuses_a_spool_with_frames(first_release, make_daemon):
+    daemon = make_daemon().start()
+    cameras.record(daemon, "s", 3)
+    daemon.kill()
+    assert daemon.start(wait=False, command=first_release.command).process.wait(60) != 0
+    assert "has format version 2" in daemon.log

@@ -61,6 +61,19 @@ def _fill(content, daemon):
     daemon.kill()
 
 
+def recover(content, root, rows):
+    """The output, once a daemon with default settings has had the spool in `root` and been given these rows too."""
+    with contextlib.closing(Daemon(root, output={"path": OUTPUT})) as daemon:
+        daemon.start(cwd=root)
+        _write(content, writers := _open(content, daemon), rows)
+        for writer in writers.values():
+            writer.close()
+        assert daemon.stop() == 0
+    assert " ERROR " not in daemon.log
+    assert not (root / "spool" / "damaged").exists()
+    return root / "output"
+
+
 def main(version):
     content = importlib.import_module(f"tests.released.content_v{version}")
     target = Path(__file__).parent / f"v{version}"
@@ -73,7 +86,7 @@ def main(version):
     ):
         _fill(content, daemon)
         shutil.copytree(f"{root}/output", target / "output")
-        shutil.copytree(daemon.spool, target / "spool", ignore=shutil.ignore_patterns("lock", "staging"))
+        shutil.copytree(daemon.spool, target / "spool", ignore=shutil.ignore_patterns("lock", "staging", "owner,*"))
 
 
 if __name__ == "__main__":

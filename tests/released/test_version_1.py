@@ -7,8 +7,8 @@ import pytest
 
 import rolloutd
 from tests.released import content_v1 as content
-from tests.released.making import OUTPUT
-from tests.support.daemons import Daemon, cli
+from tests.released.making import recover
+from tests.support.daemons import cli
 from tests.support.samples import assert_same
 from tests.support.spaces import assert_same_space
 
@@ -38,23 +38,7 @@ def test_its_files_open(name):
 
 @pytest.fixture(scope="module")
 def recovered(tmp_path_factory):
-    """The output, once a daemon with default settings has had the spool and been given one more part."""
-    root = shutil.copytree(STORED, tmp_path_factory.mktemp("released") / "v1")
-    daemon = Daemon(root, output={"path": OUTPUT})
-    try:
-        daemon.start(cwd=root)
-        for name, (options, modules) in content.STREAMS.items():
-            with daemon.writer(name, metadata=content.METADATA, **options) as writer:
-                for module, columns in modules.items():
-                    writer.write(columns(range(18, 24)), module)
-                for episode, labels in content.labels(range(18, 24)).items() if name == content.LABELLED else ():
-                    writer.label(episode, **labels)
-        assert daemon.stop() == 0
-    finally:
-        daemon.close()
-    assert " ERROR " not in daemon.log
-    assert not (root / "spool" / "damaged").exists()
-    return root / "output"
+    return recover(content, shutil.copytree(STORED, tmp_path_factory.mktemp("released") / "v1"), range(18, 24))
 
 
 @pytest.mark.parametrize("name", content.STREAMS)
