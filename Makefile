@@ -42,7 +42,7 @@ test-slow: .venv/.test
 # What needs outside servers, heavy libraries or a build of the package. It installs and starts them itself.
 # Ray's tests use about one core, so the installs run beside them.
 test-full: test-slow test-core
-	$(MAKE) --jobs=2 test-ray .venv-full/.ready $(patsubst %,.tools/%/.ready,seaweedfs azurite gcs compose)
+	$(MAKE) --jobs=2 test-ray .venv-full/.ready $(patsubst %,.tools/%/.ready,seaweedfs azurite gcs compose lerobot)
 	.venv-full/bin/pytest $(PYTEST_FLAGS) tests/full
 
 test-core: $(CORE_TARGETS)
@@ -138,6 +138,15 @@ $(CORE_PYTHONS:%=.venv-core/%/.ready): .venv-core/%/.ready: pyproject.toml .venv
 .tools/reverb/.ready: tests/bench/reverb-requirements.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) -r $<
+	touch $@
+
+# LeRobot needs Python 3.12, and PyPI's torchvision would bring several gigabytes of CUDA.
+.tools/lerobot/.ready: tests/full/lerobot-requirements.txt
+	@command -v micromamba >/dev/null || { echo "make needs micromamba on PATH, to install LeRobot" >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --yes --quiet --no-pyc --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge \
+		python=3.12 pip 'pytorch=2.13.0=cpu*' 'torchvision=0.28.0=cpu*'
+	$(@D)/bin/python $(PIP_LARGE) --root-user-action ignore -r $<
 	touch $@
 
 # The object stores that the tests publish to: S3, Azure and GCS.
