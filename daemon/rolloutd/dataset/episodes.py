@@ -23,6 +23,9 @@ from rolloutd.dataset.table import Table
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.names import shorten
 
+# `Episodes.with_row_numbers` adds this column. No stored column has such a name.
+ROW_NUMBER = "\0row"
+
 _IF_ABSENT = {EPISODE: "count as one episode with the id None", REWARDS: "add 0 to their episode's return"}
 
 
@@ -218,6 +221,12 @@ class Episodes(Sequence[RecordedEpisode]):
         (episode,) = self._read([self._by_id[episode_id]])
         return episode
 
+    def with_row_numbers(self) -> "Episodes":
+        """With the column `ROW_NUMBER`, for `Dataset.take`. This is meant for rolloutd's own readers."""
+        tables, columns, by_module, labels = self._context
+        numbered = {name: [*chosen, ROW_NUMBER] for name, chosen in columns.items()}
+        return Episodes(self._summaries, tables, numbered, by_module, labels)
+
     def to_arrow(self) -> pa.Table:
         """A row an episode: its totals, its labels as `label_<name>` and its run's metadata as `metadata_<key>`."""
         tables, _, _, labels = self._context
@@ -273,13 +282,17 @@ class _EpisodeReader:
         self._held: dict[Any, list[Columns]] = {summary.id: [] for summary in summaries}
         indexes = sorted({index for summary in summaries for index in summary.chunks.get(name, ())})
         chunks = [table.chunks[index] for index in indexes]
-        parts = passes.read(chunks, list(dict.fromkeys([*columns, EPISODE, *self._order])))
+        stored = [name for name in dict.fromkeys([*columns, EPISODE, *self._order]) if name != ROW_NUMBER]
+        parts = passes.read(chunks, stored)
+        self._starts = [start for start, _ in table.numbered()] if ROW_NUMBER in columns else None
         self._parts = zip(indexes, parts, strict=True)
         self._reached = -1
 
     def take(self, summary: Summary) -> Columns:
         while self._reached < summary.chunks[self._name][-1]:
-            self._reached, ((_, part), _) = next(self._parts)
+            self._reached, ((count, part), _) = next(self._parts)
+            if self._starts is not None:
+                part[ROW_NUMBER] = self._starts[self._reached] + np.arange(count)
             for episode, rows in rows_by_id(part[EPISODE]):
                 if episode in self._held:
                     self._held[episode].append(trees.take(part, rows))

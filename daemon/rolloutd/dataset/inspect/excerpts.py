@@ -1,6 +1,8 @@
-"""The few frames and times that a plot reads from a table."""
+"""The few frames and times that a plot or a video reads from a table."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,9 +11,12 @@ from rolloutd.columns import trees
 from rolloutd.columns.decode import decode
 from rolloutd.columns.layout import WRITTEN_AT
 from rolloutd.columns.steps import AGENT, EPISODE, IdSet, Outcomes, holds_ids
+from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.inspect import images
 from rolloutd.dataset.scanning import scan
 from rolloutd.dataset.table import Table
+
+_SAMPLES = 16
 
 
 @dataclass(frozen=True)
@@ -26,11 +31,10 @@ class Strip:
 
 def strips(table: Table, episodes: Outcomes | None, frames: int, limit: int) -> list[Strip]:
     """For up to `limit` images, frames from the start to the end of the best episode, or else of the table."""
-    found = [leaf for leaf in images.find(table.layout) if leaf.path[0] != "new_obs" or not table.has("obs")]
-    found = sorted(found, key=lambda leaf: leaf.path[0] != "obs")[:limit]
+    found = images.to_show(table.layout)[:limit]
     if not found or not len(table if episodes is None else episodes):
         return []
-    best = None if episodes is None else _best(episodes.comparable())
+    best = None if episodes is None else best_of(episodes)
     if best is None:
         rows = steps = _spread(len(table), frames)
     else:
@@ -46,6 +50,11 @@ def strips(table: Table, episodes: Outcomes | None, frames: int, limit: int) -> 
     return [Strip(leaf.name, images.pictures(trees.at(columns, leaf.path)), steps.tolist(), best) for leaf in found]
 
 
+def samples(dataset: Dataset, rows: Sequence[int] | NDArray[np.int64], image: str) -> Any:
+    """An image's values in a few of these rows, from the first to the last, by which to judge how it is shown."""
+    return dataset.take([rows[position] for position in _spread(len(rows), _SAMPLES).tolist()], [image])[image]
+
+
 def arrivals(table: Table, points: int) -> NDArray[np.int64]:
     """The times at which about `points` evenly spaced samples were written, in order."""
     stride, done, times = max(len(table) // points, 1), 0, [np.empty(0, np.int64)]
@@ -55,7 +64,9 @@ def arrivals(table: Table, points: int) -> NDArray[np.int64]:
     return np.sort(np.concatenate(times))
 
 
-def _best(episodes: Outcomes) -> Outcomes:
+def best_of(episodes: Outcomes) -> Outcomes:
+    """The comparable episode with the highest return, and of several such the longest."""
+    episodes = episodes.comparable()
     returns = np.where(np.isnan(episodes.returns), -np.inf, episodes.returns)
     return episodes.only(np.lexsort((episodes.lengths, returns))[-1:])
 
