@@ -104,7 +104,12 @@ def test_a_failed_export_closes_its_files_before_it_deletes_them(folder, tmp_pat
 def test_help_lists_every_verb(system):
     text = printed(laptops.cli(system, "--help"))
     verbs = dict(line.split(maxsplit=1) for line in text.partition("Commands:\n")[2].splitlines())
-    assert {verb for verb, about in verbs.items() if about != "Needs Linux."} == {"inspect", "verify", "export"}
+    assert {verb for verb, about in verbs.items() if about != "Needs Linux."} == {
+        "inspect",
+        "verify",
+        "export",
+        "video",
+    }
     assert "serve" in verbs
 
 

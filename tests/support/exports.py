@@ -21,15 +21,15 @@ NESTED = spaces.Dict(
 )
 
 
-def export(*arguments):
+def export(*arguments, verb="export"):
     """What the command prints. It runs in this process, to be quick, so its errors are raised as they are."""
-    result = CliRunner().invoke(cli, ["export", *map(str, arguments)], catch_exceptions=False, standalone_mode=False)
+    result = CliRunner().invoke(cli, [verb, *map(str, arguments)], catch_exceptions=False, standalone_mode=False)
     return result.output
 
 
-def refusal(*arguments):
+def refusal(*arguments, verb="export"):
     with pytest.raises((Error, click.ClickException)) as caught:
-        export(*arguments)
+        export(*arguments, verb=verb)
     return str(caught.value)
 
 

@@ -14,9 +14,9 @@ from rolloutd.errors import ConfigError, Error
 
 _VERBS = (
     *("serve", "run", "demo", "status", "publish", "drain", "forget", "check-config"),
-    *("inspect", "verify", "compact", "drop", "import", "export", "bench"),
+    *("inspect", "verify", "compact", "drop", "import", "export", "video", "bench"),
 )
-_PORTABLE_VERBS = ("inspect", "verify", "export")
+_PORTABLE_VERBS = ("inspect", "verify", "export", "video")
 # This is `os.EX_CONFIG`, which Windows lacks.
 _EX_CONFIG = 78
 

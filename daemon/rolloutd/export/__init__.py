@@ -1,1 +1,1 @@
-"""What every export shares, and the Minari format. RLlib's formats are in `rllib/exporting/`."""
+"""What every export shares, Minari, LeRobot, and videos of episodes. RLlib's formats are in `rllib/exporting/`."""

@@ -13,6 +13,7 @@ from rolloutd.columns.encode import TableEncoder, length_of
 from rolloutd.columns.layout import RUN_ID, Array, Field, Layout, Struct, describe
 from rolloutd.columns.spaces import flatten
 from rolloutd.columns.sparse import NEW_OBS, OBS
+from rolloutd.dataset import passes
 from rolloutd.dataset.dataset import Dataset
 from rolloutd.dataset.episodes import has_episodes, summarize, warn_of_flags
 from rolloutd.dataset.modules import title
@@ -21,8 +22,10 @@ from rolloutd.dataset.scanning import scan
 from rolloutd.dataset.table import Table
 from rolloutd.errors import DatasetError, UsageError
 from rolloutd.export.action_scales import ExportedActions
+from rolloutd.export.picking import PickedLeaves, leaves_named
 from rolloutd.export.spaces import flat_space, space_to_flatten
 from rolloutd.progress import Stages
+from rolloutd.rllib.formats.action_scales import ActionScale
 
 
 class ExportSource:
@@ -32,12 +35,13 @@ class ExportSource:
         self.dataset = dataset
         self.module, self.title = module, title(module)
         self.table: Table = next(iter(dataset.tables.values()))
-        self._unflat = space_to_flatten(self.table) if is_flat else None
-        self.nodes = {str(key): node for key, node in self.table.layout.nodes().items()}
+        self.picked = PickedLeaves(self.table.layout, columns or ())
+        self.nodes = {name: self.picked.node(name) for name in self.table.names()}
+        self._unflat = space_to_flatten(self.table, self.nodes, self._space("observation", OBS)) if is_flat else None
         if self._unflat is not None:
             flat = Array("float32", self.observation_space.shape)
             self.nodes |= {name: flat for name in (OBS, NEW_OBS) if name in self.nodes}
-        self.columns = [name for name in self.nodes if columns is None or name in columns]
+        self.columns = [name for name in self.nodes if columns is None or name in columns or name in self.picked.named]
         if not self.columns:
             raise UsageError(f"{self.title} has none of the columns in --columns; it has {list(self.nodes)}")
         self.stored = list(self.columns)
@@ -45,6 +49,7 @@ class ExportSource:
         self.actions = ExportedActions(self.table)
         if self.actions.converted_runs and RUN_ID not in self.stored:
             self.stored.append(RUN_ID)
+        self.stored = self.to_read(self.stored)
         self.layout: Layout = Struct(tuple(Field(name, self.nodes[name]) for name in self.columns))
 
     def _add_standard_flags(self) -> list[str]:
@@ -64,15 +69,23 @@ class ExportSource:
 
     @cached_property
     def observation_space(self) -> Any:
-        return self.table.space("observation") if self._unflat is None else flat_space(self._unflat)
+        return self._space("observation", OBS) if self._unflat is None else flat_space(self._unflat)
 
     @cached_property
     def action_space(self) -> Any:
-        return self.table.space("action")
+        return self._space("action", "actions")
+
+    def _space(self, role: str, column: str) -> Any:
+        return self.picked.space(column, self.table.space(role))
+
+    def to_read(self, columns: Collection[str]) -> list[str]:
+        """What to read for these columns. Actions can only be converted whole."""
+        whole = [name for name in columns if name == "actions" and self.actions.converted_runs]
+        return self.picked.to_read([name for name in columns if name not in whole]) + whole
 
     def converted(self, columns: Columns) -> Columns:
         """Stored columns, with their observations and actions as the export is to have them."""
-        columns = self.actions.convert(columns)
+        columns = self.picked.values(self.actions.convert(columns))
         if self._unflat is None:
             return columns
         return columns | {n: flatten(self._unflat, columns[n]) for n in (OBS, NEW_OBS) if n in columns}
@@ -92,10 +105,11 @@ class ExportSource:
 
     def batches(self) -> Iterator[Batch]:
         """Every row, in the stored order."""
-        is_converted = self._unflat is not None or self._added_flags or self.actions.converted_runs
+        is_converted = self._unflat is not None or self._added_flags or self.actions.converted_runs or self.picked
         is_as_stored = self.stored == self.columns and not is_converted
-        for batch in scan(self.table.chunks, self.stored, lambda batch: batch):
-            yield batch if is_as_stored else self.encode(decode(batch))
+        if is_as_stored:
+            return scan(self.table.chunks, self.stored, lambda batch: batch)
+        return (self.encode(columns) for (_, columns), _ in passes.read(self.table.chunks, self.stored))
 
 
 def _never_stored(path: str, value: object) -> None:
@@ -119,9 +133,13 @@ class Job:
 
     def __post_init__(self) -> None:
         known = list(dict.fromkeys(name for table in self.dataset.tables.values() for name in table.names()))
-        for name in (*(self.columns or ()), *(self.packed or ())):
+        layouts = [table.layout for table in self.dataset.tables.values()]
+        unknown = [name for name in self.columns or () if not any(leaves_named(one, [name]) for one in layouts)]
+        for name in (*unknown, *(self.packed or ())):
             if name not in known:
-                raise UsageError(f"the dataset has no column {names.shorten(name)}; it has {known}")
+                column = [name.partition(".")[0]] if name in unknown else []
+                listed = list(dict.fromkeys(leaf.name for one in layouts for leaf in leaves_named(one, column)))
+                raise UsageError(f"the dataset has no column {names.shorten(name)}; it has {listed or known}")
 
     def drop_incomplete(self) -> None:
         """Leave incomplete episodes out of a format that could hold their rows.
@@ -148,6 +166,13 @@ class Job:
             self.notes.append(
                 f"Episodes of which a writer has dropped steps: {len(found):,}. "
                 "Nothing marks them in the export; --incomplete skip leaves them out."
+            )
+
+    def note_normalized_actions(self, source: ExportSource, library: str) -> None:
+        if ActionScale.NORMALIZED in source.actions.scales and source.actions.matters:
+            self.notes.append(
+                "The export has a policy's own actions, in which [-1, 1] stands for the bounds of the action space. "
+                f"{library}'s readers expect the environment's units, so scale them before use."
             )
 
     def sources(self) -> list[ExportSource]:

@@ -1,6 +1,7 @@
 """The spaces of an export: which ones other libraries know, flat ones, and one for data recorded without any."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -50,10 +51,10 @@ def _widest(node: Node, inner: list[Any]) -> Any:
     return spaces.Box(low, high, node.shape, dtype.type)
 
 
-def space_to_flatten(table: Table) -> Any:
-    """The space by which a table's observations are flattened."""
+def space_to_flatten(table: Table, nodes: Mapping[str, Node], recorded: Any) -> Any:
+    """The space by which a table's observations are flattened. `nodes` and the `recorded` space are the export's."""
     (name,) = table.names(OBS)
-    node = table.layout.nodes()[name]
+    node = nodes[name]
     if optional := list(filter(table.is_optional, (OBS, NEW_OBS))):
         raise UsageError(
             "--flatten takes observations made of arrays of a fixed shape, and some rows may have none; "
@@ -61,7 +62,6 @@ def space_to_flatten(table: Table) -> Any:
         )
     if (widest := space_of(node)) is None:
         raise UsageError(f"--flatten takes observations made of arrays of a fixed shape; these are {describe(node)}")
-    recorded = table.space("observation")
     return recorded if is_made_of(recorded, NUMERIC) and fits(recorded, node) else widest
 
 

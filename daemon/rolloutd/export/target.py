@@ -40,14 +40,16 @@ class ExportTarget:
         self._staging = Path()
         self._waiting: list[str] = []
 
-    def check(self, sources: Sequence[Place], own: Place) -> None:
-        """Refuse a bad output before the long work of reading. `own` is the output, spelt as the sources are."""
+    def check_outside(self, sources: Sequence[Place], own: Place) -> None:
+        """`own` is the output, spelt as the sources are."""
         for source in sources:
             if _lies_in(own, source):
                 raise UsageError(
                     f"{self.shown} lies inside {redact_url(str(source))}, where the export would be read as more "
                     "data; choose an --output outside it"
                 )
+
+    def check_empty(self) -> None:
         with self._writing():
             listing = self._store.list(self.path)
         if there := sorted(listing.files + listing.folders):

@@ -20,7 +20,7 @@ from rolloutd.export.job import ExportSource, Job
 from rolloutd.export.minari_infos import Infos, is_name
 from rolloutd.export.spaces import PORTABLE, fits, is_made_of, space_of
 from rolloutd.export.target import ExportTarget
-from rolloutd.rllib.formats.action_scales import ACTIONS_NORMALIZED, ActionScale
+from rolloutd.rllib.formats.action_scales import ACTIONS_NORMALIZED
 from rolloutd.rllib.formats.export_notes import ExportNote
 
 try:
@@ -73,11 +73,7 @@ def write(job: Job, target: ExportTarget) -> None:
 def _state_scale(job: Job, source: ExportSource, storage: Any) -> None:
     if (is_normalized := ExportNote.of(source.actions.scales).actions_normalized) is not None:
         storage.update_metadata({ACTIONS_NORMALIZED: is_normalized})
-    if ActionScale.NORMALIZED in source.actions.scales and source.actions.matters:
-        job.notes.append(
-            "The export has a policy's own actions, in which [-1, 1] stands for the bounds of the action space. "
-            "Minari's readers expect the environment's units, so scale them before use."
-        )
+    job.note_normalized_actions(source, "Minari")
 
 
 def _episodes(job: Job, source: ExportSource, ids: list[str]) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """One agent's unbroken steps with one observation more than actions, as formats that store episodes need them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -35,8 +35,10 @@ INFOS = "infos"
 RESET_INFOS = "reset_infos"
 
 REQUIRED = (OBS, "actions", REWARDS, NEW_OBS)
-_STRUCTURE = (*REQUIRED, *END_FLAGS, EPISODE, STEP, AGENT)
-_BOOKKEEPING = (RUN_ID, WRITTEN_AT, "module_id", ENV_STEP, NEW_OBS_MISSING)
+# These columns tell which trajectory a row is in, and where.
+POSITION = (*END_FLAGS, EPISODE, STEP, AGENT)
+_STRUCTURE = (*REQUIRED, *POSITION)
+BOOKKEEPING = (RUN_ID, WRITTEN_AT, "module_id", ENV_STEP, NEW_OBS_MISSING)
 
 
 class Trajectory:
@@ -62,7 +64,7 @@ def info_columns(source: ExportSource) -> list[str]:
 
 def extra_columns(job: Job, source: ExportSource) -> list[str]:
     """The chosen columns for which an episode has no place of its own. Bookkeeping counts only if it was named."""
-    left_out = (*_STRUCTURE, INFOS, RESET_INFOS, *(_BOOKKEEPING if job.columns is None else ()))
+    left_out = (*_STRUCTURE, INFOS, RESET_INFOS, *(BOOKKEEPING if job.columns is None else ()))
     return [name for name in source.columns if name not in left_out]
 
 
@@ -92,6 +94,7 @@ def _differ_in_width(one: Node, other: Node) -> bool:
 
 def _stored_columns(job: Job, source: ExportSource) -> list[str] | None:
     wanted = [*_STRUCTURE, NEW_OBS_MISSING, *info_columns(source), *extra_columns(job, source)]
+    wanted = source.to_read(wanted)
     return windows.readable(source.dataset, [*wanted, RUN_ID] if source.actions.converted_runs else wanted)
 
 
@@ -112,11 +115,26 @@ def trajectories(job: Job, source: ExportSource, window: Episodes | None = None)
         window: A slice of `episodes_of` that fits in memory, to take in place of all episodes.
     """
     extras = extra_columns(job, source)
+    episodes = episodes_of(job, source) if window is None else window
+    parts = windows.windows(episodes, steps_a_window(job, source, episodes)) if window is None else [window]
+    advance = job.stages("Exporting", len(source.dataset))
+    for name, piece in unbroken_runs(job, source, parts, advance):
+        yield Trajectory(name, piece, extras)
+
+
+def unbroken_runs(
+    job: Job, source: ExportSource, parts: Iterable[Episodes], advance: Callable[[float], None], needs_end: bool = True
+) -> Iterator[tuple[str, Columns]]:
+    """The name and columns of each run of one agent's steps that is to be exported. It counts and notes them in `job`.
+
+    Args:
+        needs_end: Whether an episode with no end flag is incomplete.
+    """
     flaws: Counter[str] = Counter()
     flawed_rows = unobserved = 0
-    for name, stored, has_dropped in _by_agent(job, source, window):
+    for name, stored, has_dropped in _by_agent(source, parts):
         columns = source.converted(stored)
-        bounds, flaw = _cuts(columns, has_dropped)
+        bounds, flaw = _cuts(columns, has_dropped, needs_end)
         job.broken += len(bounds) > 2
         if flaw is not None:
             flaws[flaw] += 1
@@ -125,15 +143,14 @@ def trajectories(job: Job, source: ExportSource, window: Episodes | None = None)
             piece = select(columns, slice(start, stop))
             job.rows += stop - start
             unobserved += bool(any_set(piece, [NEW_OBS_MISSING], stop - start)[-1])
-            yield Trajectory(f"{name}/{number}" if len(bounds) > 2 else name, piece, extras)
+            yield f"{name}/{number}" if len(bounds) > 2 else name, piece
+        advance(bounds[-1])
     _note(job, source, flaws, flawed_rows, unobserved)
 
 
-def _by_agent(job: Job, source: ExportSource, only: Episodes | None) -> Iterator[tuple[str, Columns, bool]]:
+def _by_agent(source: ExportSource, parts: Iterable[Episodes]) -> Iterator[tuple[str, Columns, bool]]:
     """Each trajectory's name and columns, and whether a writer has dropped steps of its episode."""
-    episodes = episodes_of(job, source) if only is None else only
-    advance = job.stages("Exporting", len(source.dataset))
-    for window in windows.windows(episodes, steps_a_window(job, source, episodes)) if only is None else [only]:
+    for window in parts:
         for episode in window:
             has_dropped = episode.id in source.dataset.dropped
             if AGENT in episode:
@@ -141,23 +158,24 @@ def _by_agent(job: Job, source: ExportSource, only: Episodes | None) -> Iterator
                     yield str(episode.id) if agent is None else f"{episode.id}/{agent}", own, has_dropped
             else:
                 yield str(episode.id), dict(episode), has_dropped
-            advance(len(episode[EPISODE]))
 
 
-def _cuts(columns: Columns, has_dropped: bool) -> tuple[list[int], str | None]:
+def _cuts(columns: Columns, has_dropped: bool, needs_end: bool) -> tuple[list[int], str | None]:
     """The bounds of the unbroken runs of steps, and what is wrong unless they are one whole episode."""
     ended = ends(columns, len(columns[EPISODE])).ended
     is_numbered = STEP in columns and present(columns[STEP]).all()
     steps = as_ids(columns[STEP]).astype(np.int64) if is_numbered else np.arange(len(ended))
     jumps = np.diff(steps) != 1
-    reached, following = select(columns[NEW_OBS], slice(0, -1)), select(columns[OBS], slice(1, None))
-    differs = observations_differ(reached, following, len(jumps))
-    differs &= ~any_set(columns, [NEW_OBS_MISSING], len(ended))[:-1]
+    differs = np.zeros_like(jumps)
+    if NEW_OBS in columns:
+        reached, following = select(columns[NEW_OBS], slice(0, -1)), select(columns[OBS], slice(1, None))
+        differs = observations_differ(reached, following, len(jumps))
+        differs &= ~any_set(columns, [NEW_OBS_MISSING], len(ended))[:-1]
     flaws = {
         "with steps missing or repeated": jumps.any() or steps[0] > 0 or has_dropped,
         "with steps after the end": ended[:-1].any(),
         "with a new_obs that is not the next obs": differs.any(),
-        "unfinished": not ended[-1],
+        "unfinished": needs_end and not ended[-1],
     }
     bounds = [0, *(np.flatnonzero(jumps | ended[:-1] | differs) + 1).tolist(), len(ended)]
     return bounds, next((flaw for flaw, found in flaws.items() if found), None)

@@ -1,0 +1,1 @@
+"""LeRobot's dataset format, version 3. `writing.py` puts the other modules together."""

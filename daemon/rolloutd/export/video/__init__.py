@@ -1,0 +1,1 @@
+"""An episode as a video for people to watch."""
