@@ -69,8 +69,8 @@ fuzz: .venv/.test
 	.venv/bin/python -m tests.fuzz.spool -max_total_time=$(FUZZ_SECONDS)
 	.venv/bin/python -m tests.fuzz.pickles -max_total_time=$(FUZZ_SECONDS)
 
-# rolloutd beside its peers, for about half an hour. It wants a quiet machine, and is no part of CI.
-bench: .venv-bench/.ready .tools/reverb/.ready
+# rolloutd beside its peers, for about an hour. It wants a quiet machine, and is no part of CI.
+bench: .venv-bench/.ready .tools/reverb/.ready .tools/lerobot-bench/.ready
 	$(PYTHON) tests/ray/isolated .venv-bench/bin/python -m tests.bench $(BENCH)
 
 # Ray has an environment of its own, since it pins other libraries, and runs where it can reach only loopback.
@@ -132,7 +132,7 @@ $(CORE_PYTHONS:%=.venv-core/%/.ready): .venv-core/%/.ready: pyproject.toml .venv
 
 .venv-bench/.ready: pyproject.toml tests/bench/requirements.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python $(PIP) -e '.[minari]' -r tests/bench/requirements.txt
+	.venv-bench/bin/python $(PIP) -e '.[images,minari]' -r tests/bench/requirements.txt
 	touch $@
 
 .tools/reverb/.ready: tests/bench/reverb-requirements.txt
@@ -141,12 +141,16 @@ $(CORE_PYTHONS:%=.venv-core/%/.ready): .venv-core/%/.ready: pyproject.toml .venv
 	touch $@
 
 # LeRobot needs Python 3.12, and PyPI's torchvision would bring several gigabytes of CUDA.
-.tools/lerobot/.ready: tests/full/lerobot-requirements.txt
+# The benchmark also runs torchcodec, LeRobot's faster decoder, of which conda-forge has builds only for an older PyTorch.
+.tools/lerobot/.ready: PACKAGES := 'pytorch=2.13.0=cpu*' 'torchvision=0.28.0=cpu*'
+.tools/lerobot-bench/.ready: PACKAGES := 'torchcodec=0.10.0=cpu*' 'torchvision=*=cpu*'
+.tools/lerobot-bench/.ready: OURS := -e '.[images]'
+.tools/lerobot/.ready .tools/lerobot-bench/.ready: tests/full/lerobot-requirements.txt
 	@command -v micromamba >/dev/null || { echo "make needs micromamba on PATH, to install LeRobot" >&2; exit 1; }
 	rm -rf $(@D)
 	micromamba create --yes --quiet --no-pyc --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge \
-		python=3.12 pip 'pytorch=2.13.0=cpu*' 'torchvision=0.28.0=cpu*'
-	$(@D)/bin/python $(PIP_LARGE) --root-user-action ignore -r $<
+		python=3.12 pip $(PACKAGES)
+	$(@D)/bin/python $(PIP_LARGE) --root-user-action ignore -r $< $(OURS)
 	touch $@
 
 # The object stores that the tests publish to: S3, Azure and GCS.

@@ -72,8 +72,8 @@ def _windows(root, seen, count):
     video = _in_lerobots_environment("write", f"{root}/lerobot")
     size = _size(f"{root}/lerobot")
     print(
-        f"LeRobot's video: {seen[:STEPS].nbytes / size:.1f} times smaller, {size / STEPS * _HOUR:.1f} GB an hour with no "
-        f"new_obs, mean error {video['error']:.2f}, PSNR {video['psnr']:.1f} dB",
+        f"LeRobot's video: {seen[:STEPS].nbytes / size:.1f} times smaller, {size / STEPS * _HOUR:.1f} GB an hour "
+        f"with no new_obs, mean error {video['error']:.2f}, PSNR {video['psnr']:.1f} dB",
         flush=True,
     )
     loaders = {f"rolloutd, {name}": ("rolloutd", f"{root}/output/{name.replace(' ', '-')}") for name in CODECS}

@@ -30,7 +30,7 @@ def of_table(table: Table, columns: Names, quantiles: Sequence[float]) -> dict[s
         raise UsageError(f"the columns {[name for name in chosen if name not in numeric]} hold no real numbers")
     positions = leaves(table.picked(numeric))
     tallies = {
-        at: _Tally(at.node)
+        at: Tally(at.node)
         for at in positions
         if isinstance(at.node, Array) and holds_numbers(at.node) and at.node.size
     }
@@ -43,7 +43,7 @@ def of_table(table: Table, columns: Names, quantiles: Sequence[float]) -> dict[s
     return {at.name: tally.result(quantiles) for at, tally in tallies.items()}
 
 
-class _Tally:
+class Tally:
     def __init__(self, node: Array) -> None:
         self._node = node
         self.rows = 0

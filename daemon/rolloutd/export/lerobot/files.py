@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,9 +14,6 @@ from numpy.typing import NDArray
 from rolloutd.export.lerobot.features import CameraFeature, Feature
 from rolloutd.export.lerobot.options import LeRobotOptions
 from rolloutd.export.target import ExportTarget
-
-if TYPE_CHECKING:
-    pass
 
 # LeRobot looks frames up by float32 times, to within 0.1 ms. From here on such times are further apart than that.
 # LeRobot 0.6 compares them as float32 too. LeRobot 0.7 does not, and fails only from 2,048 s into an episode.

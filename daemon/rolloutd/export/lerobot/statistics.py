@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd.columns.layout import Array
-from rolloutd.dataset.stats import _Tally as Tally
+from rolloutd.dataset.stats import Tally
 from rolloutd.export.lerobot.features import CameraFeature, Feature, NumberFeature
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
