@@ -151,6 +151,8 @@ $(CORE_PYTHONS:%=.venv-core/%/.ready): .venv-core/%/.ready: pyproject.toml .venv
 	micromamba create --yes --quiet --no-pyc --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge \
 		python=3.12 pip $(PACKAGES)
 	$(@D)/bin/python $(PIP_LARGE) --root-user-action ignore -r $< $(OURS)
+	@# One of its dependencies installs a package named `tests`, which would hide ours.
+	rm -rf $(@D)/lib/python3.12/site-packages/tests
 	touch $@
 
 # The object stores that the tests publish to: S3, Azure and GCS.

@@ -12,7 +12,7 @@ def require_linux(what: str) -> None:
     if not IS_LINUX:
         raise UsageError(
             f"{what} needs Linux; run it there, or in a Linux container. Dataset, Replay and the commands inspect, "
-            "verify and export work on this system too"
+            "verify, export and video work on this system too"
         )
 
 

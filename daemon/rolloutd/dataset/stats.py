@@ -30,9 +30,7 @@ def of_table(table: Table, columns: Names, quantiles: Sequence[float]) -> dict[s
         raise UsageError(f"the columns {[name for name in chosen if name not in numeric]} hold no real numbers")
     positions = leaves(table.picked(numeric))
     tallies = {
-        at: Tally(at.node)
-        for at in positions
-        if isinstance(at.node, Array) and holds_numbers(at.node) and at.node.size
+        at: Tally(at.node) for at in positions if isinstance(at.node, Array) and holds_numbers(at.node) and at.node.size
     }
     for batch in scan(table.chunks, numeric, lambda batch: batch):
         for at, tally in tallies.items():
