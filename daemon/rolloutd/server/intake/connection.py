@@ -14,6 +14,7 @@ import msgspec
 from rolloutd import names
 from rolloutd.columns import images
 from rolloutd.columns.labels import LABELS_LAYOUT
+from rolloutd.columns.layout import Image
 from rolloutd.errors import AccessError, Error, InDoubtError, ProtocolError
 from rolloutd.formats.metadata import Run
 from rolloutd.protocol import frames, messages
@@ -241,10 +242,11 @@ class Connection:
 
     async def _encode_frames(self, arrival: IncomingBatch) -> None:
         pool, arrival.known_frames = self._shared.frame_encoders, self._shared.known_frames
-        await pool.run(arrival.check)
-        if arrival.encoding and (helpers := min(pool.idle, arrival.encoding.threads)) > 1:
+        # JPEG takes about as long as receiving the pixels, so more threads would only add their own cost.
+        if any(isinstance(at.node, Image) and at.node.codec == "png" for at in images.codec_leaves(arrival.layout)):
+            await pool.run(arrival.check)
             async with anyio.create_task_group() as tasks:
-                for _ in range(helpers):
+                for _ in range(min(pool.idle, arrival.encoding.threads) if arrival.encoding else 0):
                     tasks.start_soon(pool.run, arrival.encode)
         await pool.run(arrival.prepare)
 
