@@ -12,6 +12,7 @@ import pytest
 
 import rolloutd
 from tests.support import cameras, scenes
+from tests.support import raw_client as raw
 from tests.support.cameras import CODECS, JPEG, PNG, expected, through_jpeg
 from tests.support.daemons import cli, patched
 from tests.support.samples import assert_same
@@ -271,3 +272,30 @@ dataset.read("obs")
     )
     assert "rolloutd[images]" in checked.stdout
     assert "damaged" not in checked.stdout
+
+
+def image(*shape, **fields):
+    return {"kind": "image", "dtype": "uint8", "shape": shape, "cell": True, "codec": "png"} | fields
+
+
+@pytest.mark.parametrize(
+    "node",
+    [image(4, 4, codec="gif"), image(4, 4, cell=False), image(4, 4, codec="jpeg"), image(4, 4, quality=9), image(4)],
+)
+def test_the_daemon_refuses_a_bad_codec_from_any_client(daemon, stream, node):
+    with raw.RawClient(daemon.address) as client:
+        assert client.hello(stream)["takes_codecs"]
+        assert client.ask("declare", table="", layout=raw.record({"x": node}))["reason"] == "columns"
+
+
+@pytest.mark.parametrize(
+    ("pixels", "rows", "reason"),
+    [(bytes(7), 2, "columns"), (bytes(4 * 70_000), 70_000, "limit")],
+    ids=["short", "many"],
+)
+def test_a_batch_with_bad_frames_is_refused_and_not_stored(daemon, stream, pixels, rows, reason):
+    with raw.RawClient(daemon.address).join(stream, {"x": image(2, 2)}) as client:
+        client.send(raw.batch([bytes([1, 2, 3, 4])], codec="lz4") + raw.batch([pixels], rows, sequence=2))
+        replies = list(iter(client.receive, None))
+    assert (replies[-1]["reason"], replies[-1]["sequence"]) == (reason, 2)
+    assert daemon.dataset(stream).read()["x"].tolist() == [[[1, 2], [3, 4]]]

@@ -1,10 +1,10 @@
 """Which leaves of a layout have a codec: what a writer asks for, and how that meets a table's own."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from rolloutd.columns.layout import Array, Image, Layout, Node, NodePosition, Struct, describe, leaves, rewrite
-from rolloutd.columns.sparse import NEW_OBS, OBS, observation_bytes
+from rolloutd.columns.sparse import obs_twin, observation_bytes
 from rolloutd.columns.trees import KeyPath
 from rolloutd.errors import ColumnError
 from rolloutd.names import shorten
@@ -16,6 +16,11 @@ Codec = tuple[str, int | None]
 @lru_cache(maxsize=1024)
 def codec_leaves(node: Node) -> tuple[NodePosition, ...]:
     return tuple(at for at in leaves(node) if isinstance(at.node, Image))
+
+
+def frame_count(layout: Layout, sizes: Sequence[int]) -> int:
+    """How many frames buffers of these sizes hold."""
+    return sum(sizes[at.buffer] // at.node.nbytes for at in codec_leaves(layout) if isinstance(at.node, Image))
 
 
 def lossy_names(layout: Layout) -> list[str]:
@@ -40,9 +45,9 @@ def without_codecs(layout: Layout) -> Layout:
 def with_codecs(layout: Layout, wanted: Mapping[str, Codec]) -> Layout:
     """Give these codecs to the leaves with these dotted names. A leaf of `new_obs` gets that of its twin in `obs`."""
     by_name = {at.name: at for at in leaves(layout)}
-    twins = {NEW_OBS + name.removeprefix(OBS): wanted[name] for name in wanted if name.partition(".")[0] == OBS}
+    inherited = {name: wanted[twin] for name in by_name if (twin := obs_twin(name)) and twin in wanted}
     nodes: dict[KeyPath, Node] = {}
-    for name, (codec, quality) in ({name: twins[name] for name in twins if name in by_name} | dict(wanted)).items():
+    for name, (codec, quality) in (inherited | dict(wanted)).items():
         if name not in by_name or not isinstance(node := by_name[name].node, Array):
             arrays = [at.name for at in leaves(layout) if isinstance(at.node, Array) and len(at.node.shape) > 1]
             raise ColumnError(

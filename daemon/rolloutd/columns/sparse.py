@@ -27,6 +27,11 @@ _SEAM_BYTES = 1 << 10
 _SHORT_ROW_WORDS = 32
 
 
+def obs_twin(name: str) -> str | None:
+    """For `new_obs` or a part of it, the name of the same in `obs`."""
+    return OBS + name.removeprefix(NEW_OBS) if name.partition(".")[0] == NEW_OBS else None
+
+
 @lru_cache(maxsize=1024)
 def observation_bytes(layout: Layout) -> int:
     """The size of one observation, or 0 where the layout has no sparse form."""

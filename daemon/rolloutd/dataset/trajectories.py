@@ -11,7 +11,7 @@ from rolloutd.columns import selection, steps
 from rolloutd.columns.batch import offsets
 from rolloutd.columns.decode import decode
 from rolloutd.columns.layout import RUN_ID, Array
-from rolloutd.columns.sparse import NEW_OBS, OBS
+from rolloutd.columns.sparse import obs_twin
 from rolloutd.columns.steps import AGENT, EPISODE, NEW_OBS_MISSING, IdSet, Mask
 from rolloutd.dataset.breaks import observations_differ, warn_of_breaks
 from rolloutd.dataset.episodes import tally
@@ -93,8 +93,8 @@ def _differs(reader: RowReader, earlier: Rows, later: Rows) -> Mask:
     twins = {
         at.name: twin.name
         for at in layouts.tree_leaves(reader.table.layout)
-        if at.path[0] == NEW_OBS and isinstance(at.node, Array) and not at.node.cell
-        if (twin := named.get(OBS + at.name.removeprefix(NEW_OBS))) and twin.node == at.node
+        if isinstance(at.node, Array) and not at.node.cell
+        if (twin := named.get(obs_twin(at.name) or "")) and twin.node == at.node
     }
     if twins and len(earlier):
         reached = reader.take(earlier, [*twins, *filter(reader.table.has, [NEW_OBS_MISSING])])

@@ -10,6 +10,7 @@ from rolloutd.columns.declared import parse, split_codecs
 from rolloutd.columns.frames import FrameEncoding, FrameKey, Frames
 from rolloutd.columns.images import Codec
 from rolloutd.columns.layout import Array, Image, Layout, Node, Struct, leaves
+from rolloutd.columns.sparse import obs_twin
 from rolloutd.columns.trees import KeyPath
 from rolloutd.dataset.files import Chunk
 from rolloutd.dataset.readers import with_pixels
@@ -97,7 +98,7 @@ class Recoder:
         return images.replace_leaves(result.layout, nodes)
 
     def _is_wanted(self, name: str) -> bool:
-        return name in self._wanted or name.removeprefix("new_") in self._wanted
+        return name in self._wanted or obs_twin(name) in self._wanted
 
     def _encoded(self, batch: Batch) -> Batch:
         assert self._layout is not None

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd.columns import trees
+from rolloutd.columns.sparse import obs_twin
 from rolloutd.columns.steps import END_FLAGS, NEW_OBS_MISSING, REWARDS
 from rolloutd.dataset.replay.buffer import Buffer
-from rolloutd.dataset.replay.schema import obs_twin
 from rolloutd.dataset.replay.slots import NONE, Slots
 from rolloutd.errors import DatasetError
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from rolloutd.columns import selection, steps
 from rolloutd.columns.decode import select
 from rolloutd.columns.layout import RUN_ID, Json, Layout
+from rolloutd.columns.sparse import obs_twin
 from rolloutd.columns.steps import EPISODE, NEW_OBS_MISSING, IdSet, as_ids
 from rolloutd.dataset.files import Chunk
 from rolloutd.dataset.filters import can_find_discards
@@ -23,7 +24,7 @@ from rolloutd.dataset.replay.on_disk import DiskRows
 from rolloutd.dataset.replay.origins import Origins
 from rolloutd.dataset.replay.priorities import Priorities
 from rolloutd.dataset.replay.reach import Reach
-from rolloutd.dataset.replay.schema import Schema, obs_twin
+from rolloutd.dataset.replay.schema import Schema
 from rolloutd.dataset.replay.slots import NONE, Slots, grown
 
 _UNLIMITED = 1 << 62

@@ -11,7 +11,7 @@ from rolloutd.columns.batch import Batch
 from rolloutd.columns.decode import decode, select
 from rolloutd.columns.layout import RUN_ID, Array, Layout, Node, Optional, buffer_count
 from rolloutd.columns.paged import empty
-from rolloutd.columns.sparse import NEW_OBS, OBS
+from rolloutd.columns.sparse import NEW_OBS, OBS, obs_twin
 from rolloutd.columns.steps import (
     AGENT,
     ENV_STEP,
@@ -35,18 +35,12 @@ _KEYS = (EPISODE, AGENT, STEP, ENV_STEP)
 
 def to_read(wanted: Sequence[str], known: Sequence[str]) -> list[str]:
     """The columns to read in order to give the wanted ones. `run_id` is always there to count the rows by."""
-    asked = wanted
-    if NEW_OBS not in known:
-        wanted = [name if name in known else obs_twin(name) or name for name in wanted]
-    needed = {*wanted, *_KEYS, *filter(is_like_a_flag, known), NEW_OBS_MISSING, RUN_ID}
+    sources = [name if name in known or NEW_OBS in known else obs_twin(name) or name for name in wanted]
+    needed = {*sources, *_KEYS, *filter(is_like_a_flag, known), NEW_OBS_MISSING, RUN_ID}
     # Other names are dotted ones, or stay in for the reader to refuse with a list of the known ones.
-    others = [name for name in dict.fromkeys(wanted) if name not in known and name != NEW_OBS_MISSING]
-    return [name for name in known if name in needed] + [name for name in others if name != OBS or OBS in asked]
-
-
-def obs_twin(name: str) -> str | None:
-    """For `new_obs` or a part of it, the name of the same in `obs`."""
-    return OBS + name.removeprefix(NEW_OBS) if name.partition(".")[0] == NEW_OBS else None
+    pairs = zip(wanted, sources, strict=True)
+    others = [source for name, source in pairs if source not in known and name not in (NEW_OBS, NEW_OBS_MISSING)]
+    return [name for name in known if name in needed] + list(dict.fromkeys(others))
 
 
 def is_bookkeeping(name: str) -> bool:

@@ -100,6 +100,8 @@ class GroupRead:
             assert isinstance(at.node, Image)
             first, is_in_list = count, any(isinstance(outer.node, Ragged) for outer in at.above)
             for (frames, _), span in zip(index[leaf], _spans(chunks[leaf], index[leaf]), strict=True):
+                if not 0 <= frames <= span[1] - span[0]:
+                    raise ValueError("a page claims more frames than it has bytes")
                 self._frame_pages.append(_FramePage(count, frames, span, is_in_list))
                 count += frames
             numbered.append(Frames(at.node, np.arange(first, count)))

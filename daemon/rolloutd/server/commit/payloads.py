@@ -19,7 +19,7 @@ from rolloutd.columns import paged, sparse
 from rolloutd.columns.arrow import allocate
 from rolloutd.columns.batch import Batch, Flat, flat, widenings
 from rolloutd.columns.frames import FrameEncoding
-from rolloutd.columns.images import codec_leaves
+from rolloutd.columns.images import codec_leaves, frame_count
 from rolloutd.columns.layout import Array, Layout, buffer_count, image_bytes, image_leaves
 from rolloutd.errors import Error, ProtocolError
 from rolloutd.protocol import frames
@@ -44,6 +44,8 @@ _NOT_WORTH_KEEPING = 0.25
 _RECORD_OVERHEAD = 256
 # A None takes at most this much in each buffer while it is encoded.
 _ABSENT_VALUE_BYTES = 16
+# A frame takes about this much while it is encoded, however few pixels it has.
+_FRAME_OVERHEAD = 1 << 10
 # Few of the pages that a file takes are decoded, so their plain bytes count as this many times fewer.
 _PAGE_DISCOUNT = 4
 
@@ -78,6 +80,11 @@ def checking_size(message: Data, layout: Layout) -> int:
         for (size, _), stays in zip(sizes, _stay_compressed(form, number, sizes), strict=True):
             largest, decoded = max(largest, size * stays), decoded + size * (not stays)
     return largest + 2 * decoded
+
+
+def encoding_size(message: Data, layout: Layout) -> int:
+    """The memory that frames take beside their bytes. A batch with too many is refused before it needs any."""
+    return min(frame_count(_form(message, layout), message.buffers), validate.MAX_FRAMES) * _FRAME_OVERHEAD
 
 
 def _form(entry: Data | Stored, layout: Layout) -> Layout:

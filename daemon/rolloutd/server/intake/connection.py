@@ -221,6 +221,8 @@ class Connection:
         plain = 0 if message.codec == "none" else frames.plain_size(message, self._shared.config.limits.max_frame_size)
         # Until its sync, a body may be held both plain and compressed.
         other_form = payloads.checking_size(message, layout) if message.pages else plain or size
+        if images.codec_leaves(layout):
+            other_form += payloads.encoding_size(message, layout)
         memory, shared = size + other_form + BATCH_OVERHEAD + _INT_BYTES * len(message.delays), self._shared
         claim = Claim(memory, stream.intake, shared.intake if memory <= stream.intake.limit else shared.oversize_intake)
         try:

@@ -9,6 +9,7 @@ from rolloutd import names
 from rolloutd.columns import spaces, sparse, tagged
 from rolloutd.columns.batch import Batch, validate
 from rolloutd.columns.decode import decode
+from rolloutd.columns.images import frame_count
 from rolloutd.columns.labels import DISCARD, from_stored
 from rolloutd.columns.layout import Layout, buffer_count
 from rolloutd.columns.steps import EPISODE
@@ -20,6 +21,8 @@ from rolloutd.protocol.messages import MAX_METADATA_BYTES, Data
 from rolloutd.server.intake import padding
 
 _MAX_JSON_DEPTH = 100
+# Tiny frames take far more memory to encode than their bytes.
+MAX_FRAMES = 1 << 16
 
 
 def check_numbers(*numbers: int, least: int = 0) -> None:
@@ -68,6 +71,11 @@ def check_batch(batch: Batch, message: Data) -> None:
     validate(batch)
     padding.check(batch)
     parquet.check_size(batch)
+    if (count := frame_count(batch.layout, message.buffers)) > MAX_FRAMES:
+        raise LimitError(
+            f"the batch has {count} frames with a codec, and the most is {MAX_FRAMES}; "
+            "frames as small as these gain nothing from one, so leave it out"
+        )
     if message.sparse:
         sparse.check_end(batch)
     if message.table == names.LABELS:
