@@ -4,6 +4,7 @@ import gc
 import pickle
 import tracemalloc
 
+import numpy as np
 import pytest
 
 import rolloutd
@@ -18,7 +19,7 @@ def assert_recorded(batch):
     assert_same(batch["new_obs"], expected(batch["index"] + batch.steps - 1, "new_obs"))
 
 
-@pytest.mark.parametrize("on_disk", [True, ["obs"], "new_obs"])
+@pytest.mark.parametrize("on_disk", [True, ["obs.top"], "new_obs"])
 @pytest.mark.parametrize("prefix", ["ten/", "sparse/"])
 def test_it_draws_what_a_replay_in_memory_does(daemon, stream, prefix, on_disk):
     cameras.record(daemon, prefix + stream, 45)
@@ -116,10 +117,32 @@ def test_a_camera_that_joins_later_is_none_in_earlier_samples(daemon, stream):
         (["t"], "needs .'t'. in memory"),
         (["side"], "on_disk has .'side'."),
         (1, "on_disk is True"),
-        ("obs.top", "columns are"),
+        ("obs.side", "columns are"),
     ],
 )
 def test_columns_that_cannot_stay_on_disk_are_refused(daemon, stream, on_disk, message):
     cameras.record(daemon, stream, 1)
     with pytest.raises(rolloutd.UsageError, match=message):
         rolloutd.Replay(daemon.dataset(stream), on_disk=on_disk)
+
+
+def test_evicted_live_frames_are_not_held(daemon, stream):
+    size, dataset = (120, 160), rolloutd.Dataset(daemon.output / stream, allow_empty=True)
+
+    def fill(capacity):
+        replay = rolloutd.Replay(dataset, capacity, live=daemon.address, on_disk=True)
+        for start in range(0, 60, 6):
+            cameras.record(daemon, stream, range(start, start + 6), size=size)
+            replay.refresh()
+        assert_same((batch := replay.sample(9))["obs"], expected(batch["index"], size=size))
+        return replay
+
+    fill(3)  # this renders the frames
+    assert memory_of(lambda: fill(3))[2] < memory_of(lambda: fill(60))[2] / 3
+
+
+def test_staleness_goes_by_a_dotted_name(daemon, stream):
+    with daemon.writer(stream) as writer:
+        writer.write({"policy": {"version": np.arange(5)}})
+    replay = rolloutd.Replay(daemon.dataset(stream), 9, staleness={"policy.version": 1})
+    assert set(replay.sample(50)["policy"]["version"].tolist()) == {3, 4}

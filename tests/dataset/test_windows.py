@@ -65,11 +65,12 @@ def test_no_window_crosses_an_end_or_a_hole(daemon, stream, seed, has_agents):
         assert got["index_is_pad"][number].tolist() == [not low <= t + n <= high for n in offsets]
 
 
-def test_two_writers_with_the_same_ids_stay_apart(daemon, stream):
+@pytest.mark.parametrize("agent", [{}, {"agent_id": "a"}])
+def test_two_writers_with_the_same_ids_stay_apart(daemon, stream, agent):
     with daemon.writer(f"ten/{stream}") as one, daemon.writer(f"ten/{stream}") as other:
         for t in range(8):
             for source, writer in enumerate((one, other) if t % 2 else (other, one)):
-                writer.append({"eps_id": 0, "t": t, "run": writer.run_id, "source": source}), writer.flush()
+                writer.append({"eps_id": 0, "t": t, "run": writer.run_id, "source": source} | agent), writer.flush()
     with pytest.warns(rolloutd.DatasetWarning, match="eps_id"):
         got = daemon.dataset(f"ten/{stream}").windows({"run": [-1, 0, 1], "t": [-1, 0, 1]}).take(range(2, 14))
     assert (got["run"] == got["run"][:, :1]).all()
@@ -123,3 +124,19 @@ def test_forked_and_pickled_copies_read_beside_the_original(daemon, stream):
     assert [results.get(timeout=120) for _ in children] == [wanted] * 2
     for child in children:
         child.join()
+
+
+def test_a_pickle_remembers_that_a_filter_has_left_holes(daemon, stream):
+    with daemon.writer(stream) as writer:
+        writer.write({"eps_id": [0] * 5, "x": range(5)})
+    dataset = pickle.loads(pickle.dumps(daemon.dataset(stream).filter(x=[0, 1, 4])))
+    with pytest.raises(rolloutd.DatasetError, match="a filter on 'x' leaves out"):
+        dataset.windows({"x": [0, 1]})
+
+
+def test_without_step_numbers_a_lost_file_gives_a_warning(daemon, stream):
+    with daemon.writer(f"ten/{stream}") as writer:
+        writer.write({"eps_id": [0] * 30}), writer.publish()
+    daemon.files(f"ten/{stream}")[1].unlink()
+    with pytest.warns(rolloutd.DatasetWarning, match="its files lack some rows, so a window may pass over a hole"):
+        daemon.dataset(f"ten/{stream}").windows({"eps_id": [0, 1]})

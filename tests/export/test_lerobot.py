@@ -325,3 +325,22 @@ def test_a_missing_pyav_names_the_extra(robot, tmp_path, arguments):
     assert done.returncode == 1
     assert "pip install 'rolloutd[video]'" in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("fourth", ["padding", "depth"])
+def test_a_fourth_channel_that_is_no_frame_costs_no_colour(exported, fourth):
+    frames = np.stack([scenes.frame(step, "top", 48, 64) for step in range(4)])
+    extra = np.stack([scenes.depth(step, "top", 48, 64) // 24 * (fourth == "depth") for step in range(4)])
+    got = exported(
+        observing({"top": np.concatenate([frames, extra[..., None].astype(np.uint8)], -1)}), "--images", "png"
+    )
+    assert np.array_equal(got.frames(TOP), frames)
+
+
+def test_a_small_leaf_with_a_codec_is_a_camera_and_doubtful_features_get_a_note(exported):
+    frames = np.stack([scenes.frame(step, "top", 24, 32) for step in range(4)])
+    obs = {"top": frames, "tactile_image": np.zeros((4, 8, 8), np.float32), "q": np.ones(4), "stamp": np.arange(4)}
+    got = exported(observing(obs), columns={"obs.top": Column(codec="png")})
+    assert np.shape(got.frames(TOP)) == frames.shape
+    assert "observation.tactile_image is no camera" in got.printed
+    assert "joins the 64-bit integers of obs.stamp with floats" in got.printed

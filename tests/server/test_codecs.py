@@ -150,8 +150,9 @@ def test_the_files_and_inspect_tell_what_is_lossy(daemon, stream):
         (PNG, np.zeros((4, 8, 8, 3), np.uint8), "PNG cannot hold"),
         (PNG, np.zeros((0, 8), np.uint8), "PNG cannot hold"),
         (PNG, np.zeros(8, np.uint8), "PNG cannot hold"),
-        (PNG, "text", "a codec is for one array, and none is named 'x'"),
-        (PNG, {"top": np.zeros((8, 8), np.uint8)}, r"the images are \['x.top'\]"),
+        (PNG, "text", "a codec is for an array, and column 'x' is text"),
+        (PNG, None, "where the first frame is None, give the Column its dtype and shape"),
+        (PNG, {"top": np.zeros((8, 8), np.uint8)}, r"the images without one are \['x.top'\]"),
     ],
 )
 def test_what_a_codec_cannot_hold_is_refused_and_fixes_nothing(daemon, stream, column, value, message):
@@ -299,3 +300,62 @@ def test_a_batch_with_bad_frames_is_refused_and_not_stored(daemon, stream, pixel
         replies = list(iter(client.receive, None))
     assert (replies[-1]["reason"], replies[-1]["sequence"]) == (reason, 2)
     assert daemon.dataset(stream).read()["x"].tolist() == [[[1, 2], [3, 4]]]
+
+
+SMALL = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
+
+
+def test_a_writer_whose_first_row_lacks_a_lossy_column_is_not_given_it(daemon, stream):
+    with daemon.writer(stream, evolve=True, columns={"cam": JPEG}) as writer:
+        writer.append({"n": 0, "cam": SMALL})
+    with daemon.writer(stream) as writer:
+        for row in ({"n": 1}, {"n": 1, "cam": SMALL}):
+            with pytest.raises(rolloutd.ColumnError, match="JPEG"):
+                writer.append(row)
+    assert len(daemon.dataset(stream)) == 1
+
+
+def test_small_frames_need_no_request_for_png_either(daemon, stream):
+    for columns in ({"cam": PNG}, None):
+        with daemon.writer(stream, columns=columns) as writer:
+            writer.append({"cam": SMALL})
+    assert_same(daemon.dataset(stream).read()["cam"], np.stack([SMALL] * 2))
+
+
+def test_a_codec_that_comes_to_nothing_gives_a_warning(daemon, stream):
+    for name, row, message in [
+        ("observation.top", {"n": 0, "obs": {"top": SMALL}}, r"named 'observation.top'; .* are \['obs.top'\]"),
+        ("obs.top", {"n": 1}, "has 'obs.top' without a codec"),
+    ]:
+        writer = daemon.writer(stream, evolve=True, columns={name: PNG})
+        with writer, pytest.warns(rolloutd.RecordingWarning, match=message):
+            writer.append(row)
+
+
+def test_a_new_obs_that_comes_later_gets_the_codec_in_every_run(daemon, stream):
+    for _ in range(2):
+        with daemon.writer(stream, evolve=True, columns={"obs": JPEG}) as writer:
+            writer.append({"obs": SMALL})
+            writer.append({"obs": SMALL, "new_obs": SMALL})
+    assert_same(daemon.dataset(stream).read()["new_obs"].tolist(), [None, through_jpeg(SMALL)] * 2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_only_some_modules_need_have_the_camera(daemon, stream, tmp_path):
+    with daemon.writer(stream, columns={"obs.top": PNG}) as writer:
+        writer.append({"obs": {"top": SMALL}}, "arm")
+        writer.append({"obs": np.zeros(3)}, "base")
+    dataset = daemon.dataset(stream)
+    assert_same(dataset.read()["arm"]["obs"]["top"][0], SMALL)
+    saved = dataset.save(tmp_path / "s", codecs={"obs.top": JPEG})
+    assert_same(saved.read()["arm"]["obs"]["top"][0], through_jpeg(SMALL))
+    with pytest.raises(rolloutd.ColumnError, match=r"no module has one named 'obs\.side'"):
+        dataset.save(tmp_path / "t", codecs={"obs.side": JPEG})
+
+
+def test_a_dotted_name_with_more_than_a_codec_is_told_to_nest(daemon, stream):
+    column = rolloutd.Column("uint8", codec="png")
+    with daemon.writer(stream, columns={"obs.top": column}) as writer:
+        with pytest.raises(rolloutd.UsageError, match="nest it"):
+            writer.append({"obs": {"top": SMALL}})
+        writer.append({"obs.top": SMALL})

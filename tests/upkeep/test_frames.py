@@ -107,3 +107,11 @@ def test_json_and_exports_get_arrays(folder, tmp_path):
         assert result.returncode == 0, result.stderr
         top = rolloutd.Dataset(tmp_path / kind).read("obs.top")["obs.top"]
         assert np.array_equal(top, expected(range(30))["top"])
+
+
+def test_a_lossless_column_that_begins_like_a_camera_stays_lossless(daemon, stream, tmp_path):
+    frames = np.stack([np.zeros_like(frame := cameras.observation(0)["top"])] * 10 + [frame])
+    with daemon.writer(f"ten/{stream}", columns={"cam": JPEG}) as writer:
+        writer.write({"cam": frames, "mask": frames})
+    saved = daemon.dataset(f"ten/{stream}").save(tmp_path / "s", lambda batch: batch | {"copy": batch["mask"].copy()})
+    assert_same(saved.read(["mask", "copy"]), {"mask": frames, "copy": frames})

@@ -33,7 +33,7 @@ def _flag(*names: str, text: str, **settings: Any) -> Any:
 
 _LISTS: dict[str, Any] = {"metavar": "FEATURE=A,B", "multiple": True, "callback": _by_feature}
 _FLAGS = (
-    _flag("--fps", type=click.IntRange(min=1), metavar="N", text="the steps a second at which the data was recorded."),
+    _flag("--fps", type=click.IntRange(min=1), metavar="N", text="the steps a second of the data, as a whole number."),
     _flag("--map", "mapped", **_LISTS, text="make a feature from a column, or join several; may be repeated."),
     _flag("--exclude", "excluded", metavar="A,B", type=comma_list, text="leave these columns out."),
     _flag("--names", "element_names", **_LISTS, text="name a vector's elements, such as joints; may be repeated."),

@@ -5,15 +5,16 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from rolloutd import names
 from rolloutd.client.producer import Producer
+from rolloutd.columns import images
 from rolloutd.columns.checking import MAX_NESTING, check_layout
 from rolloutd.columns.declared import Column, is_space
 from rolloutd.columns.encode import TableEncoder
 from rolloutd.columns.evolving import fitting_hint, needed_layout
-from rolloutd.columns.images import with_codecs
 from rolloutd.columns.infer import infer
 from rolloutd.columns.layout import Layout
-from rolloutd.errors import ColumnError, LimitError, UnavailableError
+from rolloutd.errors import ColumnError, LimitError, UnavailableError, UsageError
 from rolloutd.names import shorten
 
 _ROLES = {"observation": ("obs", "new_obs"), "action": ("actions",)}
@@ -35,6 +36,12 @@ class Negotiation:
         if columns and all(isinstance(values, list) and not values for values in columns.values()):
             return None
         was_lenient = producer.is_lenient
+        for name in producer.codecs.keys() & producer.declared.keys() - columns.keys():
+            if name.partition(".")[0] in columns:
+                raise UsageError(
+                    f"columns[{name!r}] has more than a codec, which a dotted name cannot; "
+                    'nest it, as in {"obs": {"top": Column("uint8", codec="png")}}'
+                )
         try:
             proposal = self._propose(columns, was_lenient, producer.declared)
             # A batch that is wrong in itself must fix no layout.
@@ -54,7 +61,22 @@ class Negotiation:
             except ColumnError:
                 raise error from None
             raise self._needs_evolve(error) from None
-        return producer.agree(self._table, proposal, self._descriptions)
+        self._check_names(proposal, was_lenient)
+        return self._warned_of_codecs(producer.agree(self._table, proposal, self._descriptions))
+
+    def _check_names(self, proposal: Layout, is_lenient: bool) -> None:
+        """Another module may have the leaf that a codec names, and a writer that evolves may bring it later."""
+        if unmatched := images.unmatched(proposal, self._producer.codecs):
+            if not (is_lenient or names.is_module(self._table)):
+                raise ColumnError(images.unmatched_message(proposal, unmatched))
+            if images.plain_images(proposal):
+                self._producer.warn_once(images.unmatched_message(proposal, unmatched))
+
+    def _warned_of_codecs(self, encoder: TableEncoder | None) -> TableEncoder | None:
+        """The daemon has not been asked for the codec of a column that was not proposed."""
+        for name in self._producer.codecs.keys() & images.plain_images(encoder.layout) if encoder else ():
+            self._producer.warn_once(f"the stream has {name!r} without a codec, so this writer's frames get none")
+        return encoder
 
     def evolve(self, encoder: TableEncoder, columns: Mapping[str, Any], error: ColumnError) -> TableEncoder:
         """Return an encoder that takes `columns`, which `encoder` has refused with `error`, or else raise."""
@@ -73,7 +95,7 @@ class Negotiation:
             agreed = producer.agree(self._table, needed, self._descriptions, is_change=True)
             if agreed is None or agreed.layout == encoder.layout:
                 raise error if producer.outbox.evolves else self._needs_evolve(error)
-            encoder = agreed
+            encoder = self._warned_of_codecs(agreed) or agreed
 
     def _needs_evolve(self, error: ColumnError) -> ColumnError:
         if self._producer.options.evolve:
@@ -94,11 +116,7 @@ class Negotiation:
         for name in columns.keys() & self._spaces.keys():
             if isinstance(hint := hints[name], Column) and hint.round and hint.is_unspecified():
                 hints[name], shown[name] = self._spaces[name], []  # the space alone gives the dtype to round to
-        proposal = infer(shown, hints)
-        # A writer that may evolve can bring a column later, and then gives it its codec.
-        present = tuple(f"{name}." for name in proposal.nodes())
-        codecs = {n: c for n, c in self._producer.codecs.items() if not is_lenient or f"{n}.".startswith(present)}
-        proposal = with_codecs(proposal, codecs)
+        proposal = images.with_codecs(infer(shown, hints), self._producer.codecs)
         check_layout(proposal, MAX_NESTING, max_columns=1 << 30)
         return proposal
 

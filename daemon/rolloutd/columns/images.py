@@ -1,6 +1,6 @@
 """Which leaves of a layout have a codec: what a writer asks for, and how that meets a table's own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from rolloutd.columns.layout import Array, Image, Layout, Node, NodePosition, Struct, describe, leaves, rewrite
@@ -44,17 +44,33 @@ def without_codecs(layout: Layout) -> Layout:
 
 def with_codecs(layout: Layout, wanted: Mapping[str, Codec]) -> Layout:
     """Give these codecs to the leaves with these dotted names. A leaf of `new_obs` gets that of its twin in `obs`."""
-    by_name = {at.name: at for at in leaves(layout)}
-    inherited = {name: wanted[twin] for name in by_name if (twin := obs_twin(name)) and twin in wanted}
     nodes: dict[KeyPath, Node] = {}
-    for name, (codec, quality) in (inherited | dict(wanted)).items():
-        if name not in by_name or not isinstance(node := by_name[name].node, Array):
-            arrays = [at.name for at in leaves(layout) if isinstance(at.node, Array) and len(at.node.shape) > 1]
-            raise ColumnError(
-                f"a codec is for one array, and none is named {shorten(name)}; the images are {shorten(arrays, 400)}"
-            )
-        nodes[by_name[name].path] = Image(node.dtype, node.shape, True, codec, quality)
+    for at in leaves(layout) if wanted else ():
+        if codec := wanted.get(at.name) or wanted.get(obs_twin(at.name) or ""):
+            if not isinstance(at.node, Array):
+                raise ColumnError(
+                    f"a codec is for an array, and column {shorten(at.name)} is {describe(at.node)}; where the first "
+                    "frame is None, give the Column its dtype and shape too"
+                )
+            nodes[at.path] = Image(at.node.dtype, at.node.shape, True, *codec)
     return replace_leaves(layout, nodes) if nodes else layout
+
+
+def unmatched(layout: Layout, wanted: Iterable[str]) -> list[str]:
+    """The names that no leaf has."""
+    return sorted(set(wanted).difference(at.name for at in leaves(layout)))
+
+
+def plain_images(layout: Layout) -> list[str]:
+    """The names of the arrays that a codec may have been meant for."""
+    return [at.name for at in leaves(layout) if type(at.node) is Array and len(at.node.shape) > 1]
+
+
+def unmatched_message(layout: Layout, names: Sequence[str]) -> str:
+    return (
+        f"a codec is for one array, and none is named {shorten(names[0])}; "
+        f"the images without one are {shorten(plain_images(layout), 400)}"
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -72,17 +88,17 @@ def as_stored(layout: Layout, table: Layout) -> Layout:
 
 def as_asked(layout: Layout, proposed: Layout | None) -> Layout:
     """A table's layout for a writer. One that names no codec may be too old to know any, and is told of none."""
-    return layout if proposed and codec_leaves(proposed) else without_codecs(layout)
+    return layout if not codec_leaves(layout) or (proposed and codec_leaves(proposed)) else without_codecs(layout)
 
 
 def check_request(proposed: Layout, table: Layout) -> None:
     """A writer gets each codec that it asks for, and loses nothing to one that it has not asked for."""
-    stored = {at.path: at.node for at in leaves(table)}
+    stored, adopted = {at.path: at.node for at in leaves(table)}, as_stored(proposed, table)
     # A lossless codec needs no request, unless a sparse batch would then have two kinds of observation.
-    is_alike = bool(observation_bytes(proposed)) == bool(observation_bytes(as_stored(proposed, table)))
-    for at in leaves(proposed) if codec_leaves(proposed) or codec_leaves(table) else ():
+    is_alike = bool(observation_bytes(proposed)) == bool(observation_bytes(adopted))
+    for at, twin in zip(leaves(proposed), leaves(adopted), strict=True):
         asked, there = at.node, stored.get(at.path, at.node)
-        if isinstance(there, Image) and not there.is_lossy and is_alike and asked == there.as_cell():
+        if isinstance(there, Image) and not there.is_lossy and is_alike and type(asked) is Array and twin.node == there:
             continue
         if asked != there and (isinstance(asked, Image) or isinstance(there, Image)):
             raise ColumnError(

@@ -48,6 +48,9 @@ class Dataset:
     one module's dataset.
     """
 
+    # The filters may leave holes by these columns. A pickle keeps them, though it has no filters.
+    _cutting_columns: tuple[str, ...] = ()
+
     def __init__(
         self,
         paths: Paths,
@@ -84,6 +87,7 @@ class Dataset:
         other = object.__new__(Dataset)
         other._catalog, other._module, other._samplers = self._catalog, self._module, {}
         other._filters = None if self._filters is None else (*self._filters, *added)
+        other._cutting_columns = (*self._cutting_columns, *filters.cutting(added))
         other.tables, other.include_discarded = tables, self.include_discarded
         return other
 
@@ -277,7 +281,7 @@ class Dataset:
 
         A single number gives that one step, with no axis for offsets. `transform` maps each window.
         """
-        return Windows(self._rows, offsets, transform, self.dropped, filters.cutting(self._filters or ()))
+        return Windows(self._rows, offsets, transform, self.dropped, list(self._cutting_columns))
 
     def batches(
         self,

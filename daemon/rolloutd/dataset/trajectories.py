@@ -9,17 +9,20 @@ from numpy.typing import NDArray
 from rolloutd.columns import layout as layouts
 from rolloutd.columns import selection, steps
 from rolloutd.columns.batch import offsets
-from rolloutd.columns.decode import decode
+from rolloutd.columns.decode import decode, objects
 from rolloutd.columns.layout import RUN_ID, Array
 from rolloutd.columns.sparse import obs_twin
-from rolloutd.columns.steps import AGENT, EPISODE, NEW_OBS_MISSING, IdSet, Mask
+from rolloutd.columns.steps import EPISODE, NEW_OBS_MISSING, STEP, IdSet, Mask
 from rolloutd.dataset.breaks import observations_differ, warn_of_breaks
 from rolloutd.dataset.episodes import tally
+from rolloutd.dataset.files import warn
 from rolloutd.dataset.joining import Joiner
 from rolloutd.dataset.modules import title
 from rolloutd.dataset.replay.schema import RowSource, Schema, to_read
 from rolloutd.dataset.scanning import scan
+from rolloutd.dataset.table import Table
 from rolloutd.dataset.taking import RowReader
+from rolloutd.table.rows import RowSet
 
 Rows = NDArray[np.int64]
 
@@ -73,8 +76,10 @@ def _segments(reader: RowReader, dropped: Collection[Any], cutting_columns: list
             reused = IdSet(steps.reused_ids(tally(name, table, lambda *_: None)).tolist())
         rows = np.arange(start, start + chunk.rows)
         placed, episodes, agents, t = schema.places(columns)
-        if reused and AGENT not in schema.keys:
-            agents = np.where(reused.matches(episodes), columns[RUN_ID][placed], 0)  # writers may share an id
+        if reused:
+            # Writers may share an id, so each one's steps then count as another agent's.
+            runs = np.where(reused.matches(episodes), columns[RUN_ID][placed], 0)
+            agents = runs if agents is None else objects(zip(agents.tolist(), runs.tolist(), strict=True), len(runs))
         earlier, later = joiner.join(rows[placed], episodes, agents, t, steps.ends(columns, chunk.rows).ended[placed])
         if schema.is_in_order:
             differs = _differs(reader, earlier, later)
@@ -85,6 +90,17 @@ def _segments(reader: RowReader, dropped: Collection[Any], cutting_columns: list
         yield np.setdiff1d(rows, later[is_next], assume_unique=True), earlier[~is_next], later[~is_next]
     if broken:
         warn_of_breaks(title(name), broken)
+    elif schema and schema.is_in_order and _lacks_rows(table):
+        warn(f"{title(name)} has no {STEP!r} to go by, and its files lack some rows, so a window may pass over a hole")
+
+
+def _lacks_rows(table: Table) -> bool:
+    """Whether rows between others have been dropped or lost."""
+    present = RowSet()
+    for file in table.files:
+        for span in file.metadata.ranges:
+            present.add(file.table_id, span)
+    return any(len(edges) > 2 for edges in present.edges.values())
 
 
 def _differs(reader: RowReader, earlier: Rows, later: Rows) -> Mask:

@@ -14,7 +14,7 @@ from rolloutd.columns.sparse import obs_twin
 from rolloutd.columns.trees import KeyPath
 from rolloutd.dataset.files import Chunk
 from rolloutd.dataset.readers import with_pixels
-from rolloutd.errors import UsageError
+from rolloutd.errors import ColumnError, UsageError
 from rolloutd.export.transforming import Transform
 from rolloutd.formats.metadata import stored_layout
 from rolloutd.names import shorten
@@ -33,10 +33,15 @@ class Recoder:
     """The first rows settle the layout. With no `holds_codecs`, all frames are decoded.
 
     Attributes:
+        unmatched: The wanted names that no leaf of this module has.
         notes: What the user is to be warned of.
     """
 
-    def __init__(self, wanted: Mapping[str, Codec], holds_codecs: bool, transform: Transform | None) -> None:
+    def __init__(
+        self, wanted: Mapping[str, Codec], holds_codecs: bool, transform: Transform | None, is_module: bool
+    ) -> None:
+        self._is_module = is_module
+        self.unmatched: list[str] = []
         self._wanted, self._holds_codecs, self._transform = wanted, holds_codecs, transform
         self._layout: Layout | None = None
         # The last batch's `new_obs` is mostly the next one's `obs`.
@@ -70,28 +75,31 @@ class Recoder:
 
     def _with_wanted(self, stored: Layout) -> Layout:
         layout = images.with_codecs(Struct(stored.fields[:-2]), self._wanted)
+        self.unmatched = images.unmatched(layout, self._wanted)
+        if self.unmatched and not self._is_module:
+            raise ColumnError(images.unmatched_message(layout, self.unmatched))
         if self._wanted:
             check_layout(layout, MAX_NESTING, max_columns=1 << 30)
         return stored_layout(layout, sparse=False)
 
     def _inherited(self, result: Batch, source: Layout) -> Layout:
-        """An array keeps a codec if its frames are the source's, under any name, or else if that codec is lossless."""
-        before = {at.path: at.node for at in images.codec_leaves(source) if isinstance(at.node, Image)}
+        """An array keeps a codec if its frames are the source's, or else if that codec is lossless."""
+        before = {at.path: at.node for at in leaves(source)}
         nodes: dict[KeyPath, Node] = {}
         for at in leaves(result.layout) if self._holds_codecs else ():
             if not isinstance(node := at.node, Array):
                 continue
+            pixels, old = result.buffers[at.buffer], before.get(at.path)
+            # A new name may be that of a renamed camera. Frames of one colour tell nothing of where they came from.
+            sources = [old] if old or not len(pixels) or (pixels == pixels[0]).all() else before.values()
             alike = [
-                own
-                for own in (before.get(at.path), *before.values())
-                if own and own.as_cell() == Array(node.dtype, node.shape, True)
+                own for own in sources if isinstance(own, Image) and (own.dtype, own.shape) == (node.dtype, node.shape)
             ]
-            digests = list(map(codecs.digest, result.buffers[at.buffer].reshape(-1, node.nbytes))) if alike else []
-            copied = (own for own in alike if all((own, digest) in self._known for digest in digests))
-            lossless = (own for own in alike if own is before.get(at.path) and not own.is_lossy)
-            if own := next(copied, None) or next(lossless, None):
+            digests = list(map(codecs.digest, pixels.reshape(-1, node.nbytes))) if alike else []
+            kept = (own for own in alike if (old and not own.is_lossy) or all((own, d) in self._known for d in digests))
+            if own := next(kept, None):
                 nodes[at.path] = own
-            elif at.path in before and not self._is_wanted(at.name):
+            elif isinstance(old, Image) and not self._is_wanted(at.name):
                 self.notes.add(
                     f"the transform changes {at.name!r}, which is saved with no codec; give it one with codecs="
                 )

@@ -157,6 +157,7 @@ class Written(NamedTuple):
     lost_spaces: list[str]
     changes_ids: bool
     notes: set[str]
+    unmatched: list[str]
 
 
 def write(
@@ -164,10 +165,10 @@ def write(
 ) -> Written:
     source = Table([job.chunks[0].file], job.chunks)
     mapping = None if transform is None else Transform(transform, job.table if job.by_module else None)
-    recoder = Recoder(codecs, FORMATS[target.output.format].holds_codecs, mapping)
+    recoder = Recoder(codecs, FORMATS[target.output.format].holds_codecs, mapping, job.by_module)
     batches = chain.from_iterable(starmap(recoder, scan_encoded(job.chunks, source.names())))
     if (batch := next(batches, None)) is None:
-        return Written(None, set(), [], False, set())
+        return Written(None, set(), [], False, set(), list(codecs))
     layout, runs = (
         Struct(batch.layout.fields[:-2]),
         encoded_runs({c.file: c.file.metadata for c in job.chunks}.values()),
@@ -183,7 +184,7 @@ def write(
                 ids = batch.only(frozenset([EPISODE]))
                 episodes |= labelled.intersection(steps.as_ids(decode(ids)[EPISODE]).tolist())
             row, batch = row + batch.rows, next(batches, None)
-    return Written(layout, episodes, lost, bool(mapping and mapping.changes_ids), recoder.notes)
+    return Written(layout, episodes, lost, bool(mapping and mapping.changes_ids), recoder.notes, recoder.unmatched)
 
 
 def _has_changed(column: str, before: Layout, after: Layout) -> bool:
@@ -199,6 +200,8 @@ def _check(jobs: list[Job], results: list[Written], has_labels: bool) -> None:
             raise ColumnError(f"the transform must give the same columns for every batch, and does not: {detail}")
     if not layouts:
         raise DatasetError("the transform has left no rows to save")
+    if unmatched := set.intersection(*(set(result.unmatched) for result in results)):
+        raise ColumnError(f"a codec is for one array, and no module has one named {min(unmatched)!r}")
     if lost := sorted({role for result in results for role in result.lost_spaces}):
         warn(f"the saved stream has no {' or '.join(lost)} space, since the transform changes that column's type")
     for note in sorted({note for result in results for note in result.notes}):

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from logging import getLogger
 from typing import TypeVar
 
@@ -75,9 +76,7 @@ class Declarer:
         """
         table = self._state.tables.get(name)
         if evolve and proposed:
-            # A table keeps its columns when a reload lowers the limit, and its writers propose them again.
-            kept = len(layouts.leaves(table.current)) if table else 0
-            check_layout(proposed, MAX_NESTING, max(self._shared.config.limits.max_columns, kept))
+            self._check_proposal(proposed, table)
         wanted = self._with_codecs(proposed, table, resumes)
         # A declaration that changes nothing does not wait behind one whose folder is slow to answer.
         if table and name != self._recorded_table and _changes_nothing(table, wanted if evolve else None, spaces):
@@ -87,12 +86,24 @@ class Declarer:
                 table = await self._settle(name, proposed, spaces, claim, user, evolve, resumes)
         return None if table is None else _writers_layout(table, self._with_codecs(proposed, table, resumes), resumes)
 
+    def _check_proposal(self, proposed: Layout, table: TableState | None) -> None:
+        # A table keeps its columns when a reload lowers the limit, and its writers propose them again.
+        kept = len(layouts.leaves(table.current)) if table else 0
+        check_layout(proposed, MAX_NESTING, max(self._shared.config.limits.max_columns, kept))
+
     def _with_codecs(self, proposed: Layout | None, table: TableState | None, resumes: bool) -> Layout | None:
         """The proposal as its table would store it. This refuses one whose codecs cannot be had."""
-        if proposed and table:
+        if proposed is None:
+            return None
+        check_layout(proposed, MAX_NESTING, max_columns=1 << 30)
+        nodes = chain(layouts.walk(proposed), layouts.walk(table.current) if table else ())
+        if not any(isinstance(node, Image) for node in nodes):
+            return proposed
+        self._check_proposal(proposed, table)
+        if table:
             images.check_request(proposed, table.current)
             proposed = images.as_stored(proposed, table.current)
-        for at in images.codec_leaves(proposed) if proposed else ():
+        for at in images.codec_leaves(proposed):
             assert isinstance(at.node, Image)
             if not (resumes or FORMATS[self._context.output.format].holds_codecs):
                 raise RefusedError(
@@ -222,22 +233,25 @@ def _changes_nothing(table: TableState, wanted: Layout | None, spaces: Spaces) -
 
 
 def _writers_layout(table: TableState, proposed: Layout | None, resumes: bool) -> Layout | None:
-    nodes, own = table.current.nodes(), proposed.nodes() if proposed else {}
-    # A writer gets a lossy column only by asking for it.
-    lossy = {at.path[0] for at in images.codec_leaves(table.current) if at.name in images.lossy_names(table.current)}
+    """A writer gets a lossy leaf only by asking for it."""
     if proposed is None:
-        return None if lossy else table.current
-    if table.evolved is None:
-        if unasked := set(images.lossy_names(table.current)).difference(images.lossy_names(proposed)):
-            raise ColumnError(
-                f"the stream stores {names.shorten(sorted(unasked))} as JPEG, which is lossy, and this writer does not "
-                "ask for that; give the same codec in columns=, or record to another stream"
-            )
-        return table.current
+        return None if images.lossy_names(table.current) else table.current
+    layout = table.current if table.evolved is None else _evolved_layout(table, proposed, resumes)
+    if (lossy := images.lossy_names(layout)) and (unasked := sorted({*lossy} - {*images.lossy_names(proposed)})):
+        raise ColumnError(
+            f"the stream stores {names.shorten(unasked)} as JPEG, which is lossy, and this writer's first batch does "
+            "not ask for that; send those columns with the same codec in columns=, or record to another stream"
+        )
+    return layout
+
+
+def _evolved_layout(table: TableState, proposed: Layout, resumes: bool) -> Layout:
     if resumes and proposed == table.layout:
         # The writer would otherwise widen the batches that it holds, which could take them past the frame's limit.
         return table.layout
     # Infos that another writer has added stay out, since a writer that does not evolve must give all its infos.
-    infos = {name for name in INFO_COLUMNS if name in nodes}
-    absent = {name for name in {*infos, *lossy}.difference(own) if nodes[name] == layouts.nullable(nodes[name])}
-    return layouts.narrow(table.evolved, frozenset(nodes.keys() - absent))
+    # So do optional columns with a codec, which a writer declares when it first has them.
+    nodes = table.current.nodes()
+    special = {*INFO_COLUMNS, *(at.path[0] for at in images.codec_leaves(table.current))}.difference(proposed.nodes())
+    absent = {name for name, node in nodes.items() if name in special and node == layouts.nullable(node)}
+    return layouts.narrow(table.current, frozenset(nodes.keys() - absent))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.columns.layout import Array, Layout, NodePosition, tree_leaves
+from rolloutd.columns.layout import Array, Image, Layout, NodePosition, tree_leaves
 from rolloutd.columns.sparse import NEW_OBS, OBS
 from rolloutd.columns.steps import holds_numbers
 
@@ -32,7 +32,9 @@ def to_show(layout: Layout) -> list[NodePosition]:
 
 def is_camera(leaf: NodePosition) -> bool:
     """Whether an array is so surely an image that it may be stored as one. A matrix of floats only looks like one."""
-    if not isinstance(node := leaf.node, Array) or _shorter_side(leaf) < _MIN_CAMERA_SIDE:
+    if not isinstance(node := leaf.node, Array):
+        return False
+    if _shorter_side(leaf) < (_MIN_SIDE if isinstance(node, Image) else _MIN_CAMERA_SIDE):
         return False
     return node.dtype == "uint8" or is_depth(leaf) or (np.dtype(node.dtype).kind == "f" and len(node.shape) > 2)
 
@@ -65,7 +67,7 @@ class View:
 
     Attributes:
         low, high: The values that are black and white.
-        opaque: The value of full opacity, if the fourth channel is an alpha channel.
+        opaque: The value of full opacity, if the fourth channel is an alpha channel; 0 if it is padding or depth.
     """
 
     low: float
@@ -107,7 +109,7 @@ def pictures(samples: NDArray[Any]) -> NDArray[np.float64]:
     """
     view = View.of(samples)
     newest = view.scaled(view.stacks(samples)[:, -1])
-    if view.opaque is not None:
+    if view.opaque:
         alpha = View(0, view.opaque, None).scaled(_channels_last(samples)[:, -1, ..., 3:])
         return np.concatenate([newest, alpha], axis=-1)
     return newest[..., 0] if newest.shape[-1] == 1 else newest
@@ -128,7 +130,16 @@ def _opaque(samples: NDArray[Any]) -> int | None:
     full = 1 if samples.dtype.kind == "f" and not (samples > 1).any() else 255
     opaque = samples[..., 3] == full
     is_alpha = opaque.all() or (opaque.mean() > 0.05 and (samples[..., 2][opaque] == full).mean() < 0.5)
-    return full if is_alpha else None
+    return full if is_alpha else 0 if _is_unlike_its_colours(samples) else None
+
+
+def _is_unlike_its_colours(samples: NDArray[Any]) -> bool:
+    """Whether the second and third plane show the same scene, and the fourth shows nothing or something else."""
+    planes = samples[:, :: max(1, samples.shape[1] // 64), :: max(1, samples.shape[2] // 64)].reshape(-1, 4)
+    with np.errstate(all="ignore"):
+        likeness = np.nan_to_num(np.corrcoef(planes.T.astype(float)))
+    is_blank = planes[:, 3].min() == planes[:, 3].max() and planes[:, 2].min() < planes[:, 2].max()
+    return bool(is_blank or likeness[2, 3] < 0.8 * max(likeness[0, 1], likeness[1, 2]) - 0.2)
 
 
 def _range(samples: NDArray[Any]) -> tuple[float, float]:

@@ -112,7 +112,7 @@ class Holdings:
 
 def _note_place(buffer: Buffer, chunk: Chunk) -> None:
     if buffer.schema.on_disk:
-        buffer.disk = buffer.disk or DiskRows()
+        buffer.disk = buffer.disk or DiskRows(buffer.capacity)
         buffer.disk.add(chunk)
 
 

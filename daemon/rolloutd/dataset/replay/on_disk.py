@@ -1,5 +1,6 @@
 """The columns that a replay leaves in their files, and reads at each draw."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,22 +38,28 @@ def chosen(on_disk: bool | list[str], layout: Layout, columns: list[str]) -> lis
     """Those of a table's `columns` that stay on disk. True stands for all that have an image or a long vector."""
     named = selection.named(layout)
     if isinstance(on_disk, list):
-        roots = selection.columns_of(layout, columns)
-        if unknown := [name for name in on_disk if name not in columns and name not in roots]:
+        # A part that a replay does not give by itself stays on disk with all of its column.
+        related = {
+            one: [n for n in columns if f"{n}.".startswith(f"{one}.") or one.startswith(f"{n}.")] for one in on_disk
+        }
+        if unknown := [one for one in on_disk if one not in named or not related[one]]:
             raise UsageError(f"on_disk has {shorten(unknown)}, and the replay's columns are {shorten(columns, 400)}")
-        return [name for name in columns if name in on_disk or named[name].path[0] in on_disk]
+        return [name for name in columns if any(name in own for own in related.values())]
     arrays = {name: [at.node for at in leaves(named[name].node) if isinstance(at.node, Array)] for name in columns}
     return [n for n in columns if not is_bookkeeping(n) and any(is_large(a.shape, a.nbytes) for a in arrays[n])]
 
 
 class DiskRows:
-    """Where one table's rows are. Live rows stay in memory until a file has them."""
+    """Where one table's rows are. Live rows stay in memory until a file has them, or they are evicted."""
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
         self._readers = Readers(taking.OPEN_FILES)
         self._index = RowIndex()
         self._files: set[DataFile] = set()
-        self._live: list[Chunk] = []
+        # Each of these has the count of live rows that had been taken in with it.
+        self._live: deque[tuple[DataFile, int]] = deque()
+        self._live_rows = 0
         self._live_index: RowIndex | None = None
         # The index was made from these.
         self._layout: Layout | None = None
@@ -60,7 +67,10 @@ class DiskRows:
 
     def add(self, chunk: Chunk) -> None:
         if chunk.file.live:
-            self._live += chunk.file.chunks()
+            self._live_rows += chunk.rows
+            self._live.append((chunk.file, self._live_rows))
+            while self._live[0][1] <= self._live_rows - self._capacity:
+                self._live.popleft()
             self._live_index = None
 
     def follow(self, follower: Follower, module: str, layout: Layout, origins: Origins, held: Any) -> Slots:
@@ -77,8 +87,8 @@ class DiskRows:
         new = [file for file in follower.found(module).files if file not in self._files]
         self._files.update(new)
         self._index.add(chunk for file in new for chunk in self._viewed(file).chunks())
-        unpublished = [c.file for c in self._live if not self._index.rows.has(c.file.table_id, c.file.metadata.ranges)]
-        self._live = [chunk for file in unpublished for chunk in self._viewed(file).chunks()]
+        is_published = self._index.rows.has
+        self._live = deque(pair for pair in self._live if not is_published(pair[0].table_id, pair[0].metadata.ranges))
         self._live_index = None
         return lost
 
@@ -89,7 +99,7 @@ class DiskRows:
     def take(self, origins: Origins, slots: Slots, columns: list[str]) -> Columns:
         if self._live_index is None:
             self._live_index = RowIndex()
-            self._live_index.add(self._live)
+            self._live_index.add(chunk for file, _ in self._live for chunk in self._viewed(file).chunks())
         logs, chunks = list(origins.logs), list[Chunk]()
         numbers, rows = np.empty((2, len(slots)), np.int64)
         order, starts = steps.group(origins.log[slots])

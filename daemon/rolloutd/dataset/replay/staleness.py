@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutd.columns import trees
 from rolloutd.dataset import arguments
 from rolloutd.dataset.files import warn
 from rolloutd.dataset.replay.buffer import Buffer
@@ -43,7 +44,8 @@ class Staleness:
         return [cls(column, int(lag) if lag.is_integer() else lag) for column, lag in lags.items()]
 
     def values(self, columns: Mapping[str, Any], where: str) -> NDArray[Any]:
-        if (values := columns.get(self.column)) is None:
+        nested = (leaf for path, leaf in trees.leaves_with_paths(columns) if ".".join(map(str, path)) == self.column)
+        if (values := columns[self.column] if self.column in columns else next(nested, None)) is None:
             raise UsageError(f"{where} has no column {self.column!r}, which staleness names; it has {list(columns)}")
         is_number = isinstance(values, np.ndarray) and values.size == len(values) and values.dtype.kind in "iuf"
         if not is_number:

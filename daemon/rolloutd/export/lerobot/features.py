@@ -126,7 +126,7 @@ class CameraFeature:
         if frames > 1:
             notes.append(f"{leaf.name} is taken as a stack of {frames} frames, and only the newest is exported.")
         if view.opaque is not None:
-            notes.append(f"The fourth channel of {leaf.name} is taken as opacity, and left out.")
+            notes.append(f"The fourth channel of {leaf.name} is taken as opacity, padding or depth, and left out.")
         return cls([leaf.name], view, height, width, fps, encoding, None)
 
     @property

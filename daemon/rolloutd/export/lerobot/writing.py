@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rolloutd.columns import steps, trees
 from rolloutd.columns.decode import select
-from rolloutd.columns.layout import RUN_ID, NodePosition, Text
+from rolloutd.columns.layout import RUN_ID, Array, NodePosition, Text
 from rolloutd.columns.steps import AGENT, EPISODE, STEP
 from rolloutd.dataset.episodes import ROW_NUMBER, require_episodes
 from rolloutd.dataset.inspect import excerpts, images
@@ -75,7 +75,10 @@ def write(job: Job, target: ExportTarget, options: LeRobotOptions) -> None:
     if videos:
         job.notes.append("Video is lossy. --images png keeps every pixel, in much more space.")
     if flawed := overall.not_finite():
-        job.notes.append(f"Some values of {', '.join(flawed)} are NaN or infinite. The statistics leave those out.")
+        job.notes.append(
+            f"Some values of {', '.join(flawed)} are NaN or infinite. The statistics leave those out, "
+            "and are NaN for an element that has no others."
+        )
     if lacking := [name for name in (naming.STATE, naming.ACTION) if name not in features]:
         job.notes.append(f"Most policies need {' and '.join(lacking)}. Name the columns with --map {lacking[0]}=A,B.")
     job.note_normalized_actions(source, "LeRobot")
@@ -93,12 +96,29 @@ def _features(
         else:
             is_text = isinstance(first.node, Text)
             features[name] = TextFeature([first.name]) if is_text else NumberFeature.of([first, *others])
+            _note_pitfalls(job, name, features[name], [first, *others])
     for name, element_names in options.element_names.items():
         if not isinstance(feature := features.get(name), NumberFeature):
             known = [other for other in features if isinstance(features[other], NumberFeature)]
             raise UsageError(f"--names is for one of the features {known}; got {shorten(name)}")
         features[name] = feature.named(name, element_names)
     return features
+
+
+def _note_pitfalls(job: Job, name: str, feature: Feature, leaves: list[NodePosition]) -> None:
+    if not isinstance(feature, NumberFeature):
+        return
+    if "image" in name:
+        job.notes.append(
+            f"{name} is no camera, but LeRobot's tools for merging and editing take it for one by its name, and fail. "
+            f"Rename it with --map NAME={leaves[0].name}."
+        )
+    wide = [leaf.name for leaf in leaves if isinstance(leaf.node, Array) and leaf.node.dtype in ("int64", "uint64")]
+    if wide and feature.dtype.startswith("float"):
+        job.notes.append(
+            f"{name} joins the 64-bit integers of {', '.join(wide)} with floats, which round large ones. "
+            f"If those are times or ids, use --exclude {','.join(wide)}."
+        )
 
 
 def _encoding(options: LeRobotOptions) -> "Encoding | None":
