@@ -4,7 +4,7 @@ import argparse
 import socket
 import sys
 
-from tests.bench import cameras, importing, learning, recording, scale, upkeep, vectors, writing
+from tests.bench import cameras, frame_libraries, importing, learning, recording, scale, upkeep, vectors, writing
 from tests.bench.rollouts import DATA
 
 parts = {
@@ -12,6 +12,7 @@ parts = {
     "recording": recording.main,
     "vectors": vectors.main,
     "cameras": cameras.main,
+    "libraries": frame_libraries.main,
     "learning": learning.main,
     "upkeep": upkeep.main,
     "importing": importing.main,
