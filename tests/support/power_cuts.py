@@ -202,7 +202,7 @@ async def _serve(root, config, disk, world, totals, may_publish):
         version = _version_of(spool)
         async with open_streams(DaemonContext(config, spool, disk)) as streams:
             stream = await streams.open(STREAM)
-            is_new = stream.log.state.evolves or stream.log.has_pages
+            is_new = stream.log.state.needs_version_2 or stream.log.has_pages
             assert version == 2 or not is_new, "the first release would misread this spool"
             for producer, sequence in world.acknowledged.items():
                 assert stream.log.state.producers[producer].sequence >= sequence, "a position has gone back"
