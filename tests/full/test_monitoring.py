@@ -84,7 +84,9 @@ def watched(tmp_path_factory):
         dropping.close()
         be_refused(daemon)
         instance = urllib.parse.urlsplit(daemon.status().metrics).netloc
-        with daemon.writer("ALE/Pong-v5") as pong, daemon.writer("cartpole") as cartpole:
+        # One stream has a codec, so that every pool has work.
+        coded = {"obs": rolloutd.Column(codec="png")}
+        with daemon.writer("ALE/Pong-v5", columns=coded) as pong, daemon.writer("cartpole") as cartpole:
             # A first scrape in the middle of a round would shift the means.
             play(pong, cartpole)
             with closing(Prometheus(folder, instance)) as prometheus:
