@@ -19,6 +19,11 @@ ROUNDS = 200 if os.environ.get("ROLLOUTD_SOAK") else 5
 SHAPE = (128,)
 
 
+def wait_to_resume(producers, before):
+    """Many kills in a row can fill the spool. Writers then wait for minutes, while thousands of tiny files go out."""
+    wait_for(lambda: producers.have_advanced_from(before), "every producer to resume", timeout=max(60, 3 * ROUNDS))
+
+
 def assert_generations(dataset, evolving):
     """Each row has the added columns of its own generation, with their values, and no others."""
     common = numbered(0, 1).keys() | {"run_id", "written_at"}
@@ -61,7 +66,7 @@ def test_kills_at_random_moments_with_other_settings_each_time(make_daemon, evol
             daemon.start()
             # The first generation must have begun the table, or it would lack columns that are not optional.
             if not number or rng.random() < 0.8:  # otherwise it is still publishing what it has recovered
-                wait_for(lambda: producers.have_advanced_from(before), "every producer to resume")  # noqa: B023
+                wait_to_resume(producers, before)
             time.sleep(rng.uniform(0, 0.1))  # the random moment
             producers.generation.value += 1
             time.sleep(rng.uniform(0, 0.2) * rng.random() ** 2)  # often while the change is under way
@@ -69,7 +74,7 @@ def test_kills_at_random_moments_with_other_settings_each_time(make_daemon, evol
         daemon.start()
         for _ in range(2):  # the first advance may be of batches from before the last change
             before = list(producers.acknowledged)
-            wait_for(lambda: producers.have_advanced_from(before), "every producer to resume")  # noqa: B023
+            wait_to_resume(producers, before)
         counts = producers.finish()
     assert daemon.stop() == 0
     dataset = rolloutd.Dataset([output / "s" for output in outputs if any(output.glob("s/*"))], union=bool(evolving))
